@@ -1,0 +1,5 @@
+"""Fast, composable, optax-compatible optimizers for JAX."""
+
+from jaxopt_suite.arrays.sparse import SparseRows
+
+__all__ = ["SparseRows"]

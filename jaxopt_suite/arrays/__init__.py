@@ -1,0 +1,1 @@
+"""Plain data: sparse rows, storage formats, rounding and norms."""

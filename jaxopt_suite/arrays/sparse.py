@@ -1,0 +1,194 @@
+"""Gradients that touch only some rows of a table."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite.arrays.dtypes import widen
+
+
+def per_row(flags: jax.Array, ndim: int) -> jax.Array:
+    """One value per row, shaped to broadcast against an array of rank `ndim`."""
+    return flags.reshape(flags.shape + (1,) * (ndim - 1))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SparseRows:
+    """A gradient, or an update, for some rows of a table.
+
+    Args:
+        indices: Integer row numbers, of any shape. They may repeat, in which case their values
+            are summed. One outside `[0, rows)` is padding, and its values are ignored.
+        values: One row per index, so of shape `indices.shape + shape[1:]`.
+        shape: The shape of the whole table.
+
+    Example:
+        >>> js.SparseRows([2, 0, 2, -1], [1.0, 5.0, 2.0, 9.0], (3,)).to_dense().tolist()
+        [5.0, 0.0, 3.0]
+    """
+
+    __slots__ = ("indices", "shape", "values")
+    __array_ufunc__ = None  # So that `numpy_array + rows` defers to `__radd__`.
+
+    indices: jax.Array
+    values: jax.Array
+    shape: tuple[int, ...]
+
+    def __init__(
+        self, indices: ArrayLike | Sequence, values: ArrayLike | Sequence, shape: Sequence[int]
+    ) -> None:
+        self.shape = tuple(int(size) for size in shape)
+        if not self.shape:
+            raise ValueError("SparseRows: shape must be that of a table with rows, got ()")
+        if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu" and indices.itemsize > 4:
+            # JAX would wrap a 64-bit index around, perhaps onto a real row.
+            inside = (indices >= 0) & (indices < self.shape[0])
+            indices = np.where(inside, indices, self.shape[0])
+        indices, values = jnp.asarray(indices), jnp.asarray(values)
+        if indices.size and not jnp.issubdtype(indices.dtype, jnp.integer):
+            raise TypeError(f"SparseRows: indices must be integers, got {indices.dtype}")
+        if values.shape != indices.shape + self.shape[1:]:
+            raise ValueError(
+                f"SparseRows: indices of shape {indices.shape} into a table of shape {self.shape} "
+                f"need values of shape {indices.shape + self.shape[1:]}, got {values.shape}"
+            )
+        if indices.dtype.itemsize < 4 or not indices.size:
+            indices = indices.astype(jnp.int32)
+        self.indices = indices.reshape(-1)
+        self.values = values.reshape(indices.size, *self.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def to_dense(self) -> jax.Array:
+        """The whole table's gradient, with zeros in the absent rows."""
+        return (jnp.zeros(self.shape, self.dtype) + coalesce(self)).astype(self.dtype)
+
+    def __radd__(self, table: ArrayLike) -> jax.Array:
+        """`table + rows`, which is how `optax.apply_updates` applies a sparse update."""
+        table = jnp.asarray(table)
+        if table.shape != self.shape:
+            raise ValueError(f"cannot add rows of a {self.shape} table to shape {table.shape}")
+        rows = coalesce(self)
+        return put_rows(table, rows.indices, widen(take_rows(table, rows.indices)) + rows.values)
+
+    def __repr__(self) -> str:
+        return f"SparseRows(indices={self.indices!r}, values={self.values!r}, shape={self.shape})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, ...]]:
+        key = jax.tree_util.GetAttrKey
+        return [(key("indices"), self.indices), (key("values"), self.values)], self.shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
+        # Transformations put tracers, specs and batched arrays here, so nothing is checked.
+        rows = object.__new__(cls)
+        rows.shape, (rows.indices, rows.values) = shape, children
+        return rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MaskedRows:
+    """A dense gradient that remembers which rows were touched. The others hold zeros."""
+
+    values: jax.Array
+    touched: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+
+Gradient = jax.Array | SparseRows | MaskedRows
+"""One leaf's gradient. Inside an optimizer, `SparseRows` are always coalesced."""
+
+
+def is_real_row(rows: SparseRows) -> jax.Array:
+    """For each index, whether it is a row of the table rather than padding."""
+    return (rows.indices >= 0) & (rows.indices < rows.shape[0])
+
+
+def coalesce(rows: SparseRows) -> SparseRows:
+    """The same gradient in float32 or wider, with each row once and zeros in the padding."""
+    if not jnp.issubdtype(rows.indices.dtype, jnp.integer):
+        raise TypeError(
+            f"SparseRows has {rows.indices.dtype} indices: a transformation that does not know "
+            "sparse gradients has done arithmetic on them. Put it inside a jaxopt_suite wrapper "
+            "such as skip_nonfinite, which hands it dense gradients."
+        )
+    count, padding = rows.indices.size, rows.shape[0]
+    values = widen(rows.values)
+    if count == 0:
+        return with_values(rows, values)
+    real = is_real_row(rows)
+    indices = jnp.where(real, rows.indices, padding)
+    indices, order = lax.sort_key_val(indices, jnp.arange(count, dtype=jnp.int32))
+    place = jnp.cumsum(jnp.diff(indices, prepend=indices[:1]) != 0, dtype=jnp.int32)
+    values = jnp.where(per_row(real, values.ndim), values, 0)[order]
+    return SparseRows(
+        jnp.full_like(indices, padding).at[place].set(indices, indices_are_sorted=True),
+        jnp.zeros_like(values).at[place].add(values, indices_are_sorted=True),
+        rows.shape,
+    )
+
+
+def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """The rows of `table` at coalesced indices, with zeros for the padding."""
+    return table.at[indices].get(mode="fill", fill_value=0)
+
+
+def put_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table` with its rows at coalesced indices replaced."""
+    return table.at[indices].set(rows.astype(table.dtype), mode="drop")
+
+
+def values_of(grad: Gradient) -> jax.Array:
+    """The numbers that a gradient holds, whatever its kind."""
+    return grad.values if isinstance(grad, SparseRows | MaskedRows) else grad
+
+
+def with_values(grad: Gradient, values: jax.Array) -> Any:
+    """A gradient of the same kind and rows as `grad` that holds `values`."""
+    if isinstance(grad, SparseRows):
+        return SparseRows(grad.indices, values, grad.shape)
+    return MaskedRows(values, grad.touched) if isinstance(grad, MaskedRows) else values
+
+
+def map_values(fn: Callable[[jax.Array], jax.Array], grad: Gradient) -> Gradient:
+    """Apply `fn`, which must keep zeros at zero, to the numbers that a gradient holds."""
+    return with_values(grad, fn(values_of(grad)))
+
+
+def dense(grad: Gradient) -> jax.Array:
+    """A gradient as one array of its leaf's shape."""
+    if isinstance(grad, SparseRows):
+        return put_rows(jnp.zeros(grad.shape, grad.dtype), grad.indices, grad.values)
+    return values_of(grad)
+
+
+def touched_rows(grad: Gradient) -> jax.Array:
+    """One flag per row of the leaf. A dense gradient touches them all."""
+    if isinstance(grad, SparseRows):
+        return jnp.zeros(grad.shape[0], bool).at[grad.indices].set(True, mode="drop")
+    return grad.touched if isinstance(grad, MaskedRows) else jnp.ones(grad.shape[0], bool)

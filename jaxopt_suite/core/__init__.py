@@ -1,0 +1,1 @@
+"""The optimizer protocol, and the one function that lifts a rule over a tree."""

@@ -1,0 +1,94 @@
+"""Checks of constructor arguments, with errors that name the argument and its value."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval:
+    """A range of real numbers. `ends` says which ends belong to it, as in `"[)"`."""
+
+    low: float
+    high: float
+    ends: str = "[)"
+
+    def __contains__(self, x: float) -> bool:
+        above = x >= self.low if self.ends[0] == "[" else x > self.low
+        return above and (x <= self.high if self.ends[1] == "]" else x < self.high)
+
+    def __str__(self) -> str:
+        return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+
+
+FINITE = Interval(-math.inf, math.inf, "()")
+NON_NEGATIVE = Interval(0, math.inf)
+POSITIVE = Interval(0, math.inf, "()")
+DECAY = Interval(0, 1)
+FRACTION = Interval(0, 1, "[]")
+
+
+def number(owner: str, name: str, value: Any, interval: Interval = FINITE) -> Any:
+    """`value` as a Python float within `interval`. A traced scalar is let through as it is."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if value.shape != ():
+            raise ValueError(
+                f"{owner}: {name} must be a scalar, got an array of shape {value.shape}; "
+                "to try several values at once, use jax.vmap"
+            )
+        if isinstance(value, jax.core.Tracer):
+            return value
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{owner}: {name} must be a number, got {value!r}")
+    if float(value) not in interval:
+        raise ValueError(f"{owner}: {name} must be in {interval}, got {value!r}")
+    return float(value)
+
+
+def static_number(owner: str, name: str, value: Any, interval: Interval = FINITE) -> float:
+    """Like `number`, for an argument that cannot be traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{owner}: {name} is static, so it cannot be a traced value")
+    return number(owner, name, value, interval)
+
+
+def count(owner: str, name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as a Python int of at least `minimum`. A whole float such as 1e4 will do."""
+    real = static_number(owner, name, value)
+    if not real.is_integer() or real < minimum:
+        raise ValueError(
+            f"{owner}: {name} must be a whole number of at least {minimum}, got {value!r}"
+        )
+    return int(value)
+
+
+def flag(owner: str, name: str, value: Any) -> bool:
+    """`value` as a Python bool."""
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{owner}: {name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(owner: str, name: str, value: Any, options: Collection[str | None]) -> Any:
+    """`value`, if it is one of `options`."""
+    if not isinstance(value, str | None) or value not in options:
+        listed = ", ".join(map(repr, options))
+        raise ValueError(f"{owner}: {name} must be one of {listed}, got {value!r}")
+    return value
+
+
+def dtype_name(owner: str, name: str, value: Any, options: Collection[str]) -> str | None:
+    """The name of a dtype given in any form, if it is one of `options`; None stays None."""
+    if value is None:
+        return None
+    try:
+        return choice(owner, name, jnp.dtype(value).name, options)
+    except TypeError:
+        return choice(owner, name, value, options)

@@ -1,0 +1,83 @@
+"""Selectors: the one way to pick leaves of a model."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_suite.core.tree import Path, PyTree, Tree, leaves_with_paths, show, some
+
+Selector = str | re.Pattern[str] | Callable[[PyTree], PyTree] | PyTree
+"""A regular expression searched in each leaf's path, a pytree of booleans (or a prefix of
+one), or a function from the parameters to such a pytree."""
+
+
+def _is_function(selector: Selector) -> bool:
+    # An Equinox module filled with booleans is callable too.
+    return callable(selector) and all(map(callable, jax.tree.leaves(selector)))
+
+
+def check_selector(owner: str, name: str, selector: Selector) -> Selector:
+    """Check what can be checked without a model, and return a copy that nobody else holds."""
+    if isinstance(selector, str):
+        try:
+            re.compile(selector)
+        except re.error as error:
+            raise ValueError(
+                f"{owner}: {name} {selector!r} is not a regular expression: {error}"
+            ) from None
+    if isinstance(selector, str | re.Pattern) or _is_function(selector):
+        return selector
+    _flags(f"{owner}: {name}", selector)
+    return jax.tree.map(bool, selector)
+
+
+def select(selector: Selector, tree: Tree, what: str) -> list[bool]:
+    """For each leaf of `tree`, whether `selector` picks it; `what` names the selector in errors."""
+    if isinstance(selector, str | re.Pattern):
+        picked = [re.search(selector, name) is not None for name in tree.names]
+        if not any(picked) and tree.is_whole_model:
+            raise ValueError(
+                f"{what} {selector!r} matches no leaf. It is searched in paths such as "
+                f"{some(tree.names)}."
+            )
+        return picked
+    if not tree.leaves:
+        return []
+    if _is_function(selector):
+        with jax.ensure_compile_time_eval():
+            selector = selector(tree.example)
+    flags, used, picked = _flags(what, selector), set(), []
+    for path, leaf in zip(tree.paths, tree.leaves, strict=True):
+        prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in flags), None)
+        if prefix is None and leaf is not None:
+            raise ValueError(f"{what} says nothing about the leaf {show(path)!r}")
+        used.add(prefix)
+        picked.append(prefix is not None and flags[prefix])
+    stray = [show(path) for path, flag in flags.items() if flag and path not in used]
+    if stray and tree.is_whole_model:
+        raise ValueError(f"{what} picks {some(stray)}, but the leaves are {some(tree.names)}")
+    return picked
+
+
+def _flags(what: str, mask: PyTree) -> dict[Path, bool]:
+    flags = {}
+    for path, leaf in leaves_with_paths(mask):
+        if not (leaf is None or _is_boolean(leaf)):
+            where = f" at {show(path)!r}" if path else ""
+            raise TypeError(
+                f"{what} must be a regular expression, a pytree with one concrete boolean per "
+                f"leaf, or a function that returns such a pytree; got {leaf!r}{where}"
+            )
+        flags[path] = bool(leaf)
+    return flags
+
+
+def _is_boolean(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer) or not isinstance(
+        x, int | np.generic | np.ndarray | jax.Array
+    ):
+        return False
+    return np.ndim(x) == 0 and x in (0, 1)

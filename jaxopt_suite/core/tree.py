@@ -1,0 +1,125 @@
+"""A model's leaves as a flat list, with one readable path for each."""
+
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxopt_suite.arrays.sparse import SparseRows
+
+PyTree = Any
+Path = tuple[str, ...]
+
+
+def is_leaf(x: Any) -> bool:
+    """`None` keeps its place among the leaves, and sparse rows count as one."""
+    return x is None or isinstance(x, SparseRows)
+
+
+def _is_box(x: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Variable)
+
+
+def leaves_with_paths(tree: PyTree) -> list[tuple[Path, Any]]:
+    """Each leaf with its path.
+
+    NNX boxes its arrays when it calls `init` but not when it calls `update`, so a box adds
+    nothing to the path.
+    """
+    found = []
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or _is_box(x)):
+        path = _spell(keys)
+        if _is_box(node):
+            inside = jax.tree.leaves_with_path(node, is_leaf)
+            found += [(path + _spell(inner[1:]), leaf) for inner, leaf in inside]
+        else:
+            found.append((path, node))
+    return found
+
+
+def _spell(keys: Sequence[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def show(path: Path) -> str:
+    """A path as selectors and error messages spell it: `encoder/0/kernel`."""
+    return "/".join(path)
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few of `names`, for an error message."""
+    names = list(names)
+    listed = ", ".join(map(repr, names[:most]))
+    return listed + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def check_arrays(tree: PyTree, what: str) -> None:
+    """Raise if `tree` holds anything but arrays, numbers, sparse rows and `None`."""
+    allowed = (jax.Array, np.generic, np.ndarray, jax.ShapeDtypeStruct, int, float, complex)
+    for path, leaf in leaves_with_paths(tree):
+        text = isinstance(leaf, np.generic | np.ndarray) and leaf.dtype.kind in "OSU"
+        if text or not (is_leaf(leaf) or isinstance(leaf, allowed)):
+            raise TypeError(
+                f"{what}: the leaf {show(path)!r} is a {type(leaf).__name__}, not an array. Keep "
+                "it out of the tree or replace it with None (in Equinox, with "
+                "eqx.filter(model, eqx.is_array))."
+            ) from None
+
+
+class Tree:
+    """The structure that a model's weights, gradients and per-weight state all share.
+
+    Attributes:
+        example: The pytree that this describes.
+        leaves: Its leaves, `None`s included.
+    """
+
+    def __init__(self, example: PyTree, what: str = "the parameters") -> None:
+        self.example = example
+        self.leaves, self._structure = jax.tree.flatten(example, is_leaf)
+        self._what = what
+
+    @functools.cached_property
+    def paths(self) -> list[Path]:
+        return [path for path, _ in leaves_with_paths(self.example)]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [show(path) for path in self.paths]
+
+    @functools.cached_property
+    def is_whole_model(self) -> bool:
+        """False when optax has hidden leaves from us, or is only probing `init`."""
+        nodes = jax.tree.leaves(self.example, lambda x: isinstance(x, optax.MaskedNode))
+        return bool(nodes) and not any(isinstance(x, optax.MaskedNode) for x in nodes)
+
+    def unflatten(self, leaves: Iterable[Any]) -> PyTree:
+        return self._structure.unflatten(leaves)
+
+    def flatten(self, other: PyTree, what: str) -> list[Any]:
+        """The leaves of `other`, which must have this structure; `what` names it in errors."""
+        leaves, structure = jax.tree.flatten(other, is_leaf)
+        if structure == self._structure:
+            return leaves
+        ours, theirs = dict.fromkeys(self.names), dict.fromkeys(Tree(other).names)
+        problems = []
+        if missing := [name for name in ours if name not in theirs]:
+            problems.append(f"only {self._what} have {some(missing)}")
+        if extra := [name for name in theirs if name not in ours]:
+            problems.append(f"only {what} have {some(extra)}")
+        detail = "; ".join(problems) or f"{structure} is not {self._structure}"
+        raise ValueError(f"{what} and {self._what} differ in structure: {detail}")
+
+    def check_shapes(self, leaves: Sequence[Any], what: str) -> None:
+        """Raise if a leaf's shape differs from the example's. Nothing is ever broadcast."""
+        for i, (ours, theirs) in enumerate(zip(self.leaves, leaves, strict=True)):
+            if ours is not None and theirs is not None and np.shape(ours) != np.shape(theirs):
+                raise ValueError(
+                    f"the leaf {self.names[i]!r} has shape {np.shape(theirs)} in {what} but "
+                    f"{np.shape(ours)} in {self._what}"
+                )

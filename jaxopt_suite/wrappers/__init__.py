@@ -1,0 +1,1 @@
+"""Optimizers that wrap another, one per file."""
