@@ -1,0 +1,1 @@
+"""Optimizers under the names, arguments and defaults of TensorFlow, Keras and PyTorch."""
