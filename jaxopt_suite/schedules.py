@@ -278,7 +278,7 @@ def _polynomial(
     cycle: bool,
 ) -> ArrayLike:
     # Count the steps left, in integers. Once compiled, optax's `1 - step / transition_steps`
-    # can miss 0 by a rounding error, which a small power magnifies.
+    # can miss 0 by a rounding error, which a fractional power magnifies or turns into NaN.
     step = jnp.maximum(step - transition_begin, 0)
     left = jnp.maximum(transition_steps - step, 0)
     if cycle:

@@ -53,8 +53,6 @@ def _plain(value: Any) -> Any:
     match value:
         case {"class_name": "__tuple__" | "__numpy__" | "__tensor__", "config": {"value": inner}}:
             return inner
-        case {"class_name": "__tuple__", "config": list(inner)}:
-            return inner
     return value
 
 
