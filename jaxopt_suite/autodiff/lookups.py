@@ -1,0 +1,168 @@
+"""One lookup in a table: which rows it reads, and how its gradient lands on them.
+
+`gather`, `dynamic_slice` and `slice` all read windows of one shape from the table. The usual
+window is one whole row; it may also be several rows, or part of one.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, primitives
+
+from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.autodiff.jaxprs import bind
+from jaxopt_suite.autodiff.placement import collect, unsharded, vary, varying_axes
+from jaxopt_suite.autodiff.views import Table, View
+
+Mode = lax.GatherScatterMode
+
+Corners = dict[int, jax.Array]
+"""Where each window starts, along the rows and along each other axis that it does not span."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """An equation that reads some rows of a table.
+
+    Attributes:
+        window: The size of a window along each axis of the table.
+        window_axes: The axes of the result that run along a window. The others count windows.
+        repeats: The lengths of the enclosing scans, outermost first.
+    """
+
+    eqn: JaxprEqn
+    view: View
+    window: tuple[int, ...]
+    window_axes: tuple[int, ...]
+    repeats: tuple[int, ...] = ()
+
+    @classmethod
+    def match(cls, eqn: JaxprEqn, view: View) -> Self | None:
+        """The lookup that `eqn` makes in its first operand, or None if it reads every row."""
+        params, rows = eqn.params, len(view.table.array)
+        if eqn.primitive is primitives.gather_p:
+            numbers = params["dimension_numbers"]
+            if 0 in numbers.operand_batching_dims or params["mode"] is Mode.ONE_HOT:
+                return None
+            window, axes = params["slice_sizes"], numbers.offset_dims
+        elif eqn.primitive is primitives.dynamic_slice_p or (
+            eqn.primitive is primitives.slice_p and set(params["strides"] or ()) <= {1}
+        ):
+            window = _result(eqn).shape
+            axes = range(len(window))
+        else:
+            return None
+        return None if window[0] == rows > 1 else cls(eqn, view, tuple(window), tuple(axes))
+
+    def repeated(self, length: int) -> Self:
+        """This lookup as seen from outside a scan."""
+        return dataclasses.replace(self, repeats=(length, *self.repeats))
+
+    def zero_probe(self) -> jax.Array:
+        """What to add to the result, so that its gradient is the result's."""
+        shape = self.repeats + _result(self.eqn).shape
+        return vary(jnp.zeros(shape, self.view.table.array.dtype), self._varying)
+
+    def no_corners(self) -> Corners:
+        """The corners of a lookup that did not run: all padding."""
+        padding = jnp.full(self.repeats + self._batch, self._shape[0], self._index_dtype)
+        return dict.fromkeys(self._cut_axes, vary(padding, self._varying))
+
+    def read(self, indices: Sequence[Any], probe: jax.Array | None) -> tuple[jax.Array, Corners]:
+        """The equation's result plus `probe`, and where its windows lie."""
+        starts, inside = self._clamp(self._starts(indices))
+        mode = self.eqn.params.get("mode", Mode.CLIP)
+        # The value for a missing row has the dtype of the view, which the table's may not hold.
+        fill_late = mode is Mode.FILL_OR_DROP and self.view.casts
+        changes = {"fill_value": 0} if fill_late else {}
+        (result,) = bind(self.eqn, [self.view.uncast(), *indices], **changes)
+        result = self.view.cast(result if probe is None else result + unsharded(probe))
+        if fill_late:
+            fill = jnp.asarray(self.eqn.params["fill_value"], result.dtype)
+            result = jnp.where(jnp.expand_dims(inside, self.window_axes), result, fill)
+        if mode is not Mode.CLIP:  # Even where the result is clamped, the gradient is dropped.
+            starts[0] = jnp.where(inside, starts[0], self._shape[0])
+        return result, {
+            axis: vary(unsharded(starts[axis]), self._varying) for axis in self._cut_axes
+        }
+
+    def rows(self, corners: Corners, gradient: jax.Array) -> SparseRows:
+        """The table's gradient from this lookup, given the gradient of its probe."""
+        count = math.prod(self.repeats + self._batch)
+        corners = {axis: unsharded(start).reshape(count) for axis, start in corners.items()}
+        axes = [len(self.repeats) + axis for axis in self.window_axes]
+        values = jnp.moveaxis(gradient, axes, range(-len(axes), 0)).reshape(count, *self.window)
+        if len(corners) > 1:
+            values = jax.vmap(self._to_whole_rows)(values, corners)
+        indices = corners[0][:, None] + jnp.arange(self.window[0], dtype=self._index_dtype)
+        # Devices that share a table sum their gradients for it, which here means pooling rows.
+        sharing = self._varying - varying_axes(jax.typeof(self.view.table.array))
+        return SparseRows(collect(indices, sharing), collect(values, sharing), self._shape)
+
+    def _starts(self, indices: Sequence[Any]) -> dict[int, Any]:
+        """Where the equation asks for its windows to start, by axis of the table."""
+        if self.eqn.primitive is not primitives.gather_p:
+            return dict(enumerate(self.eqn.params.get("start_indices", indices)))
+        numbers, table_of_starts = self.eqn.params["dimension_numbers"], jnp.asarray(indices[0])
+        starts = {axis: table_of_starts[..., i] for i, axis in enumerate(numbers.start_index_map)}
+        for axis, along in zip(
+            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+        ):
+            starts[axis] = lax.broadcasted_iota(jnp.int32, self._batch, along)
+        return starts
+
+    def _clamp(self, asked: dict[int, Any]) -> tuple[Corners, jax.Array]:
+        """The nearest starts whose windows fit in the table, and which fitted as they were."""
+        starts, inside = {}, jnp.ones(self._batch, bool)
+        for axis in sorted({*asked, *self._cut_axes}):
+            start = jnp.asarray(asked[axis]) if axis in asked else jnp.zeros(self._batch, int)
+            if start.dtype.itemsize < 4:
+                start = start.astype(jnp.int32)
+            nearest = jnp.clip(start, 0, self._shape[axis] - self.window[axis])
+            starts[axis], inside = nearest.astype(self._index_dtype), inside & (nearest == start)
+        return starts, inside
+
+    def _to_whole_rows(self, window: jax.Array, corner: Corners) -> jax.Array:
+        zero = self._index_dtype(0)
+        start = [zero, *(corner.get(axis, zero) for axis in range(1, window.ndim))]
+        rows = jnp.zeros((self.window[0], *self._shape[1:]), window.dtype)
+        return lax.dynamic_update_slice(rows, window, start)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.view.table.array.shape
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        shape = _result(self.eqn).shape
+        return tuple(size for axis, size in enumerate(shape) if axis not in self.window_axes)
+
+    @property
+    def _cut_axes(self) -> list[int]:
+        return [i for i, size in enumerate(self._shape) if i == 0 or self.window[i] < size]
+
+    @property
+    def _index_dtype(self) -> Any:
+        return jnp.int32 if self._shape[0] + self.window[0] < 2**31 else jnp.int64
+
+    @property
+    def _varying(self) -> frozenset[Any]:
+        return varying_axes(_result(self.eqn))
+
+
+def total(table: Table, parts: Sequence[SparseRows]) -> SparseRows:
+    """The sum of the gradients from all of a table's lookups, of which there may be none."""
+    shape, dtype = table.array.shape, table.array.dtype
+    if not parts:
+        return SparseRows([], jnp.zeros((0, *shape[1:]), dtype), shape)
+    indices = jnp.concatenate([part.indices for part in parts])
+    return SparseRows(indices, jnp.concatenate([part.values for part in parts]), shape)
+
+
+def _result(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
