@@ -260,6 +260,13 @@ def test_fill_value_has_the_precision_of_the_cast():
     assert rows.dtype == jnp.bfloat16
 
 
+def test_strict_promotion():
+    gradient = value_and_grad(lambda t: jnp.take(half(t), VALID, axis=0).sum(), sparse=True)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        _, rows = jax.jit(gradient)(normal(ROWS, 3))
+    assert densify(rows)[:, 0].tolist() == [1, 0, 0, 0, 2, 0, 0]
+
+
 def test_complex_table():
     table = normal(ROWS, 3) + 1j * normal(ROWS, 3, seed=2)
     compare(lambda t, i: score(jnp.abs(t[i] + 1j)), table, IDS, sparse=True)
@@ -341,10 +348,18 @@ def test_second_derivatives():
 
 def test_linen_embed():
     nn = pytest.importorskip("flax.linen")
-    model = nn.Sequential([nn.remat(nn.Embed)(ROWS, 3, dtype=jnp.float32), nn.Dense(2)])
+    model = nn.Sequential([nn.remat(nn.Embed)(ROWS, 3), nn.Dense(2)])
     params = jax.jit(model.init)(jax.random.key(0), IDS)
     grads = compare(lambda p, i: score(model.apply(p, i)), params, VALID, sparse="embedding")
     assert touched(grads["params"]["layers_0"]["embedding"]) == {0, 4}
+
+
+def test_linen_embed_in_float16_never_casts_its_table():
+    model = pytest.importorskip("flax.linen").Embed(1_000_000, 64, dtype=jnp.float16)
+    ids = np.zeros(4096, np.int32)
+    params = jax.eval_shape(model.init, jax.random.key(0), ids)
+    step = value_and_grad(lambda p, i: jnp.sum(model.apply(p, i) ** 2), sparse="embedding")
+    assert jax.jit(step).lower(params, ids).compile().memory_analysis().temp_size_in_bytes < 8e6
 
 
 def test_nnx_embed():
@@ -401,6 +416,7 @@ def stored_whole(table):
         (lambda t: lax.scan(lambda c, i: (jnp.ones_like(c), c[i]), t, VALID)[1], "scan"),
         (lambda t: lax.cond(t[0, 0] > 0, lambda: t, lambda: jnp.ones_like(t))[VALID], "cond"),
         (lambda t: lax.while_loop(lambda x: x < 1, lambda x: x + t[0, 0], 0.0), "while"),
+        (lambda t: jax.vmap(lambda i: lax.cond(i, lambda: t[i], lambda: -t[i]))(VALID), "broad.*"),
         (opaque_lookup, "custom_jvp_call"),
         (stored_whole, "swap"),
     ],

@@ -103,11 +103,24 @@ def test_sharding_constraints():
     compare(constrained, PARAMS, jax.device_put(IDS, by_row))
 
 
-@pytest.mark.parametrize("table_spec", [P(), P("data")])
-def test_explicit_mesh(table_spec):
-    def fn(params, ids):
-        return score(params["table"].at[ids].get(out_sharding=P("data")) @ params["kernel"])
+def explicit_lookup(table, ids):
+    return table.at[ids].get(out_sharding=P("data"))
 
+
+def lookup_on_auto_axes(table, ids):
+    @jax.sharding.auto_axes
+    def scanned(table, ids):
+        return lax.map(lambda i: lax.cond(i[0, 0] > 0, lambda: table[i], lambda: -table[i]), ids)
+
+    return scanned(table, ids, out_sharding=P("data"))
+
+
+@pytest.mark.parametrize(
+    ("lookup", "table_spec"),
+    [(explicit_lookup, P()), (explicit_lookup, P("data")), (lookup_on_auto_axes, P())],
+)
+def test_explicit_mesh(lookup, table_spec):
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         params = jax.device_put(PARAMS, {"table": table_spec, "kernel": P()})
-        compare(fn, params, jax.device_put(IDS, P("data")))
+        ids = jax.device_put(IDS, P("data"))
+        compare(lambda p, i: score(lookup(p["table"], i) @ p["kernel"]), params, ids)

@@ -29,8 +29,9 @@ def value_and_grad(
     A table's gradient then costs as much as the rows that were looked up, whatever the table's
     size, and the model does not change. Lookups are found through casts, `jit`, `vmap`,
     `checkpoint`, `scan` and `cond`: `table[ids]`, `jnp.take`, slices, and the embedding layers of
-    Flax and Equinox. To find them `fn` is traced as `jax.jit` would trace it, so with `sparse` it
-    cannot branch in Python on a computed value.
+    Flax and Equinox. To find them `fn` is traced, so with `sparse` it must be a function that
+    `jax.grad(jax.jit(fn))` would accept: it cannot branch in Python on a value that it computes,
+    nor can a custom derivative's rule close over one.
 
     Args:
         fn: Takes the parameters, then any other arguments, and returns a real scalar.
@@ -45,8 +46,9 @@ def value_and_grad(
 
     Raises:
         ValueError: On the call, if the gradient reaches a table other than through a lookup, as
-            with tied output weights, or inside a `while_loop`, `shard_map` or custom derivative.
-            A use that only feeds `aux`, or is behind `stop_gradient`, is fine.
+            with tied output weights, or through one that cannot be followed: inside a `while_loop`,
+            `shard_map`, custom derivative, or `cond` whose condition is mapped by `vmap`. A use
+            that only feeds `aux`, or is behind `stop_gradient`, is fine.
 
     Example:
         >>> def loss(params, ids):

@@ -99,7 +99,7 @@ class Lookup:
         values = jnp.moveaxis(gradient, axes, range(-len(axes), 0)).reshape(count, *self.window)
         if len(corners) > 1:
             values = jax.vmap(self._to_whole_rows)(values, corners)
-        indices = corners[0][:, None] + jnp.arange(self.window[0], dtype=self._index_dtype)
+        indices = corners[0][:, None] + jnp.arange(self.window[0], dtype=self._index_dtype)[None]
         # Devices that share a table sum their gradients for it, which here means pooling rows.
         sharing = self._varying - varying_axes(jax.typeof(self.view.table.array))
         return SparseRows(collect(indices, sharing), collect(values, sharing), self._shape)

@@ -134,12 +134,13 @@ def _scan(eqn: JaxprEqn, views: Views, reached: Sequence[bool]) -> Probed:
     def run(args: Values, probes: Values) -> Results:
         consts, init, xs = scan_operands(eqn, with_arrays(args, lost))
 
-        def iteration(carry: Values, scanned: tuple[Values, Values]) -> tuple[Values, Results]:
+        def iteration(carry: Values, scanned: tuple[Values, Values]) -> tuple[Values, Any]:
             results, corners = body.run([*consts, *carry, *scanned[0]], scanned[1])
             return results[:carried], (results[carried:], corners)
 
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        carry, (ys, corners) = lax.scan(iteration, init, (xs, probes), **options)
+        carry, stacked = lax.scan(iteration, init, (xs, probes), **options)
+        ys, corners = stacked
         return carry + ys, corners
 
     return Probed(run, body.views, [x.repeated(eqn.params["length"]) for x in body.lookups])
