@@ -14,7 +14,7 @@ Selector = str | re.Pattern[str] | Callable[[PyTree], PyTree] | PyTree
 one), or a function from the parameters to such a pytree."""
 
 
-def _is_function(selector: Selector) -> bool:
+def is_function(selector: Selector) -> bool:
     # An Equinox module filled with booleans is callable too.
     return callable(selector) and all(map(callable, jax.tree.leaves(selector)))
 
@@ -28,7 +28,7 @@ def check_selector(owner: str, name: str, selector: Selector) -> Selector:
             raise ValueError(
                 f"{owner}: {name} {selector!r} is not a regular expression: {error}"
             ) from None
-    if isinstance(selector, str | re.Pattern) or _is_function(selector):
+    if isinstance(selector, str | re.Pattern) or is_function(selector):
         return selector
     _flags(f"{owner}: {name}", selector)
     return jax.tree.map(bool, selector)
@@ -46,7 +46,7 @@ def select(selector: Selector, tree: Tree, what: str) -> list[bool]:
         return picked
     if not tree.leaves:
         return []
-    if _is_function(selector):
+    if is_function(selector):
         with jax.ensure_compile_time_eval():
             selector = selector(tree.example)
     flags, used, picked = _flags(what, selector), set(), []

@@ -81,6 +81,7 @@ class Tree:
 
     def __init__(self, example: PyTree, what: str = "the parameters") -> None:
         self.example = example
+        self._structure: Any
         self.leaves, self._structure = jax.tree.flatten(example, is_leaf)
         self._what = what
 

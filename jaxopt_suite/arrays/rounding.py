@@ -1,0 +1,93 @@
+"""Rounding float32 to 16 bits without losing what is smaller than one step."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+_EXPONENT = 0x7F800000
+_RESIDUAL_STEPS = 2.0**16
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def mix(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which every input bit affects every output bit."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def random_bits(
+    seed: jax.Array, shape: tuple[int, ...], rows: jax.Array | None = None
+) -> jax.Array:
+    """32 bits for each element, from a well-mixed seed and the element's position alone.
+
+    So every device, every sharding and a resumed run all draw the same bits. If the array is
+    some `rows` of a table, they get the bits that they would have had in it.
+    """
+    position = jnp.zeros(shape, jnp.uint32)
+    for axis in range(len(shape)):
+        if axis == 0 and rows is not None:
+            index = lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,))
+        else:
+            index = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        position += index * jnp.uint32(math.prod(shape[axis + 1 :]) * 0x9E3779B9 % 2**32)
+    return mix(position + seed)
+
+
+def round_nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The float32 nearest to `x` that `dtype` can hold.
+
+    A pair of casts will not do: XLA may remove it, to keep "excess precision".
+    """
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    if dtype == jnp.bfloat16:
+        return rounded
+    step = float(info.smallest_subnormal)  # `reduce_precision` flushes subnormals to zero.
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, rounded)
+
+
+def round_stochastically(x: jax.Array, dtype: DTypeLike, bits: jax.Array) -> jax.Array:
+    """One of the two float32s around `x` that `dtype` can hold, equal to `x` on average."""
+    info = jnp.finfo(dtype)
+    dropped = 23 - info.nmant
+
+    def truncate_with_noise(y: jax.Array) -> jax.Array:
+        return from_bits((to_bits(y) + (bits >> (32 - dropped))) >> dropped << dropped)
+
+    if dtype == jnp.bfloat16:
+        rounded = truncate_with_noise(x)
+    else:  # Subnormals are spaced like the first normal binade, so they are rounded there.
+        offset = jnp.where(jnp.abs(x) < float(info.tiny), jnp.sign(x) * float(info.tiny), 0)
+        rounded = truncate_with_noise(x + offset) - offset
+    return jnp.where(jnp.isnan(x), x, rounded)
+
+
+def _residual_unit(rounded: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """1/65536 of the spacing of `dtype` at `rounded`."""
+    info = jnp.finfo(dtype)
+    binade = from_bits(to_bits(rounded) & jnp.uint32(_EXPONENT))
+    binade = jnp.clip(binade, max(float(info.tiny), 2.0**-100), 2.0**127)
+    return binade * (float(info.eps) / _RESIDUAL_STEPS)
+
+
+def residual_of(x: jax.Array, rounded: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """What rounding `x` to `dtype` dropped, as an int16 fraction of the spacing there."""
+    steps = jnp.round((x - rounded) / _residual_unit(rounded, dtype))
+    return jnp.clip(steps, -_RESIDUAL_STEPS / 2, _RESIDUAL_STEPS / 2 - 1).astype(jnp.int16)
+
+
+def with_residual(weight: jax.Array, residual: jax.Array) -> jax.Array:
+    """The float32 that a 16-bit weight and its residual stand for."""
+    rounded = weight.astype(jnp.float32)
+    return rounded + residual.astype(jnp.float32) * _residual_unit(rounded, weight.dtype)

@@ -1,0 +1,126 @@
+"""The formats in which per-weight state is stored.
+
+The stored array's dtype names its format, so stored state can be read without its optimizer:
+
+- a wide float holds the values as they are;
+- a 16-bit float holds them rounded stochastically;
+- `int8` (signed values) and `uint8` (non-negative ones) hold codes. Each block of `BLOCK` values
+  along the last axis has one float32 scale.
+
+A code is a tiny float with three mantissa bits: the top bits of `|value| / scale + offset`. The
+offset gives zero a code and makes the lowest binade linear. Between two codes the map is affine,
+so adding random bits before truncating is exactly unbiased.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_suite.arrays.dtypes import is_narrow, wide_dtype
+from jaxopt_suite.arrays.rounding import from_bits, round_stochastically, to_bits
+
+BLOCK = 64
+SMALL_LEAF = 4096
+"""A leaf with fewer values than this keeps wide state: there is little to save."""
+
+_DROPPED_BITS = 20
+_ONE = 0x3F800000
+_INFINITE_CODE = 255  # In `uint8`: a square that overflowed, which must not set its block's scale.
+
+
+class Stored(NamedTuple):
+    """One slot of one leaf. Only the 8-bit formats have scales."""
+
+    data: jax.Array
+    scales: jax.Array | None = None
+
+
+def storage_dtype(
+    state_dtype: str | None, shape: tuple[int, ...], dtype: DTypeLike, *, signed: bool
+) -> np.dtype:
+    """The format that `state_dtype` gives to a slot whose wide form has this shape and dtype."""
+    if state_dtype is None or np.prod(shape) < SMALL_LEAF or np.dtype(dtype).kind == "c":
+        return np.dtype(dtype)
+    if state_dtype == "bfloat16" or shape[-1] <= 4:  # Scales for such short rows cost more.
+        return np.dtype(jnp.bfloat16)
+    return np.dtype(np.int8 if signed else np.uint8)
+
+
+def is_coded(dtype: DTypeLike) -> bool:
+    return dtype in (jnp.int8, jnp.uint8)
+
+
+def full_like(param: jax.Array, value: ArrayLike, dtype: DTypeLike) -> Stored:
+    """A slot for `param` that holds `value` everywhere, made without its wide form."""
+    if not is_coded(dtype):
+        return Stored(jnp.full_like(param, value, dtype))
+    code, scale = _encode_blocks(jnp.full(1, value, jnp.float32), dtype, None)
+    assert scale is not None
+    data = jnp.full_like(param, code[0], dtype)
+    return Stored(data, jnp.full_like(data[..., ::BLOCK], scale[0], jnp.float32))
+
+
+def encode(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None = None) -> Stored:
+    """Store `x` as `dtype`: without bias given random `bits`, or else to the nearest value."""
+    if is_coded(dtype):
+        return _encode_blocks(x.astype(jnp.float32), dtype, bits)
+    if is_narrow(dtype) and bits is not None:
+        x = round_stochastically(x.astype(jnp.float32), dtype, bits)
+    return Stored(x.astype(dtype))
+
+
+def decode(stored: Stored) -> jax.Array:
+    """The values that `stored` holds, in float32 or wider."""
+    data, scales = stored
+    if scales is None:
+        return data.astype(wide_dtype(data.dtype))
+    _, zero, offset = _code(data.dtype)
+    codes = _to_blocks(data).astype(jnp.int32)
+    level = from_bits((jnp.abs(codes).astype(jnp.uint32) << _DROPPED_BITS) + zero) - offset
+    x = level * scales[..., None]
+    if data.dtype == jnp.int8:
+        return _from_blocks(jnp.where(codes < 0, -x, x), data.shape)
+    return _from_blocks(jnp.where(codes == _INFINITE_CODE, jnp.inf, x), data.shape)
+
+
+def _code(dtype: DTypeLike) -> tuple[int, np.uint32, float]:
+    """The largest code of a finite value, and the offset both as bits and as a number."""
+    top = 127 if dtype == jnp.int8 else _INFINITE_CODE - 1
+    zero = np.uint32(_ONE - (top << _DROPPED_BITS))
+    return top, zero, float(zero.view(np.float32))
+
+
+def _encode_blocks(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None) -> Stored:
+    top, zero, offset = _code(dtype)
+    blocks = _to_blocks(x)
+    finite = jnp.isfinite(blocks)
+    magnitude = jnp.where(finite, jnp.abs(blocks), 0)
+    scales = jnp.minimum(magnitude.max(-1) / (1 - offset), 2.0**126)
+    level = magnitude / jnp.maximum(scales, jnp.finfo(jnp.float32).tiny)[..., None] + offset
+    if bits is None:
+        noise = jnp.uint32(1 << (_DROPPED_BITS - 1))
+    else:
+        noise = _to_blocks(bits) >> (32 - _DROPPED_BITS)
+    codes = jnp.minimum((to_bits(level) - zero + noise) >> _DROPPED_BITS, top).astype(jnp.int32)
+    if dtype == jnp.int8:
+        codes = jnp.where(blocks < 0, -codes, codes)
+    else:  # Rules divide by these values, so only a true zero may be stored as one.
+        codes = jnp.where(finite, jnp.maximum(codes, magnitude > 0), _INFINITE_CODE)
+    return Stored(_from_blocks(codes.astype(dtype), x.shape), scales)
+
+
+def _to_blocks(x: jax.Array) -> jax.Array:
+    *leading, length = x.shape
+    size = min(BLOCK, length)
+    count = -(-length // size)
+    if padding := count * size - length:
+        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, padding)])
+    return x.reshape(*leading, count, size)
+
+
+def _from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    *leading, count, size = blocks.shape
+    return blocks.reshape(*leading, count * size)[..., : shape[-1]]

@@ -1,0 +1,18 @@
+"""Under `shard_map`, a value's type says over which mesh axes it varies."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    """The manual axes over which `x` may differ between devices; none outside `shard_map`."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_like(x: jax.Array, like: Any) -> jax.Array:
+    """`x`, typed as varying wherever `like` does, as the two branches of a `cond` must be."""
+    missing = varying_axes(like) - varying_axes(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x

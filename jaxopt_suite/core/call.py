@@ -1,0 +1,193 @@
+"""One call of an optimizer, as it travels inward from wrapper to wrapper."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_suite.arrays import norms
+from jaxopt_suite.arrays.dtypes import is_inexact, times, wide_dtype
+from jaxopt_suite.arrays.sparse import Gradient, SparseRows, coalesce, map_values, values_of
+from jaxopt_suite.arrays.varying import vary_like
+from jaxopt_suite.core.tree import PyTree, Tree
+
+Flag = jax.Array | np.bool_
+"""A condition. It is a NumPy bool while it is known at trace time, and then costs nothing."""
+
+Result = tuple[list[Any], Any]
+"""Per leaf the new weight (or the update, or `None` without a gradient), and the new state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A gradient, and what the wrappers that have seen it know about it.
+
+    Wrappers rarely touch the arrays. One that scales the gradient multiplies `factor`, which the
+    rule folds into its own pass; one that rejects it clears `live`; and all share one pass for
+    the norms.
+
+    Attributes:
+        tree: The model's structure. The lists here have one entry for each of its leaves.
+        grads: The gradient before `factor`; `None` for a leaf that is left alone.
+        params: The weights, if the caller gave them; `None` for a leaf that is not trained.
+        applying: Whether the result holds new weights (`apply`) or updates (`update`).
+        factor: What `grads` are still to be multiplied by: a scalar, or one value per leaf.
+        raw_norms: The norm of each of `grads`, once somebody has needed them.
+        live: Whether the gradient may be used. If not, it may hold anything.
+        overflow: Whether a non-finite gradient was dropped during this call.
+        weight: How much data the gradient is a mean over, if the caller said.
+        calls: How many calls' gradients it is the mean of.
+        flush: Whether accumulation windows must close now.
+        extra: The other keyword arguments, for foreign transformations.
+    """
+
+    tree: Tree
+    grads: Sequence[Gradient | None]
+    params: Sequence[jax.Array | None] | None
+    applying: bool
+    factor: jax.Array | None = None
+    raw_norms: jax.Array | None = None
+    live: Flag = np.True_
+    overflow: Flag = np.False_
+    weight: jax.Array | None = None
+    calls: jax.Array | int = 1
+    flush: Flag = np.False_
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def begin(
+        cls, grads: PyTree, params: PyTree | None, extra: Mapping[str, Any], *, applying: bool
+    ) -> Self:
+        """Check the caller's arguments, and bring the gradient into its internal form."""
+        if params is None:
+            tree, weights = Tree(grads, "the gradients"), None
+            leaves = [_trainable(g) for g in tree.leaves]
+        else:
+            tree = Tree(params)
+            weights, given = trainable_leaves(tree), tree.flatten(grads, "the gradients")
+            tree.check_shapes(given, "the gradients")
+            leaves = [_gradient_for(tree, i, g) for i, g in enumerate(given)]
+        leaves = [coalesce(g) if isinstance(g, SparseRows) else g for g in leaves]
+        call = cls(tree, leaves, weights, applying, extra=extra)
+        if extra.get("weight") is not None:
+            weight = _scalar("weight", extra["weight"], float)
+            call = call.replace(weight=weight, live=weight > 0)
+        if extra.get("flush") is not None:
+            call = call.replace(flush=_scalar("flush", extra["flush"], bool))
+        return call
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def require_params(self, who: str) -> Sequence[jax.Array | None]:
+        if self.params is None:
+            raise missing_params(who)
+        return self.params
+
+    def restricted(self, keep: Sequence[bool]) -> Self:
+        """This call as seen by an optimizer that owns only some of the leaves."""
+        return self.replace(
+            grads=only(self.grads, keep),
+            params=None if self.params is None else only(self.params, keep),
+            raw_norms=None
+            if self.raw_norms is None
+            else jnp.where(np.array(keep), self.raw_norms, 0),
+        )
+
+    def with_grads(self, grads: Sequence[Gradient | None]) -> Self:
+        """This call with another gradient, about which nothing is known yet."""
+        return self.replace(grads=grads, factor=None, raw_norms=None)
+
+    def scaled(self, factor: jax.Array) -> Self:
+        """This call with its gradient multiplied by a scalar, or by one value per leaf."""
+        if self.factor is not None:
+            factor = self.factor * factor.astype(self.factor.dtype)
+        return self.replace(factor=factor)
+
+    def factor_of(self, leaf: int) -> jax.Array | None:
+        return self.factor if self.factor is None or self.factor.ndim == 0 else self.factor[leaf]
+
+    def gradients(self) -> list[Gradient | None]:
+        """The true gradient, in float32 or wider."""
+        return [
+            None if g is None else map_values(functools.partial(times, factor=self.factor_of(i)), g)
+            for i, g in enumerate(self.grads)
+        ]
+
+    def measured(self) -> tuple[Self, jax.Array]:
+        """The norm of each leaf's true gradient, and a call that remembers them."""
+        raw = self.raw_norms
+        if raw is None:
+            raw = norms.norms([None if g is None else values_of(g) for g in self.grads])
+        return self.replace(raw_norms=raw), times(raw, self.factor)
+
+    def checked(self) -> Self:
+        """This call, no longer live if its gradient holds an inf or a NaN."""
+        call, leaf_norms = self.measured()
+        return call.dropped_unless(jnp.isfinite(leaf_norms).all())
+
+    def dropped_unless(self, finite: jax.Array) -> Self:
+        return self.replace(live=self.live & finite, overflow=self.overflow | (self.live & ~finite))
+
+    def when(self, condition: Flag, run: Callable[[], Result], state: Any) -> Result:
+        """`run()` if `condition` holds, and otherwise no change to the weights or to `state`."""
+        if isinstance(condition, np.bool_) and condition:
+            return run()
+        branch = jax.jit(run)  # Traced once, though we ask for its types before the `cond` does.
+        outputs, _ = typed = branch.eval_shape()
+
+        def skip() -> Result:
+            if self.applying:
+                unchanged = only(self.require_params("apply"), [x is not None for x in outputs])
+            else:
+                unchanged = jax.tree.map(jnp.zeros_like, outputs)
+            return jax.tree.map(vary_like, (unchanged, state), typed)
+
+        return lax.cond(condition, branch, skip)
+
+
+def only(leaves: Sequence[Any], keep: Sequence[bool]) -> list[Any]:
+    """`leaves`, with `None` in place of those that are not kept."""
+    return [x if kept else None for x, kept in zip(leaves, keep, strict=True)]
+
+
+def trainable_leaves(tree: Tree) -> list[jax.Array | None]:
+    """The floating and complex leaves, with `None` in place of the others."""
+    return [_trainable(x) for x in tree.leaves]
+
+
+def missing_params(who: str) -> ValueError:
+    return ValueError(f"{who} needs the weights: call update(grads, state, params)")
+
+
+def _trainable(x: Any) -> Any:
+    if not is_inexact(x):
+        return None
+    return x if isinstance(x, SparseRows | jax.ShapeDtypeStruct) else jnp.asarray(x)
+
+
+def _gradient_for(tree: Tree, leaf: int, grad: Any) -> Gradient | None:
+    """A leaf's gradient as its weight needs it: of the same kind, and at most as wide."""
+    param = tree.leaves[leaf]
+    if param is None and is_inexact(grad):
+        raise ValueError(f"the leaf {tree.names[leaf]!r} has a gradient, but its weight is None")
+    if grad is None or not is_inexact(param):
+        return None
+    grad = grad if isinstance(grad, SparseRows) else jnp.asarray(grad)
+    dtype = wide_dtype(jnp.result_type(param))
+    if grad.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"the leaf {tree.names[leaf]!r} is real, but its gradient is complex")
+    if is_inexact(grad) and wide_dtype(grad.dtype) == dtype:
+        return grad
+    return map_values(lambda x: x.astype(dtype), grad)
+
+
+def _scalar(name: str, value: Any, dtype: type) -> jax.Array:
+    if jnp.ndim(value):
+        raise ValueError(f"{name}= must be a scalar, got shape {jnp.shape(value)}")
+    return jnp.asarray(value).astype(dtype)

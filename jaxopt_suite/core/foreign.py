@@ -1,0 +1,77 @@
+"""Any optax transformation, as a stage that our wrappers can hold."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_suite.arrays.dtypes import is_narrow, widen
+from jaxopt_suite.arrays.sparse import dense
+from jaxopt_suite.core.call import Call, Result, only
+from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
+from jaxopt_suite.core.tree import Tree
+
+
+class ForeignState(NamedTuple):
+    """A foreign transformation's state, and the count of updates that we keep for it."""
+
+    updates: jax.Array
+    inner: optax.OptState
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Foreign(Stage):
+    """Hands a transformation dense, wide gradients, and keeps its state's types fixed."""
+
+    transformation: optax.GradientTransformation
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> ForeignState:
+        state = self.transformation.init(tree.unflatten(params))
+        if any(p is not None and is_narrow(p.dtype) for p in params):
+            # Optax gives state the weights' dtype, in which averages stick. Take each array from
+            # the state of float32 weights instead; any that only 16-bit weights need stay.
+            wide = self.transformation.init(jax.tree.map(widen, tree.unflatten(params)))
+            by_path = dict(jax.tree.leaves_with_path(wide))
+            state = jax.tree.map_with_path(by_path.get, state)
+        # Copies, because a state may hold the weights themselves, which could then not be donated.
+        state = jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), state)
+        return ForeignState(jnp.zeros((), jnp.int32), state)
+
+    def step(self, call: Call, state: ForeignState) -> Result:
+        expect_state("an optax transformation", state, ForeignState)
+        return call.when(call.live, lambda: self._update(call, state), state)
+
+    def _update(self, call: Call, state: ForeignState) -> Result:
+        tree, params = call.tree, call.params
+        grads: list[Any] = [None if g is None else dense(g) for g in call.gradients()]
+        present = [g is not None for g in grads]
+        for i, param in enumerate(params or ()):
+            if param is not None and not present[i]:  # It has state, so it needs a gradient.
+                grads[i] = jnp.zeros_like(widen(param))
+        updates, inner = optax.with_extra_args_support(self.transformation).update(
+            tree.unflatten(grads),
+            state.inner,
+            None if params is None else tree.unflatten(params),
+            **call.extra,
+        )
+        inner = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), state.inner, inner)
+        outputs = jax.tree.map(widen, only(tree.flatten(updates, "the updates"), present))
+        if call.applying:
+            pairs = zip(call.require_params("apply"), outputs, strict=True)
+            outputs = [None if p is None or u is None else add_update(p, u) for p, u in pairs]
+        return outputs, ForeignState(optax.safe_increment(state.updates), inner)
+
+
+def stage_of(owner: str, opt: optax.GradientTransformation) -> Stage:
+    """The stage for an optimizer that `owner` was given, ours or foreign."""
+    if (stage := own_stage(opt)) is not None:
+        return stage
+    if not (callable(getattr(opt, "init", None)) and callable(getattr(opt, "update", None))):
+        hint = "; call it first, as in adam(1e-3)" if callable(opt) else ""
+        raise TypeError(f"{owner}: expected an optimizer, ours or optax's, got {opt!r}{hint}")
+    if not isinstance(opt, optax.GradientTransformation):  # optax.MultiSteps, for one.
+        opt = optax.GradientTransformation(opt.init, opt.update)
+    return Foreign(opt)

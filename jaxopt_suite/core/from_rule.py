@@ -1,0 +1,120 @@
+"""`from_rule`: how every rule, built in or a user's own, becomes an optimizer."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
+
+from jax.typing import DTypeLike
+
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.hyperparams import Hyperparam, check_hyperparam
+from jaxopt_suite.core.lift import RuleFn
+from jaxopt_suite.core.optimizer import Optimizer, optimizer_of
+from jaxopt_suite.core.rule import Rule, Slot
+from jaxopt_suite.core.selectors import Selector, check_selector
+
+
+class CommonOptions(TypedDict, total=False):
+    """The options of every rule, less the two that some rules take by position."""
+
+    decay_mode: Literal["decoupled", "coupled", "before", "inner"]
+    lazy: bool
+    state_dtype: DTypeLike | None
+    rounding: Literal["compensated", "stochastic", "nearest"]
+
+
+class MaskOptions(CommonOptions, total=False):
+    """The options of every rule, less `weight_decay`."""
+
+    mask: Selector | None
+
+
+class RuleOptions(MaskOptions, total=False):
+    """The options of every rule."""
+
+    weight_decay: Hyperparam | None
+
+
+def from_rule(
+    rule: RuleFn,
+    *,
+    name: str,
+    hyperparams: Mapping[str, Hyperparam],
+    slots: Mapping[str, Slot] | None = None,
+    options: Mapping[str, Any] | None = None,
+    selectors: Mapping[str, Selector] | None = None,
+    inner_decay: bool = False,
+    weight_decay: Hyperparam | None = None,
+    mask: Selector | None = None,
+    decay_mode: str | None = None,
+    lazy: bool = True,
+    state_dtype: DTypeLike | None = None,
+    rounding: str = "compensated",
+    **unknown: Any,
+) -> Optimizer:
+    """Make an optimizer from a function that updates one array.
+
+    The function sees a dense float32 (or float64, or complex) array and nothing of trees, sparse
+    rows, storage formats or devices, yet the optimizer handles them all.
+
+    Args:
+        rule: `(grad, slots, h) -> (update, slots)`, where `slots` is a dict of arrays and `h` a
+            `Context`. The update is added to the weight.
+        name: The rule's name in errors and configs.
+        hyperparams: Numbers, traced scalars or schedules, which `set_hyperparams` can override.
+            One must be `learning_rate`.
+        slots: The state to keep for each leaf.
+        options: Static values, on which the rule may branch in Python.
+        selectors: Static choices of leaves. The rule sees each as this leaf's bool.
+        inner_decay: Whether the rule applies `h.weight_decay` itself. That becomes its default
+            `decay_mode`, `"inner"`; in other modes and on unselected leaves it reads 0.
+        weight_decay: The strength λ of weight decay, or `None` for none.
+        mask: A selector of the leaves that decay; by default all.
+        decay_mode: `"decoupled"` subtracts ηλw from the update, `"coupled"` adds λw to the
+            gradient, and `"before"` shrinks the weight by ηλw before the rule reads it.
+        lazy: Whether rows that a sparse gradient lacks keep their weights and state, rather than
+            getting a zero gradient.
+        state_dtype: `"bfloat16"` or `"int8"` stores large slots in 2 or about 1 byte per value.
+        rounding: How 16-bit weights are rounded. `"compensated"` keeps the dropped bits in 2 more
+            bytes, `"stochastic"` rounds without bias, and `"nearest"` loses small updates.
+
+    Example:
+        >>> def _signum(grad, slots, h):
+        ...     m = h.b1 * slots["momentum"] + (1 - h.b1) * grad
+        ...     return -h.learning_rate * jnp.sign(m), {"momentum": m}
+        >>> def signum(learning_rate, b1=0.9, **common):
+        ...     hyperparams = {"learning_rate": learning_rate, "b1": b1}
+        ...     slots = {"momentum": js.Slot()}
+        ...     return js.from_rule(
+        ...         _signum, name="signum", hyperparams=hyperparams, slots=slots, **common
+        ...     )
+        >>> opt, w = signum(0.25, state_dtype="int8"), jnp.ones(2)
+        >>> opt.apply(jnp.array([3.0, -1.0]), opt.init(w), w)[0].tolist()
+        [0.75, 1.25]
+    """
+    if unknown:
+        raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
+    if "learning_rate" not in hyperparams:
+        raise ValueError(f"{name}: hyperparams must include 'learning_rate', got {[*hyperparams]}")
+    for slot_name, slot in (slots or {}).items():
+        if not isinstance(slot, Slot):
+            raise TypeError(f"{name}: the slot {slot_name!r} must be a js.Slot, got {slot!r}")
+    if weight_decay is not None:
+        hyperparams = {**hyperparams, "weight_decay": weight_decay}
+    modes = ("inner",) * inner_decay + ("decoupled", "coupled", "before")
+    stored_as = checks.dtype_name(name, "state_dtype", state_dtype, ("float32", "bfloat16", "int8"))
+    stage = Rule(
+        name=name,
+        rule=rule,
+        hyperparams={k: check_hyperparam(name, k, v) for k, v in hyperparams.items()},
+        slots=dict(slots or {}),
+        options=dict(options or {}),
+        selectors={k: check_selector(name, k, v) for k, v in (selectors or {}).items()},
+        mask=None if mask is None else check_selector(name, "mask", mask),
+        decay_mode=checks.choice(name, "decay_mode", decay_mode or modes[0], modes),
+        lazy=checks.flag(name, "lazy", lazy),
+        state_dtype=None if stored_as == "float32" else stored_as,
+        rounding=checks.choice(
+            name, "rounding", rounding, ("compensated", "stochastic", "nearest")
+        ),
+    )
+    return optimizer_of(stage)

@@ -1,0 +1,86 @@
+"""Hyperparameters: numbers, traced scalars or schedules, which the state may override."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxopt_suite.core import checks
+
+Hyperparam = ArrayLike | Callable[[Any], ArrayLike]
+"""A number, a scalar array (traced too), or a schedule from the step count to a value."""
+
+# One word has one meaning in every rule, and so one range.
+_RANGES = {
+    **dict.fromkeys(["b1", "b2"], checks.DECAY),
+    **dict.fromkeys(["momentum", "dampening", "decay", "rho"], checks.FRACTION),
+    **dict.fromkeys(["learning_rate", "weight_decay", "eps", "eps_root"], checks.NON_NEGATIVE),
+    **dict.fromkeys(["l1", "l2", "l2_shrinkage", "beta"], checks.NON_NEGATIVE),
+    **dict.fromkeys(["momentum_decay", "trust_coefficient"], checks.NON_NEGATIVE),
+    "learning_rate_power": checks.Interval(-float("inf"), 0, "(]"),
+    "data_size": checks.POSITIVE,
+}
+
+
+class Hyperparams(NamedTuple):
+    """What a rule's state holds of its hyperparameters.
+
+    Attributes:
+        values: What the next update will use. The optimizer reads only the overridden ones.
+        overridden: Whether `set_hyperparams` wrote the value. A scheduled one has no entry.
+    """
+
+    values: dict[str, jax.Array]
+    overridden: dict[str, jax.Array]
+
+
+def check_number(owner: str, name: str, value: Any) -> Any:
+    return checks.number(owner, name, value, _RANGES.get(name, checks.FINITE))
+
+
+def check_hyperparam(owner: str, name: str, value: Any) -> Hyperparam:
+    """`value` as a float in its range, a tracer or a schedule."""
+    if not callable(value):
+        return check_number(owner, name, value)
+    try:
+        inspect.signature(value).bind(0)
+    except ValueError:  # Some built-in callables have no signature.
+        pass
+    except TypeError:
+        raise TypeError(
+            f"{owner}: {name} is a function that does not take the step count as its one "
+            "argument. jit would freeze a function of no arguments at its first value; to change "
+            f"it by hand, pass a number and call js.set_hyperparams(state, {name}=...)."
+        ) from None
+    return value
+
+
+def initial(own: Mapping[str, Hyperparam], count: jax.Array) -> Hyperparams:
+    values = resolve(own, Hyperparams({}, {}), count)
+    settable = [name for name, value in own.items() if not callable(value)]
+    return Hyperparams(values, {name: jnp.zeros((), bool) for name in settable})
+
+
+def resolve(
+    own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array
+) -> dict[str, jax.Array]:
+    """The values for the update after `count` others: the optimizer's own, unless overridden."""
+    values = {}
+    for name, given in own.items():
+        value = jnp.array(given(count) if callable(given) else given, float)
+        if value.shape != ():
+            raise ValueError(f"the schedule for {name} must give a scalar, got {value.shape}")
+        if name in held.overridden:
+            value = jnp.where(held.overridden[name], held.values[name].astype(float), value)
+        values[name] = value
+    return values
+
+
+def refreshed(own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array) -> Hyperparams:
+    """`held`, with its structure and types, showing the values for the update after `count`."""
+    new = resolve(own, held, count)
+    values = {name: new.get(name, old).astype(old.dtype) for name, old in held.values.items()}
+    return held._replace(values=values)

@@ -1,0 +1,254 @@
+"""The seam: a rule written for one wide, dense array, run on one real leaf.
+
+`lift` gathers the touched rows, decodes the slots, runs the rule with its weight decay, rounds,
+encodes and scatters. So every rule takes sparse gradients, small state and 16-bit weights
+without knowing of them.
+"""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays import rounding, sparse, storage
+from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, widen
+from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
+from jaxopt_suite.arrays.storage import Stored
+from jaxopt_suite.core.call import missing_params
+from jaxopt_suite.core.values import ByValue
+
+Slots = dict[str, jax.Array]
+
+
+class Context:
+    """What a rule can know besides its gradient and its slots.
+
+    Every hyperparameter (as a scalar of the leaf's precision), option and selector (as this
+    leaf's bool) is an attribute, under its own name.
+
+    Attributes:
+        step: The number of this update, from 1, as a float.
+        param: The weight, in float32 or wider. Reading it makes the rule need `params`.
+        key: A random key that differs between leaves, steps and values of the option `seed`.
+    """
+
+    def __init__(
+        self,
+        rule: str,
+        arguments: Mapping[str, Any],
+        step: jax.Array,
+        param: jax.Array | None,
+        present: jax.Array | None,
+        make_key: Callable[[], jax.Array],
+    ) -> None:
+        self._rule, self._arguments, self.step = rule, arguments, step
+        self._param, self._present, self._make_key = param, present, make_key
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._arguments:
+            known = ", ".join(self._arguments)
+            raise AttributeError(f"{self._rule} has no argument {name!r}; it has {known}")
+        return self._arguments[name]
+
+    @property
+    def param(self) -> jax.Array:
+        if self._param is None:
+            raise missing_params(self._rule)
+        return self._param
+
+    @property
+    def key(self) -> jax.Array:
+        return self._make_key()
+
+    def norm(self, x: jax.Array) -> jax.Array:
+        """The norm of `x` over the whole leaf or, in a lazy update, over the touched rows."""
+        if self._present is not None:
+            x = jnp.where(sparse.per_row(self._present, x.ndim), x, 0)
+        return jnp.sqrt(jnp.sum(abs_square(x)))
+
+
+RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe(ByValue):
+    """Everything static about one leaf's update. Leaves that share it and a shape trace once."""
+
+    name: str
+    rule: RuleFn
+    options: Mapping[str, Any]
+    scalar_slots: tuple[str, ...]
+    decay_mode: str | None  # None if this leaf does not decay.
+    lazy: bool
+    rounding: str
+    applying: bool
+
+
+class LeafState(NamedTuple):
+    """One leaf's share of a rule's state."""
+
+    slots: dict[str, Stored]
+    residual: jax.Array | None
+
+
+class _Rows:
+    """The part of a leaf that an update reads and writes: by default, all of it."""
+
+    indices: jax.Array | None = None
+    present: jax.Array | None = None
+
+    def take(self, whole: jax.Array) -> jax.Array:
+        return whole
+
+    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
+        return part.astype(whole.dtype)
+
+    def as_update(self, part: jax.Array) -> Any:
+        return part
+
+
+class _GatheredRows(_Rows):
+    indices: jax.Array
+
+    def __init__(self, grad: SparseRows) -> None:
+        self.indices, self.present, self._shape = grad.indices, sparse.is_real_row(grad), grad.shape
+
+    def take(self, whole: jax.Array) -> jax.Array:
+        return sparse.take_rows(whole, self.indices)
+
+    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
+        return sparse.put_rows(whole, self.indices, part)
+
+    def as_update(self, part: jax.Array) -> SparseRows:
+        return SparseRows(self.indices, part, self._shape)
+
+
+class _MaskedRows(_Rows):
+    present: jax.Array
+
+    def __init__(self, grad: MaskedRows) -> None:
+        self.present = grad.touched
+
+    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
+        return jnp.where(sparse.per_row(self.present, part.ndim), part.astype(whole.dtype), whole)
+
+    def as_update(self, part: jax.Array) -> jax.Array:
+        return self.put(jnp.zeros_like(part), part)
+
+
+def _blocks_span_rows(stored: Stored) -> bool:
+    return stored.scales is not None and stored.data.ndim == 1
+
+
+def _locate(grad: Gradient, state: LeafState, lazy: bool) -> tuple[_Rows, jax.Array]:
+    """The rows to update, and the gradient for them."""
+    if not lazy or not isinstance(grad, SparseRows | MaskedRows):
+        return _Rows(), sparse.dense(grad)
+    if isinstance(grad, SparseRows) and not any(map(_blocks_span_rows, state.slots.values())):
+        return _GatheredRows(grad), grad.values
+    masked = MaskedRows(sparse.dense(grad), sparse.touched_rows(grad))
+    return _MaskedRows(masked), masked.values
+
+
+def name_hash(name: str) -> jax.Array:
+    """A number for a leaf or a slot that is the same in every process."""
+    return jnp.uint32(zlib.crc32(name.encode()))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def lift(
+    recipe: Recipe,
+    grad: Gradient,
+    factor: jax.Array | None,
+    param: jax.Array | None,
+    state: LeafState,
+    hyperparams: Mapping[str, jax.Array],
+    step: jax.Array,
+    leaf_id: jax.Array,
+) -> tuple[Any, LeafState]:
+    """Run a rule on one leaf. Returns the new weight, or the update, and the leaf's new state."""
+    rows, g = _locate(grad, state, recipe.lazy)
+    g = times(g, factor)
+    real = real_dtype(g.dtype)
+
+    def random_bits(purpose: str) -> jax.Array:
+        seed = rounding.mix(rounding.mix(step.astype(jnp.uint32)) + leaf_id) ^ name_hash(purpose)
+        return rounding.random_bits(seed, g.shape, rows.indices)
+
+    def make_key() -> jax.Array:
+        key = jax.random.key(recipe.options.get("seed", 0))
+        return jax.random.fold_in(jax.random.fold_in(key, leaf_id), step)
+
+    def rows_of(name: str) -> _Rows:
+        return _Rows() if name in recipe.scalar_slots else rows
+
+    def decode(name: str) -> jax.Array:
+        value = storage.decode(jax.tree.map(rows_of(name).take, state.slots[name]))
+        return value.astype(jnp.promote_types(value.dtype, real))
+
+    def encode(name: str) -> Stored:
+        old, where, value = state.slots[name], rows_of(name), new_slots[name]
+        if _blocks_span_rows(old):
+            where, value = _Rows(), where.put(slots[name], value)
+        narrow = old.data.dtype.itemsize < 4
+        new = storage.encode(value, old.data.dtype, random_bits(name) if narrow else None)
+        return jax.tree.map(where.put, old, new)
+
+    weight = master = None
+    if param is not None:
+        weight = rows.take(param)
+        master = widen(weight)
+        if state.residual is not None:
+            master = rounding.with_residual(weight, rows.take(state.residual))
+
+    slots = {name: decode(name) for name in state.slots}
+    arguments = {**recipe.options, **{name: x.astype(real) for name, x in hyperparams.items()}}
+    context = Context(recipe.name, arguments, step.astype(real), master, rows.present, make_key)
+    update, new_slots = _run_with_decay(recipe, g, slots, context)
+    _check_result(recipe.name, g, slots, update, new_slots)
+    stored, residual = {name: encode(name) for name in slots}, state.residual
+
+    if param is None or weight is None or master is None:
+        return rows.as_update(update), LeafState(stored, residual)
+    if is_narrow(param.dtype) and recipe.rounding != "nearest":
+        target = master + update
+        if recipe.rounding == "stochastic":
+            rounded = rounding.round_stochastically(target, param.dtype, random_bits(""))
+        else:
+            rounded = rounding.round_nearest(target, param.dtype)
+        if residual is not None:
+            residual = rows.put(residual, rounding.residual_of(target, rounded, param.dtype))
+        update = rounded - widen(weight)  # So that whoever adds it lands on `rounded`.
+    result = rows.put(param, widen(weight) + update) if recipe.applying else rows.as_update(update)
+    return result, LeafState(stored, residual)
+
+
+def _run_with_decay(
+    recipe: Recipe, grad: jax.Array, slots: Slots, h: Context
+) -> tuple[jax.Array, Slots]:
+    mode = recipe.decay_mode
+    if mode == "inner":
+        return recipe.rule(grad, dict(slots), h)
+    strength = h._arguments.get("weight_decay")
+    h._arguments = {**h._arguments, "weight_decay": 0.0}  # The rule must not apply it again.
+    if mode is None:
+        return recipe.rule(grad, dict(slots), h)
+    if mode == "coupled":
+        return recipe.rule(grad + times(h.param, strength), dict(slots), h)
+    shrinkage = times(h.param, h.learning_rate * strength)
+    if mode == "before":
+        h._param = h.param - shrinkage
+    update, slots = recipe.rule(grad, dict(slots), h)
+    return update - shrinkage, slots
+
+
+def _check_result(rule: str, grad: jax.Array, old: Slots, update: jax.Array, new: Slots) -> None:
+    expected, got = jax.tree.map(jnp.shape, ((grad, old), (update, dict(new))))
+    if got != expected:
+        raise ValueError(f"{rule} must return (update, slots) of shapes {expected}, got {got}")

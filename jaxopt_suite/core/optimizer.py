@@ -1,0 +1,220 @@
+"""`Optimizer`, the public face of a stack of stages."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype, widen
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.call import Call, Result, trainable_leaves
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.core.values import ByValue
+
+State = Any
+
+
+class Stage(ByValue, abc.ABC):
+    """A rule or a wrapper: a frozen dataclass of its arguments, with two pure methods."""
+
+    @abc.abstractmethod
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
+        """The state for those leaves of `tree` that are not `None` in `params`."""
+
+    @abc.abstractmethod
+    def step(self, call: Call, state: State) -> Result:
+        """Serve one call, of `update` and of `apply` alike."""
+
+    def children(self) -> Sequence["Stage"]:
+        return ()
+
+    def walk(self) -> Iterator["Stage"]:
+        """This stage and all those inside it, outermost first."""
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
+    def contains(self, *kinds: type) -> bool:
+        return any(isinstance(stage, kinds) for stage in self.walk())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapper(Stage):
+    """A stage around one other. Unless it overrides `init`, it adds no state."""
+
+    inner: Stage
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
+        return self.inner.init(tree, params)
+
+    def children(self) -> Sequence[Stage]:
+        return (self.inner,)
+
+
+# The stage lives in these two callables, not in an attribute of the tuple, because `==`,
+# `jax.tree` and `eqx.filter_jit` see only a tuple's items.
+@dataclasses.dataclass(frozen=True)
+class _Init:
+    stage: Stage
+
+    def __call__(self, params: PyTree) -> State:
+        # Not jitted: `zeros_like` gives state the sharding of its weight, and `jit` would not.
+        check_arrays(params, "init")
+        tree = Tree(params)
+        return self.stage.init(tree, trainable_leaves(tree))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Update:
+    stage: Stage
+
+    def __call__(
+        self, updates: PyTree, state: State, params: PyTree | None = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        return _dispatch(_update, self.stage, updates, state, params, extra)
+
+
+class Optimizer(optax.GradientTransformationExtraArgs):
+    """An optax transformation that can also apply its own updates.
+
+    It is immutable, hashable and equal by value. Rules such as `adam` and wrappers such as `clip`
+    make one.
+
+    - `init(params) -> state` gives a pytree of arrays whose types never change.
+    - `update(grads, state, params=None, **extra) -> (updates, state)` is the optax contract.
+      Updates are float32 or wider.
+    - `apply(grads, state, params, **extra) -> (params, state)` is the fast path.
+
+    `update` and `apply` are jit-compiled and donate nothing. Two extra arguments are understood:
+    `weight=`, how much data the gradient is a mean over (0 means that there is no gradient), and
+    `flush=True`, which closes an `accumulate` window.
+
+    Example:
+        >>> opt = js.sgd(0.5)
+        >>> params = {"w": jnp.ones(2)}
+        >>> params, state = opt.apply({"w": jnp.array([1.0, 2.0])}, opt.init(params), params)
+        >>> params["w"].tolist()
+        [0.5, 0.0]
+    """
+
+    __slots__ = ()
+
+    def apply(
+        self, grads: PyTree, state: State, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, State]:
+        """`update` then `apply_updates`, but a step that makes no update touches no weight."""
+        if params is None:
+            raise ValueError("apply needs the weights: call apply(grads, state, params)")
+        stage = own_stage(self)
+        assert stage is not None
+        return _dispatch(_apply, stage, grads, state, params, extra)
+
+    def __repr__(self) -> str:
+        return f"Optimizer({own_stage(self)!r})"
+
+
+def optimizer_of(stage: Stage) -> Optimizer:
+    return Optimizer(_Init(stage), _Update(stage))
+
+
+def own_stage(opt: Any) -> Stage | None:
+    """The stage behind one of our optimizers, even after optax has repacked it; else `None`."""
+    init, update = getattr(opt, "init", None), getattr(opt, "update", None)
+    if isinstance(init, _Init) and isinstance(update, _Update) and init.stage == update.stage:
+        return update.stage
+    return None
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """Add updates, dense or sparse, to the weights, which keep their dtypes.
+
+    Leaves that are not floating, and those whose update is `None`, stay as they are.
+    """
+    tree = Tree(params)
+    leaves = tree.flatten(updates, "the updates")
+    tree.check_shapes(leaves, "the updates")
+    return tree.unflatten(
+        add_update(p, u) if is_inexact(p) and u is not None else p
+        for p, u in zip(tree.leaves, leaves, strict=True)
+    )
+
+
+def add_update(param: jax.Array, update: Any) -> jax.Array:
+    param = jnp.asarray(param)
+    if isinstance(update, jax.Array):
+        return (widen(param) + widen(update)).astype(param.dtype)
+    return (param + update).astype(param.dtype)
+
+
+def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
+    """Serve a call, and give the result the model's structure."""
+    outputs, state = stage.step(call, state)
+    unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
+    leaves = zip(call.tree.leaves, outputs, strict=True)
+    return call.tree.unflatten(unchanged(x) if out is None else out for x, out in leaves), state
+
+
+def _no_update(leaf: Any) -> Any:
+    if leaf is None or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return None
+    if leaf.dtype == jax.dtypes.float0:  # An integer weight's gradient. Adding False keeps it.
+        return jnp.zeros(leaf.shape, bool)
+    dtype = wide_dtype(leaf.dtype) if is_inexact(leaf) else leaf.dtype
+    return (
+        jnp.zeros_like(leaf, dtype) if isinstance(leaf, jax.Array) else jnp.zeros(leaf.shape, dtype)
+    )
+
+
+def _serve(
+    stage: Stage,
+    static: tuple[tuple[str, Any], ...],
+    grads: PyTree,
+    state: State,
+    params: PyTree | None,
+    extra: dict[str, Any],
+    *,
+    applying: bool,
+) -> tuple[PyTree, State]:
+    return run(stage, Call.begin(grads, params, extra | dict(static), applying=applying), state)
+
+
+_update = jax.jit(functools.partial(_serve, applying=False), static_argnums=(0, 1))
+_apply = jax.jit(functools.partial(_serve, applying=True), static_argnums=(0, 1))
+
+
+def _dispatch(
+    compiled: Callable[..., Any],
+    stage: Stage,
+    grads: PyTree,
+    state: State,
+    params: PyTree | None,
+    extra: dict[str, Any],
+) -> tuple[PyTree, State]:
+    if isinstance(extra.get("weight"), int | float):
+        checks.number("update", "weight", extra["weight"], checks.NON_NEGATIVE)
+    # Line searches, for one, are handed the loss function itself.
+    static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
+    try:
+        return compiled(stage, static, grads, state, params, extra)
+    except TypeError:  # Looking for the cause only now keeps it off the path of every step.
+        check_arrays(params, "the parameters")
+        check_arrays(grads, "the gradients")
+        raise
+
+
+def _is_static(value: Any) -> bool:
+    return isinstance(value, str) or (callable(value) and jax.tree.leaves(value) == [value])
+
+
+def expect_state(owner: str, state: State, kind: type) -> None:
+    """Raise if a stage was handed a state of another kind than its own."""
+    if not isinstance(state, kind):
+        raise TypeError(
+            f"{owner}: expected its own state, a {kind.__name__}, got a {type(state).__name__}. "
+            "The order is (grads, state, params), with a state from this optimizer's init."
+        )

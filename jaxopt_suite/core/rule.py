@@ -1,0 +1,203 @@
+"""Rules: the stage that walks a model's leaves and lifts a one-array function over each."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_suite.arrays import storage
+from jaxopt_suite.arrays.dtypes import is_narrow, real_dtype, wide_dtype
+from jaxopt_suite.arrays.storage import Stored
+from jaxopt_suite.core import checks, hyperparams
+from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
+from jaxopt_suite.core.lift import LeafState, Recipe, RuleFn, lift, name_hash
+from jaxopt_suite.core.optimizer import Stage, expect_state
+from jaxopt_suite.core.selectors import Selector, select
+from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.core.values import ByValue
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot(ByValue):
+    """One array of state that a rule keeps for each leaf.
+
+    Attributes:
+        initial: The value that it starts from.
+        kind: `"signed"` is like the weight. `"magnitude"` is real and never negative, as a mean
+            of squares is, which doubles the range of its 8-bit code. `"scalar"` is one real
+            number for the whole leaf.
+        dtype: How it is stored, whatever `state_dtype` says. `"wide"` means float32 or wider,
+            for a slot that cannot bear rounding noise.
+    """
+
+    initial: ArrayLike = 0.0
+    kind: Literal["signed", "magnitude", "scalar"] = "signed"
+    dtype: DTypeLike | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("Slot", "kind", self.kind, ("signed", "magnitude", "scalar"))
+
+
+class RuleState(NamedTuple):
+    """A rule's state. Each tree has the weights' structure, with `None` where a leaf has nothing.
+
+    Attributes:
+        count: How many updates have been applied.
+        hyperparams: What the next update will use.
+        slots: For each slot, a tree of its stored values.
+        scales: For each slot, a tree of block scales; empty unless the state is 8-bit.
+        residual: A tree of the bits that 16-bit weights could not hold, if they are kept.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    hyperparams: Hyperparams
+    slots: dict[str, PyTree]
+    scales: dict[str, PyTree]
+    residual: PyTree | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rule(Stage):
+    """The arguments of `from_rule`, checked."""
+
+    name: str
+    rule: RuleFn
+    hyperparams: Mapping[str, Hyperparam]
+    slots: Mapping[str, Slot]
+    options: Mapping[str, Any]
+    selectors: Mapping[str, Selector]
+    mask: Selector | None
+    decay_mode: str
+    lazy: bool
+    state_dtype: str | None
+    rounding: str
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments with which the rule's constructor makes it again."""
+        common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
+        own = {"weight_decay": None, **self.hyperparams, **self.options, **self.selectors}
+        return own | {name: getattr(self, name) for name in common}
+
+    def __repr__(self) -> str:
+        given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)
+        return f"{self.name}({', '.join(given)})"
+
+    def current_hyperparams(self, state: RuleState) -> dict[str, jax.Array]:
+        return hyperparams.resolve(self.hyperparams, state.hyperparams, state.count)
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
+        self._flags(tree)  # A wrong selector should fail here, not at the first update.
+        count = jnp.zeros((), jnp.int32)
+        leaves = [None if p is None else self._init_leaf(p) for p in params]
+        has_residual = any(leaf and leaf.residual is not None for leaf in leaves)
+        layout = RuleState(
+            count=count,
+            hyperparams=hyperparams.initial(self.hyperparams, count),
+            slots=dict.fromkeys(self.slots),
+            scales=dict.fromkeys(self.slots if self.state_dtype == "int8" else ()),
+            residual=True if has_residual else None,
+        )
+        return _pack(tree, leaves, layout)
+
+    def step(self, call: Call, state: RuleState) -> Result:
+        expect_state(self.name, state, RuleState)
+        if state.slots.keys() != self.slots.keys():
+            raise ValueError(
+                f"{self.name}: this state belongs to another rule: expected the slots "
+                f"{sorted(self.slots)}, got {sorted(state.slots)}"
+            )
+        return call.when(call.live, lambda: self._update(call, state), state)
+
+    def _update(self, call: Call, state: RuleState) -> Result:
+        tree, values = call.tree, self.current_hyperparams(state)
+        step = optax.safe_increment(state.count)
+        leaves = self._unpack(call, state)
+        recipe = functools.cache(functools.partial(self._recipe, call.applying))
+        outputs: list[Any] = [None] * len(leaves)
+        for i, (grad, leaf, flags) in enumerate(
+            zip(call.grads, leaves, self._flags(tree), strict=True)
+        ):
+            if grad is not None and leaf is not None:
+                param = None if call.params is None else call.params[i]
+                leaf_id = name_hash(tree.names[i])
+                outputs[i], leaves[i] = lift(
+                    recipe(*flags), grad, call.factor_of(i), param, leaf, values, step, leaf_id
+                )
+        held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step)
+        return outputs, _pack(tree, leaves, state._replace(count=step, hyperparams=held))
+
+    def _flags(self, tree: Tree) -> list[tuple[bool, ...]]:
+        """For each leaf, whether it decays, and whether each of the rule's selectors picks it."""
+        selectors = {"mask": True if self.mask is None else self.mask, **self.selectors}
+        picks = (select(s, tree, f"{self.name}: {name}") for name, s in selectors.items())
+        return list(zip(*picks, strict=True))
+
+    def _recipe(self, applying: bool, decays: bool, *picked: bool) -> Recipe:
+        return Recipe(
+            name=self.name,
+            rule=self.rule,
+            options={**self.options, **dict(zip(self.selectors, picked, strict=True))},
+            scalar_slots=tuple(name for name, s in self.slots.items() if s.kind == "scalar"),
+            decay_mode=self.decay_mode if decays and "weight_decay" in self.hyperparams else None,
+            lazy=self.lazy,
+            rounding=self.rounding,
+            applying=applying,
+        )
+
+    def _init_leaf(self, param: jax.Array) -> LeafState:
+        compensated = self.rounding == "compensated" and is_narrow(param.dtype)
+        slots = {name: self._init_slot(slot, param) for name, slot in self.slots.items()}
+        return LeafState(slots, jnp.zeros_like(param, jnp.int16) if compensated else None)
+
+    def _init_slot(self, slot: Slot, param: jax.Array) -> Stored:
+        signed = slot.kind == "signed"
+        dtype = wide_dtype(param.dtype) if signed else real_dtype(param.dtype)
+        if slot.kind == "scalar":
+            return Stored(jnp.full((), slot.initial, dtype))
+        if slot.dtype is None:
+            dtype = storage.storage_dtype(self.state_dtype, param.shape, dtype, signed=signed)
+        elif slot.dtype != "wide" and dtype.kind != "c":
+            dtype = jax.dtypes.canonicalize_dtype(slot.dtype)
+        return storage.full_like(param, slot.initial, dtype)
+
+    def _unpack(self, call: Call, state: RuleState) -> list[LeafState | None]:
+        """Each leaf's share of the state; `None` for a leaf that `init` gave no slots."""
+        tree = call.tree
+
+        def flatten(part: PyTree | None) -> list[Any]:
+            return [None] * len(tree.leaves) if part is None else tree.flatten(part, "the state")
+
+        columns = {}
+        for name, slot in self.slots.items():
+            data, scales = flatten(state.slots[name]), flatten(state.scales.get(name))
+            if slot.kind != "scalar":
+                tree.check_shapes(data, "the state")
+            columns[name] = list(map(Stored, data, scales))
+        leaves: list[LeafState | None] = []
+        for i, residual in enumerate(flatten(state.residual)):
+            slots = {name: column[i] for name, column in columns.items()}
+            stateless = any(stored.data is None for stored in slots.values())
+            if stateless and call.params is not None and call.grads[i] is not None:
+                raise ValueError(f"{self.name}: init made no state for the leaf {tree.names[i]!r}")
+            leaves.append(None if stateless else LeafState(slots, residual))
+        return leaves
+
+
+def _pack(tree: Tree, leaves: Sequence[LeafState | None], state: RuleState) -> RuleState:
+    """`state`, with each of the trees that it has filled from `leaves`."""
+
+    def column(name: str, field: str) -> PyTree:
+        return tree.unflatten(leaf and getattr(leaf.slots[name], field) for leaf in leaves)
+
+    residual = tree.unflatten(leaf and leaf.residual for leaf in leaves)
+    return state._replace(
+        slots={name: column(name, "data") for name in state.slots},
+        scales={name: column(name, "scales") for name in state.scales},
+        residual=None if state.residual is None else residual,
+    )
