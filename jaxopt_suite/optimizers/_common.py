@@ -1,0 +1,77 @@
+"""The pieces of arithmetic that several rules share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.lift import Context
+from jaxopt_suite.core.selectors import Selector
+
+
+def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:
+    return decay * average + (1 - decay) * x
+
+
+def bias(decay: jax.Array, step: jax.Array) -> jax.Array:
+    """1 − decay^step, without the cancellation that costs three digits when decay is 0.999."""
+    return -jnp.expm1(step * jnp.log(decay))
+
+
+def over_root(x: jax.Array, square: jax.Array, h: Context) -> jax.Array:
+    """x / √square, with `h.eps` inside or outside the root as `h.eps_in_sqrt` says."""
+    return x * jax.lax.rsqrt(square + h.eps) if h.eps_in_sqrt else x / (jnp.sqrt(square) + h.eps)
+
+
+def with_momentum(
+    direction: jax.Array,
+    momentum: jax.Array,
+    h: Context,
+    *,
+    lr_inside: bool,
+    gain: jax.Array | float = 1.0,
+) -> tuple[jax.Array, jax.Array]:
+    """The update and the new momentum for a direction of ascent.
+
+    With `lr_inside` the momentum sums steps rather than directions, so a change of rate reaches it
+    only gradually.
+    """
+    if lr_inside:
+        direction = h.learning_rate * direction
+    momentum = h.momentum * momentum + gain * direction
+    step = direction + h.momentum * momentum if h.nesterov else momentum
+    return (-step if lr_inside else -h.learning_rate * step), momentum
+
+
+def trust_ratio(
+    direction: jax.Array,
+    h: Context,
+    coefficient: jax.Array | float = 1.0,
+    eps: jax.Array | float = 0.0,
+) -> jax.Array:
+    """coefficient·‖w‖ / (‖direction‖ + eps), or 1 if either norm is 0."""
+    weight_norm, norm = h.norm(h.param), h.norm(direction)
+    return jnp.where((weight_norm == 0) | (norm == 0), 1, coefficient * weight_norm / (norm + eps))
+
+
+def flags(owner: str, **values: bool) -> dict[str, bool]:
+    return {name: checks.flag(owner, name, value) for name, value in values.items()}
+
+
+def slot_dtype(owner: str, name: str, dtype: DTypeLike | None) -> str | None:
+    return checks.dtype_name(owner, name, dtype, ("bfloat16", "float16", "float32", "float64"))
+
+
+def coupled_by_default(
+    owner: str, weight_decay_mask: Selector | None, common: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The common options of the rules whose decay optax couples, and whose mask it renames."""
+    options = {"decay_mode": "coupled", **common}
+    if weight_decay_mask is None or weight_decay_mask is True:
+        return options
+    if options.get("mask") is not None:
+        raise TypeError(f"{owner}: mask and weight_decay_mask are the same option; give one")
+    return options | {"mask": weight_decay_mask}

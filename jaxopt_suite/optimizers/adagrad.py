@@ -1,0 +1,58 @@
+"""Adagrad."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.from_rule import RuleOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.optimizers._common import (
+    flags,
+    over_root,
+)
+
+
+def _adagrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    v = slots["sum_of_squares"] + abs_square(grad)
+    return jnp.where(v == 0, 0, -h.learning_rate * over_root(grad, v, h)), {"sum_of_squares": v}
+
+
+def adagrad(
+    learning_rate: Hyperparam,
+    initial_accumulator_value: float = 0.1,
+    eps: Hyperparam = 1e-7,
+    *,
+    eps_in_sqrt: bool = True,
+    **common: Unpack[RuleOptions],
+) -> Optimizer:
+    """Slow each weight down by all the gradient that it has seen. A drop-in for `optax.adagrad`.
+
+        v ← v + g²
+        w ← w − η·g / √(v + ε)
+
+    Args:
+        learning_rate: η.
+        initial_accumulator_value: The first value of v.
+        eps: ε.
+        eps_in_sqrt: Whether ε is inside the root. Keras 2 and PyTorch have it outside.
+        **common: The options of every rule; see `from_rule`.
+
+    Duchi, Hazan and Singer, 2011.
+    """
+    initial = checks.number(
+        "adagrad", "initial_accumulator_value", initial_accumulator_value, checks.NON_NEGATIVE
+    )
+    return from_rule(
+        _adagrad,
+        name="adagrad",
+        hyperparams=dict(learning_rate=learning_rate, eps=eps),
+        slots={"sum_of_squares": Slot(initial, "magnitude")},
+        options={"initial_accumulator_value": initial, **flags("adagrad", eps_in_sqrt=eps_in_sqrt)},
+        **common,
+    )

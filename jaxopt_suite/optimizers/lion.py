@@ -1,0 +1,61 @@
+"""Lion."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxopt_suite.core.from_rule import CommonOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.optimizers._common import (
+    ema,
+    slot_dtype,
+)
+
+
+def _lion(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    update = -h.learning_rate * jnp.sign(ema(slots["momentum"], grad, h.b1))
+    return update, {"momentum": ema(slots["momentum"], grad, h.b2)}
+
+
+def lion(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.99,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: Hyperparam | None = 1e-3,
+    mask: Selector | None = None,
+    **common: Unpack[CommonOptions],
+) -> Optimizer:
+    """Step by the sign of a momentum, with half of Adam's state. A drop-in for `optax.lion`.
+
+        w ← w − η·(sign(β₁·m + (1 − β₁)·g) + λ·w)
+        m ← β₂·m + (1 − β₂)·g
+
+    Args:
+        learning_rate: η; usually a third to a tenth of Adam's.
+        b1: β₁.
+        b2: β₂.
+        mu_dtype: How m is stored, ahead of `state_dtype`.
+        weight_decay: λ.
+        mask: A selector of the leaves that decay.
+        **common: The options of every rule; see `from_rule`.
+
+    Chen et al., 2023.
+    """
+    dtype = slot_dtype("lion", "mu_dtype", mu_dtype)
+    return from_rule(
+        _lion,
+        name="lion",
+        hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2),
+        slots={"momentum": Slot(dtype=dtype)},
+        options={"mu_dtype": dtype},
+        weight_decay=weight_decay,
+        mask=mask,
+        **common,
+    )

@@ -1,0 +1,65 @@
+"""NovoGrad."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.core.from_rule import MaskOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.optimizers._common import (
+    ema,
+    flags,
+)
+
+
+def _novograd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    square = h.norm(grad) ** 2
+    v = jnp.where(h.step == 1, square, ema(slots["second_moment"], square, h.b2))
+    direction = grad / (jnp.sqrt(v + h.eps_root) + h.eps) + h.weight_decay * h.param
+    m = h.b1 * slots["momentum"] + ((1 - h.b1) * direction if h.grad_averaging else direction)
+    return -h.learning_rate * m, {"momentum": m, "second_moment": v}
+
+
+def novograd(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.25,
+    eps: Hyperparam = 1e-6,
+    eps_root: Hyperparam = 0.0,
+    weight_decay: Hyperparam | None = 0.0,
+    *,
+    grad_averaging: bool = False,
+    **common: Unpack[MaskOptions],
+) -> Optimizer:
+    """Momentum on gradients normalised by one number per leaf. A drop-in for `optax.novograd`.
+
+        v ← β₂·v + (1 − β₂)·‖g‖², or ‖g‖² at the first update
+        m ← β₁·m + g / (√(v + ε_root) + ε) + λ·w
+        w ← w − η·m
+
+    Args:
+        learning_rate: η.
+        b1: β₁.
+        b2: β₂. OpenSeq2Seq's implementation never stores v, so its numbers are those of `b2=0`.
+        eps: ε.
+        eps_root: ε_root, which is where OpenSeq2Seq has its epsilon.
+        weight_decay: λ. Its place above is `decay_mode="inner"`, the default here.
+        grad_averaging: Whether what is added to m is first multiplied by 1 − β₁.
+        **common: The options of every rule; see `from_rule`.
+
+    Ginsburg et al., 2019.
+    """
+    return from_rule(
+        _novograd,
+        name="novograd",
+        hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root),
+        slots={"momentum": Slot(), "second_moment": Slot(kind="scalar")},
+        options=flags("novograd", grad_averaging=grad_averaging),
+        inner_decay=True,
+        weight_decay=weight_decay,
+        **common,
+    )

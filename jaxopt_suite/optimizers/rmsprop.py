@@ -1,0 +1,98 @@
+"""RMSProp."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.from_rule import RuleOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.optimizers._common import (
+    bias,
+    ema,
+    flags,
+    over_root,
+    with_momentum,
+)
+
+
+def _rmsprop(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    correction = bias(h.decay, h.step) if h.bias_correction else 1
+    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.decay)
+    square = slots["second_moment"] / correction
+    if h.centered:
+        slots["mean_gradient"] = ema(slots["mean_gradient"], grad, h.decay)
+        # Rounding can push the variance of a steady gradient below zero.
+        square = jnp.maximum(square - abs_square(slots["mean_gradient"] / correction), 0)
+    direction = over_root(grad, square, h)
+    if "momentum" not in slots:
+        return -h.learning_rate * direction, slots
+    update, slots["momentum"] = with_momentum(
+        direction, slots["momentum"], h, lr_inside=h.lr_inside
+    )
+    return update, slots
+
+
+def rmsprop(
+    learning_rate: Hyperparam,
+    decay: Hyperparam = 0.9,
+    eps: Hyperparam = 1e-8,
+    initial_scale: float = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: Hyperparam | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+    *,
+    lr_inside: bool = True,
+    **common: Unpack[RuleOptions],
+) -> Optimizer:
+    """Divide the gradient by its recent root mean square. A drop-in for `optax.rmsprop`.
+
+        v ← ρ·v + (1 − ρ)·g²
+        w ← w − η·g / √(v + ε)
+
+    Args:
+        learning_rate: η.
+        decay: ρ.
+        eps: ε.
+        initial_scale: The first value of v. TensorFlow 1 uses 1.
+        eps_in_sqrt: Whether ε is inside the root. PyTorch has it outside.
+        centered: Whether to subtract the squared mean gradient from v. That difference cannot bear
+            rounding noise, so both its terms stay wide whatever `state_dtype` says.
+        momentum: The decay of a momentum on the steps, or `None` for none.
+        nesterov: Whether that momentum looks ahead.
+        bias_correction: Whether to correct the averages for their start, as Adam does.
+        lr_inside: Whether the momentum sums steps (optax, TensorFlow) or directions (PyTorch).
+        **common: The options of every rule; see `from_rule`.
+
+    Tieleman and Hinton, 2012; centered as in Graves, 2013.
+    """
+    initial_scale = checks.number("rmsprop", "initial_scale", initial_scale, checks.NON_NEGATIVE)
+    hyperparams = {"learning_rate": learning_rate, "decay": decay, "eps": eps}
+    slots = {"second_moment": Slot(initial_scale, "magnitude", "wide" if centered else None)}
+    if centered:
+        slots["mean_gradient"] = Slot(dtype="wide")
+    if momentum is not None:
+        hyperparams["momentum"], slots["momentum"] = momentum, Slot()
+    options = flags(
+        "rmsprop",
+        eps_in_sqrt=eps_in_sqrt,
+        centered=centered,
+        nesterov=nesterov,
+        bias_correction=bias_correction,
+        lr_inside=lr_inside,
+    )
+    return from_rule(
+        _rmsprop,
+        name="rmsprop",
+        hyperparams=hyperparams,
+        slots=slots,
+        options={"initial_scale": initial_scale, **options},
+        **common,
+    )

@@ -1,0 +1,70 @@
+"""Preconditioned stochastic gradient Langevin dynamics."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.from_rule import RuleOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.optimizers._common import (
+    ema,
+)
+
+
+def _sgld(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    v = ema(slots["second_moment"], abs_square(grad), h.decay)
+    rate = h.learning_rate * jax.lax.rsqrt(v + h.eps)
+    noise = jax.random.normal(h.key, grad.shape, grad.dtype)
+    if jnp.iscomplexobj(grad):  # Each of the two parts is a coordinate, with a variance of 1.
+        noise *= 2**0.5
+    spread = jnp.where(h.step > h.burnin + 1, jnp.sqrt(rate), 0)
+    return spread * noise - rate / 2 * h.data_size * grad, {"second_moment": v}
+
+
+def sgld(
+    learning_rate: Hyperparam,
+    decay: Hyperparam = 0.95,
+    eps: Hyperparam = 1e-8,
+    *,
+    data_size: Hyperparam = 1,
+    burnin: int = 25,
+    seed: int | jax.Array = 0,
+    **common: Unpack[RuleOptions],
+) -> Optimizer:
+    """Sample weights from their posterior, given gradients of the mean negative log density.
+
+        v ← ρ·v + (1 − ρ)·g², from v = 1
+        G = 1 / √(v + ε)
+        w ← w − η·G·D·g / 2 + √(η·G)·ξ, with ξ standard normal
+
+    It follows TensorFlow Probability and, like it in effect, leaves out the paper's term for the
+    derivative of G. The bias from that vanishes as ρ nears 1.
+
+    Args:
+        learning_rate: η.
+        decay: ρ.
+        eps: ε.
+        data_size: D, the number of examples that the loss is a mean over.
+        burnin: The first `burnin + 1` updates have no noise, while G settles.
+        seed: An integer, which may be traced to run several chains under `vmap`. The noise also
+            depends on the step count and the leaf's path, so a resumed run repeats it.
+        **common: The options of every rule; see `from_rule`.
+
+    Li et al., 2016.
+    """
+    if not isinstance(seed, jax.core.Tracer):
+        seed = checks.count("sgld", "seed", seed, minimum=0)
+    return from_rule(
+        _sgld,
+        name="sgld",
+        hyperparams=dict(learning_rate=learning_rate, decay=decay, eps=eps, data_size=data_size),
+        slots={"second_moment": Slot(1.0, "magnitude")},
+        options={"burnin": checks.count("sgld", "burnin", burnin, minimum=0), "seed": seed},
+        **common,
+    )
