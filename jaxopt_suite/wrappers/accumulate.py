@@ -1,0 +1,123 @@
+"""Gradient accumulation across calls."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_suite.arrays import sparse
+from jaxopt_suite.arrays.dtypes import times, wide_dtype
+from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.call import Call, Flag, Result
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, Wrapper, expect_state, optimizer_of
+from jaxopt_suite.core.readers import current_loss_scale
+from jaxopt_suite.core.states import AccumulateState
+from jaxopt_suite.core.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulate(Wrapper):
+    steps: int
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> AccumulateState:
+        return AccumulateState(
+            calls=jnp.zeros((), jnp.int32),
+            weight=jnp.zeros((), float),
+            total=tree.unflatten(
+                None if p is None else jnp.zeros_like(p, wide_dtype(p.dtype)) for p in params
+            ),
+            touched=tree.unflatten(
+                None if p is None or not p.ndim else jnp.zeros(p.shape[0], bool) for p in params
+            ),
+            inner=self.inner.init(tree, params),
+        )
+
+    def step(self, call: Call, state: AccumulateState) -> Result:
+        expect_state("accumulate", state, AccumulateState)
+        tree = call.tree
+        totals, touched = (tree.flatten(x, "the state") for x in (state.total, state.touched))
+        tree.check_shapes(totals, "the state")
+
+        # The sum is held unscaled, because a loss scale further in may back off in mid-window.
+        scale = current_loss_scale(state.inner).astype(float)
+        weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
+        weighted = call.scaled(weight / scale)
+        started, counts = state.weight > 0, weight > 0
+        sums: list[Gradient | None] = [None] * len(totals)
+        for i, grad in enumerate(call.grads):
+            if totals[i] is not None:
+                totals[i], touched[i] = _add(
+                    totals[i], touched[i], started, grad, weighted.factor_of(i), counts
+                )
+                has_rows = isinstance(grad, SparseRows | MaskedRows)
+                if grad is not None:
+                    sums[i] = MaskedRows(totals[i], touched[i]) if has_rows else totals[i]
+
+        weight = (state.weight + weight).astype(state.weight.dtype)
+        calls = state.calls + (~call.overflow).astype(jnp.int32)
+        closing = (calls >= self.steps) | call.flush
+        window = call.with_grads(sums).scaled(scale / jnp.where(weight > 0, weight, 1))
+        window = window.replace(
+            live=closing & (weight > 0), weight=weight, calls=jnp.maximum(calls, 1) * call.calls
+        )
+        # Whether to go in must not depend on the weight, which may differ between devices. The
+        # wrappers further in hear of an overflow at once, so that they count it and back off.
+        outputs, inner = call.when(
+            closing | call.overflow, lambda: self.inner.step(window, state.inner), state.inner
+        )
+        return outputs, AccumulateState(
+            calls=jnp.where(closing, 0, calls),
+            weight=jnp.where(closing, 0, weight),
+            total=tree.unflatten(totals),
+            touched=tree.unflatten(touched),
+            inner=inner,
+        )
+
+
+@jax.jit
+def _add(
+    total: jax.Array,
+    touched: jax.Array | None,
+    started: Flag,
+    grad: Gradient | None,
+    factor: jax.Array,
+    counts: Flag,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Add one leaf's gradient to its sum, if it counts.
+
+    The sum restarts here, not when a window closes, so that the closing branch only reads it.
+    """
+    total = jnp.where(started, total, 0)
+    touched = None if touched is None else touched & started
+    if grad is None:
+        return total, touched
+    values = jnp.where(counts, times(sparse.values_of(grad), factor), 0).astype(total.dtype)
+    if isinstance(grad, SparseRows):
+        total = total.at[grad.indices].add(values, mode="drop")
+    else:
+        total += values
+    return total, None if touched is None else touched | (sparse.touched_rows(grad) & counts)
+
+
+def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
+    """Run `opt` once every `steps` calls, on the mean of their gradients.
+
+    The sum is held in float32 or wider. The other calls touch neither the weights nor the state of
+    `opt`, whose schedules therefore count updates. Each call takes two extra arguments:
+
+    - `weight=` makes the mean a weighted one, as for token counts. A gradient of weight 0 adds
+      nothing, even if it is NaN, and a window of weight 0 makes no update.
+    - `flush=True` closes the window now, as at the end of an epoch.
+
+    Example:
+        >>> opt, w = js.accumulate(js.sgd(1.0), 2), jnp.zeros(1)
+        >>> w, state = opt.apply(jnp.array([1.0]), opt.init(w), w, weight=3)
+        >>> opt.apply(jnp.array([5.0]), state, w, weight=1)[0].tolist()
+        [-2.0]
+    """
+    steps = checks.count("accumulate", "steps", steps)
+    return optimizer_of(Accumulate(stage_of("accumulate", opt), steps))

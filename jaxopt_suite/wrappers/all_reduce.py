@@ -1,0 +1,99 @@
+"""Combining gradients across devices, for hand-written `pmap` and `shard_map` steps."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxopt_suite.arrays import sparse
+from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
+from jaxopt_suite.arrays.varying import vary_like, varying_axes
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AllReduce(Wrapper):
+    axis_name: Hashable
+    reduce: str
+    dtype: str | None
+
+    def step(self, call: Call, state: State) -> Result:
+        device = lax.axis_index(self.axis_name)
+        self._check_local(call, device)
+        weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
+        total = lax.psum(vary_like(weight, device), self.axis_name)
+        # Each device sends its share of the result, which cannot overflow where the sum would.
+        share = weight / (jnp.where(total > 0, total, 1) if self.reduce == "mean" else call.calls)
+        grads = [
+            None if g is None else self._sum(g, weight > 0, device)
+            for g in call.scaled(share).gradients()
+        ]
+        call = call.with_grads(grads)
+        if call.weight is not None:
+            call = call.replace(weight=total, live=total > 0)
+        return self.inner.step(call, state)
+
+    def _sum(self, grad: Gradient, counts: jax.Array, device: jax.Array) -> Gradient:
+        values = jnp.where(counts, sparse.values_of(grad), 0)
+        sent = (
+            values if self.dtype is None or jnp.iscomplexobj(values) else values.astype(self.dtype)
+        )
+        if isinstance(grad, SparseRows):
+            indices = vary_like(jnp.where(counts, grad.indices, -1), device)
+            gathered = (self._gather(x, device) for x in (indices, sent))
+            rows = SparseRows(next(gathered), next(gathered).astype(values.dtype), grad.shape)
+            return sparse.coalesce(rows)
+        summed = lax.psum(sent, self.axis_name).astype(values.dtype)
+        if isinstance(grad, MaskedRows):
+            touched = vary_like((grad.touched & counts).astype(jnp.int32), device)
+            return MaskedRows(summed, lax.psum(touched, self.axis_name) > 0)
+        return summed
+
+    def _gather(self, x: jax.Array, device: jax.Array) -> jax.Array:
+        """Every device's `x`. Unlike `all_gather`'s, the result is typed as the same on all."""
+        places = jnp.zeros_like(x, shape=(lax.axis_size(self.axis_name), *x.shape))
+        return lax.psum(vary_like(places, device).at[device].set(x), self.axis_name)
+
+    def _check_local(self, call: Call, device: jax.Array) -> None:
+        for name, grad in zip(call.tree.names, call.grads, strict=True):
+            if grad is not None and varying_axes(device) - varying_axes(sparse.values_of(grad)):
+                raise ValueError(
+                    f"all_reduce: the gradient of {name!r} does not vary over {self.axis_name!r}. "
+                    "Inside shard_map, jax.grad of replicated weights is already summed over the "
+                    "devices, so reducing it again would be wrong. Differentiate with respect to "
+                    f"jax.lax.pcast(params, {self.axis_name!r}, to='varying') instead."
+                )
+
+
+def all_reduce(
+    opt: optax.GradientTransformation,
+    axis_name: Hashable,
+    *,
+    reduce: Literal["mean", "sum"] = "mean",
+    dtype: DTypeLike | None = None,
+) -> Optimizer:
+    """Hand `opt` the gradient of all devices, given each device's own.
+
+    With `weight=`, each device's gradient counts in proportion, and one of weight 0 not at all.
+    Sparse gradients are exchanged as rows. An `accumulate` outside this wrapper keeps a sum on
+    each device, and communicates once per window.
+
+    Args:
+        opt: Our optimizer, or any optax transformation.
+        axis_name: The axis of the surrounding `pmap`, `shard_map` or `vmap`, or a tuple of axes.
+        reduce: `"mean"` gives Σwg / Σw, and `"sum"` gives Σwg.
+        dtype: `"bfloat16"` or `"float16"` halves what is sent, at that precision.
+    """
+    inner = stage_of("all_reduce", opt)
+    reduce = checks.choice("all_reduce", "reduce", reduce, ("mean", "sum"))
+    sent_as = checks.dtype_name("all_reduce", "dtype", dtype, ("bfloat16", "float16", "float32"))
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    return optimizer_of(AllReduce(inner, axis_name, reduce, sent_as))

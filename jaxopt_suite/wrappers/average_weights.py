@@ -1,0 +1,67 @@
+"""A moving average of the weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype, widen
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, Wrapper, add_update, expect_state, optimizer_of
+from jaxopt_suite.core.states import AverageState
+from jaxopt_suite.core.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AverageWeights(Wrapper):
+    decay: float
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> AverageState:
+        def start(leaf: Any, param: jax.Array | None) -> jax.Array | None:
+            if param is not None:
+                return jnp.array(param, wide_dtype(param.dtype))
+            # Integer leaves are copied so that the average is a whole model.
+            return None if leaf is None or is_inexact(leaf) else jnp.array(leaf)
+
+        average = tree.unflatten(map(start, tree.leaves, params))
+        return AverageState(average, self.inner.init(tree, params))
+
+    def step(self, call: Call, state: AverageState) -> Result:
+        expect_state("average_weights", state, AverageState)
+        params = call.require_params("average_weights")
+        outputs, inner = self.inner.step(call, state.inner)
+
+        def follow(average: Any, param: jax.Array | None, output: Any) -> Any:
+            if param is None or output is None:
+                return average
+            new = output if call.applying else add_update(param, output)
+            return average + (1 - self.decay) * (widen(new) - average)
+
+        old = call.tree.flatten(state.average, "the state")
+        clocks = zip(states.counts(state.inner), states.counts(inner), strict=True)
+        updated = jnp.stack([before != after for (before, _), (after, _) in clocks]).any()
+        average = lax.cond(updated, lambda: list(map(follow, old, params, outputs)), lambda: old)
+        return outputs, AverageState(call.tree.unflatten(average), inner)
+
+
+def average_weights(opt: optax.GradientTransformation, decay: float) -> Optimizer:
+    """Track an exponential moving average of the weights, which `averaged_params` reads.
+
+    It starts at the initial weights. After each update, but not after a skipped or accumulating
+    call, average ← decay·average + (1 − decay)·weights. It is held in float32 or wider, and every
+    row moves, also under a sparse gradient.
+
+    Example:
+        >>> opt, w = js.average_weights(js.sgd(1.0), 0.75), jnp.zeros(1)
+        >>> w, state = opt.apply(jnp.array([4.0]), opt.init(w), w)
+        >>> w.tolist(), js.averaged_params(state).tolist()
+        ([-4.0], [-1.0])
+    """
+    decay = checks.static_number("average_weights", "decay", decay, checks.DECAY)
+    return optimizer_of(AverageWeights(stage_of("average_weights", opt), decay))

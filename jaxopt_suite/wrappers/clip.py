@@ -1,0 +1,107 @@
+"""Gradient clipping."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxopt_suite.arrays import norms
+from jaxopt_suite.arrays.dtypes import times
+from jaxopt_suite.arrays.sparse import map_values
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.wrappers.loss_scale import check_unscaled
+
+_SMALLEST_UNIT_NORM = 1e-3  # So that adaptive clipping lets zero-initialised weights move.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clip(Wrapper):
+    value: float | None
+    norm: float | None
+    global_norm: float | None
+    adaptive: float | None
+
+    def step(self, call: Call, state: State) -> Result:
+        if self.value is not None:
+            clip = functools.partial(_clip_entries, self.value)
+            call = call.with_grads(
+                [g if g is None else map_values(clip, g) for g in call.gradients()]
+            )
+        if self.norm is not None:
+            call, leaf_norms = call.measured()
+            call = call.scaled(_shrinkage(leaf_norms, self.norm))
+        if self.global_norm is not None:
+            call, leaf_norms = call.measured()
+            call = call.scaled(_shrinkage(norms.norm(leaf_norms), self.global_norm))
+        if self.adaptive is not None:
+            pairs = zip(call.gradients(), call.require_params("clip(adaptive=)"), strict=True)
+            clip = functools.partial(_clip_units, self.adaptive)
+            call = call.with_grads(
+                [g if g is None else map_values(functools.partial(clip, p), g) for g, p in pairs]
+            )
+        return self.inner.step(call, state)
+
+
+def _shrinkage(norm: jax.Array, limit: jax.Array | float) -> jax.Array:
+    return jnp.where(norm <= limit, 1, limit / norm)
+
+
+def _clip_entries(limit: float, grad: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(grad):
+        return lax.complex(_clip_entries(limit, grad.real), _clip_entries(limit, grad.imag))
+    # An inf stays one, or a finiteness check further in would take it for a large gradient.
+    return jnp.where(jnp.isinf(grad), grad, jnp.clip(grad, -limit, limit))
+
+
+def _clip_units(ratio: float, param: jax.Array, grad: jax.Array) -> jax.Array:
+    # Optax's units. Axis 0 is always among these, so `grad` may hold only some rows.
+    if sum(size != 1 for size in param.shape) <= 1:
+        axes = tuple(range(param.ndim))
+    else:
+        axes = (0,) if param.ndim <= 3 else tuple(range(param.ndim - 1))
+    limit = ratio * jnp.maximum(norms.norm(param, axes), _SMALLEST_UNIT_NORM)
+    return times(grad, _shrinkage(norms.norm(grad, axes), limit))
+
+
+def clip(
+    opt: optax.GradientTransformation,
+    *,
+    value: float | None = None,
+    norm: float | None = None,
+    global_norm: float | None = None,
+    adaptive: float | None = None,
+) -> Optimizer:
+    """Limit the gradient that `opt` sees. Several limits apply in the order of the arguments.
+
+    Norms are computed in float32 or wider, and are right up to 1e37. Clipping by a norm costs one
+    read of the gradient, shared with any finiteness check, and no copy of it.
+
+    Args:
+        opt: Our optimizer, or any optax transformation.
+        value: The largest magnitude of an entry, or of a complex entry's two parts.
+        norm: The largest norm of each leaf.
+        global_norm: The largest norm of all leaves together.
+        adaptive: The largest ratio of a unit's gradient norm to its weight norm (Brock et al.,
+            2021), with the units of `optax.adaptive_grad_clip`. It needs `params`.
+
+    Example:
+        >>> opt, w = js.clip(js.sgd(1.0), global_norm=5.0), jnp.zeros(2)
+        >>> opt.apply(jnp.array([6.0, 8.0]), opt.init(w), w)[0].tolist()
+        [-3.0, -4.0]
+    """
+    inner = stage_of("clip", opt)
+    check_unscaled("clip", inner)
+    limits = {"value": value, "norm": norm, "global_norm": global_norm, "adaptive": adaptive}
+    if all(limit is None for limit in limits.values()):
+        raise ValueError("clip: give at least one of value, norm, global_norm and adaptive")
+    allowed = checks.Interval(0, math.inf, "(]")
+    for name, limit in limits.items():
+        limits[name] = None if limit is None else checks.static_number("clip", name, limit, allowed)
+    return optimizer_of(Clip(inner, **limits))

@@ -1,0 +1,43 @@
+"""Leaving some leaves untrained."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import optax
+
+from jaxopt_suite.core.call import Call, Result, only
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.core.selectors import Selector, check_selector, select
+from jaxopt_suite.core.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Freeze(Wrapper):
+    selector: Selector
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
+        return self.inner.init(tree, only(params, self.trained(tree)))
+
+    def step(self, call: Call, state: State) -> Result:
+        return self.inner.step(call.restricted(self.trained(call.tree)), state)
+
+    def trained(self, tree: Tree) -> list[bool]:
+        return [not frozen for frozen in select(self.selector, tree, "freeze: the selector")]
+
+
+def freeze(opt: optax.GradientTransformation, selector: Selector) -> Optimizer:
+    """Give the selected leaves no update, no decay and no state.
+
+    Wrappers outside this one still see their gradients, so put it outside `clip` to leave them
+    out of the norm, and outside `accumulate` to hold no sum for them.
+
+    Example:
+        >>> opt = js.freeze(js.sgd(0.5), "^encoder")
+        >>> params = {"encoder": jnp.ones(()), "head": jnp.ones(())}
+        >>> jax.tree.map(float, opt.apply(params, opt.init(params), params)[0])
+        {'encoder': 1.0, 'head': 0.5}
+    """
+    selector = check_selector("freeze", "selector", selector)
+    return optimizer_of(Freeze(stage_of("freeze", opt), selector))

@@ -1,0 +1,88 @@
+"""Layer-wise adaptive rate control."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_suite.arrays import norms, sparse
+from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.wrappers.loss_scale import check_unscaled
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Larc(Wrapper):
+    eta: float
+    mode: str
+    eps: float
+    minimum: float
+
+    def step(self, call: Call, state: State) -> Result:
+        pairs = zip(call.require_params("larc"), call.grads, strict=True)
+        lazy = all(isinstance(s, Rule) and s.lazy for s in self.walk() if not s.children())
+        weight_norms = norms.norms([_rows_under(g, p) if lazy else p for p, g in pairs])
+        call, grad_norms = call.measured()
+        ratio = self.eta * weight_norms / (grad_norms + self.eps)
+        if self.mode == "clip":
+            rate = states.learning_rate(self.inner, state)
+            assert rate is not None
+            ratio = jnp.where(ratio < rate, ratio / rate, 1)  # A rate of 0 is fine this way.
+        return self.inner.step(call.scaled(jnp.maximum(ratio, self.minimum)), state)
+
+
+def _rows_under(grad: Gradient | None, param: jax.Array | None) -> jax.Array | None:
+    """The part of a weight that its gradient touches."""
+    if grad is None or param is None:
+        return None
+    if isinstance(grad, SparseRows):
+        return sparse.take_rows(param, grad.indices)
+    if isinstance(grad, MaskedRows):
+        return jnp.where(sparse.per_row(grad.touched, param.ndim), param, 0)
+    return param
+
+
+def larc(
+    opt: optax.GradientTransformation,
+    *,
+    eta: float,
+    mode: Literal["clip", "scale"] = "clip",
+    eps: float = 1e-7,
+    minimum: float = 1e-7,
+) -> Optimizer:
+    """Rescale each leaf's gradient to suit the size of its weight, for very large batches.
+
+    With r = eta·‖w‖ / (‖g‖ + eps), the gradient is multiplied by min(r / learning_rate, 1) in
+    `"clip"` mode and by r in `"scale"` mode, but never by less than `minimum`. So a leaf that
+    starts at zero barely moves at first; use `partition` to exempt biases. Under a sparse
+    gradient and lazy rules, ‖w‖ is over the touched rows.
+
+    Args:
+        opt: One of our rules, perhaps wrapped. In `"scale"` mode, any optax transformation.
+        eta: The trust coefficient; 0.001 to 0.02 is usual.
+        mode: Whether the local rate only limits the global one, or multiplies it.
+        eps: Added to the gradient's norm.
+        minimum: The smallest factor.
+    """
+    inner = stage_of("larc", opt)
+    check_unscaled("larc", inner)
+    mode = checks.choice("larc", "mode", mode, ("clip", "scale"))
+    if mode == "clip" and states.sole_rule(inner) is None:
+        raise ValueError(
+            "larc: mode='clip' reads the learning rate, so it needs a single jaxopt_suite rule. "
+            "Use mode='scale', or put larc inside each group of a partition."
+        )
+    stage = Larc(
+        inner,
+        eta=checks.static_number("larc", "eta", eta, checks.POSITIVE),
+        mode=mode,
+        eps=checks.static_number("larc", "eps", eps, checks.POSITIVE),
+        minimum=checks.static_number("larc", "minimum", minimum, checks.FRACTION),
+    )
+    return optimizer_of(stage)

@@ -1,0 +1,164 @@
+"""Loss scaling, which keeps float16 gradients from underflowing."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_suite.arrays.sparse import values_of
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, expect_state, optimizer_of
+from jaxopt_suite.core.states import LogMaxStatistics, LossScaleState
+from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
+
+_FLOAT32 = jnp.finfo(jnp.float32)
+_LOG2_FLOAT16_LIMIT = 16.0
+_ONE_IN_A_THOUSAND = 3.09  # The standard normal's 99.9th percentile.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LossScale(Wrapper):
+    mode: str
+    initial: float
+    period: int
+    growth: float
+    backoff: float
+    minimum: float
+    maximum: float
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> LossScaleState:
+        statistics = LogMaxStatistics(*(jnp.zeros((), jnp.float32) for _ in range(4)))
+        return LossScaleState(
+            scale=jnp.full((), self.initial, jnp.float32),
+            streak=jnp.zeros((), jnp.int32),
+            skipped=jnp.zeros((), jnp.int32),
+            statistics=statistics if self.mode == "logmax" else None,
+            inner=self.inner.init(tree, params),
+        )
+
+    def step(self, call: Call, state: LossScaleState) -> Result:
+        expect_state("loss_scale", state, LossScaleState)
+        call = call.scaled(1 / state.scale.astype(float)).checked()
+        outputs, inner = self.inner.step(call, state.inner)
+        if self.mode == "dynamic":
+            state = self._grow_or_back_off(call, state)
+        elif self.mode == "logmax":
+            state = self._follow_log_max(call, state)
+        skipped = state.skipped + call.overflow.astype(jnp.int32)
+        return outputs, state._replace(skipped=skipped, inner=inner)
+
+    def _grow_or_back_off(self, call: Call, state: LossScaleState) -> LossScaleState:
+        streak = jnp.where(call.overflow, 0, state.streak + call.live.astype(jnp.int32))
+        due = streak >= self.period
+        grown = state.scale * self.growth
+        scale = jnp.where(due & jnp.isfinite(grown), grown, state.scale)
+        scale = jnp.where(call.overflow, state.scale * self.backoff, scale)
+        return state._replace(scale=self._bounded(scale), streak=jnp.where(due, 0, streak))
+
+    def _follow_log_max(self, call: Call, state: LossScaleState) -> LossScaleState:
+        old = state.statistics
+        if old is None:
+            raise ValueError("loss_scale: this state was not made with mode='logmax'")
+        grads = [values_of(g) for g in call.gradients() if g is not None]
+        peaks = [jnp.max(jnp.abs(g), initial=0).astype(jnp.float32) for g in grads]
+        peak = jnp.max(jnp.array(peaks, jnp.float32), initial=0)
+        x = jnp.where(call.overflow, _LOG2_FLOAT16_LIMIT, jnp.log2(peak))
+
+        # Moving averages with the bias correction folded in, which needs no difference of squares.
+        samples = old.samples + 1
+        fast, slow = ((1 - b) / -jnp.expm1(samples * math.log(b)) for b in (0.99, 0.999))
+        fast, slow = jnp.minimum(fast, 1), jnp.minimum(slow, 1)
+        new = LogMaxStatistics(
+            samples=samples,
+            fast_mean=old.fast_mean + fast * (x - old.fast_mean),
+            slow_mean=old.slow_mean + slow * (x - old.slow_mean),
+            variance=jnp.where(
+                samples > 1, (1 - slow) * (old.variance + slow * (x - old.slow_mean) ** 2), 0
+            ),
+        )
+        likely_peak = new.fast_mean + _ONE_IN_A_THOUSAND * jnp.sqrt(new.variance)
+        scale = self._bounded(jnp.exp2(_LOG2_FLOAT16_LIMIT - likely_peak))
+
+        informative = call.overflow | (call.live & (peak > 0))
+        scale, new = optax.tree.where(informative, (scale, new), (state.scale, old))
+        return state._replace(scale=scale, statistics=new)
+
+    def _bounded(self, scale: jax.Array) -> jax.Array:
+        low, high = max(self.minimum, float(_FLOAT32.tiny)), min(self.maximum, float(_FLOAT32.max))
+        return jnp.clip(scale, low, high)
+
+
+def check_unscaled(owner: str, inner: Stage) -> None:
+    """Raise if a wrapper that reads the gradient's size would sit outside a loss scale."""
+    if inner.contains(LossScale):
+        raise ValueError(
+            f"{owner} outside loss_scale would see scaled gradients. "
+            f"Write loss_scale({owner}(opt, ...))."
+        )
+
+
+def loss_scale(
+    opt: optax.GradientTransformation,
+    *,
+    mode: Literal["dynamic", "fixed", "logmax"] = "dynamic",
+    initial: float = 2**15,
+    period: int = 2000,
+    growth: float = 2,
+    backoff: float = 0.5,
+    minimum: float = 1,
+    maximum: float = 2**24,
+) -> Optimizer:
+    """Unscale the gradients of a loss that `scale_loss` scaled, and drop the non-finite ones.
+
+    Args:
+        opt: Our optimizer, or any optax transformation.
+        mode: `"dynamic"` multiplies the scale by `growth` after `period` finite gradients in a
+            row, and by `backoff` after each non-finite one. `"fixed"` keeps it. `"logmax"` tracks
+            log2 of the largest gradient entry, and picks the scale at which about one step in a
+            thousand overflows float16.
+        initial: The first scale.
+        period: How many finite gradients in a row make a dynamic scale grow.
+        growth: The factor by which it grows.
+        backoff: The factor by which it shrinks.
+        minimum: The scale rests here, however many steps overflow.
+        maximum: It never grows past this, nor ever to infinity.
+
+    Example:
+        >>> opt, w = js.loss_scale(js.sgd(0.25)), jnp.ones(1)
+        >>> state = opt.init(w)
+        >>> grads = jax.grad(lambda w: js.scale_loss(w.sum(), state))(w)
+        >>> grads.tolist(), opt.apply(grads, state, w)[0].tolist()
+        ([32768.0], [0.75])
+    """
+    inner = guarded_stage("loss_scale", opt)
+    if inner.contains(LossScale):
+        raise ValueError(
+            "loss_scale: this optimizer already has a loss scale, and two would unscale the "
+            "gradient twice. Write one loss_scale(opt)."
+        )
+
+    def within(name: str, value: float, low: float, high: float, ends: str) -> float:
+        return checks.static_number("loss_scale", name, value, checks.Interval(low, high, ends))
+
+    stage = LossScale(
+        inner,
+        mode=checks.choice("loss_scale", "mode", mode, ("dynamic", "fixed", "logmax")),
+        initial=within("initial", initial, 0, float(_FLOAT32.max), "(]"),
+        period=checks.count("loss_scale", "period", period),
+        growth=within("growth", growth, 1, math.inf, "[)"),
+        backoff=within("backoff", backoff, 0, 1, "()"),
+        minimum=within("minimum", minimum, 0, math.inf, "[)"),
+        maximum=within("maximum", maximum, 0, math.inf, "(]"),
+    )
+    if mode != "fixed" and not stage.minimum <= stage.initial <= stage.maximum:
+        raise ValueError(
+            f"loss_scale: initial must lie between minimum and maximum, got initial={initial!r}, "
+            f"minimum={minimum!r} and maximum={maximum!r}"
+        )
+    return optimizer_of(stage)
