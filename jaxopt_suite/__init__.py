@@ -1,5 +1,91 @@
 """Fast, composable, optax-compatible optimizers for JAX."""
 
+from jaxopt_suite import schedules
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.autodiff import value_and_grad
+from jaxopt_suite.core.from_rule import from_rule
+from jaxopt_suite.core.lift import Context
+from jaxopt_suite.core.optimizer import Optimizer, apply_updates
+from jaxopt_suite.core.readers import (
+    averaged_params,
+    current_loss_scale,
+    hyperparams,
+    scale_loss,
+    set_hyperparams,
+    set_slots,
+    set_step_count,
+    skipped_count,
+    slots,
+    step_count,
+)
+from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.optimizers.adadelta import adadelta
+from jaxopt_suite.optimizers.adagrad import adagrad
+from jaxopt_suite.optimizers.adam import adam, adamw, amsgrad, lamb, nadam
+from jaxopt_suite.optimizers.adamax import adamax
+from jaxopt_suite.optimizers.ftrl import ftrl
+from jaxopt_suite.optimizers.lars import lars
+from jaxopt_suite.optimizers.lion import lion
+from jaxopt_suite.optimizers.novograd import novograd
+from jaxopt_suite.optimizers.rmsprop import rmsprop
+from jaxopt_suite.optimizers.sgd import sgd
+from jaxopt_suite.optimizers.sgld import sgld
+from jaxopt_suite.training.state import Loss, TrainState
+from jaxopt_suite.training.trainer import Trainer
+from jaxopt_suite.wrappers.accumulate import accumulate
+from jaxopt_suite.wrappers.all_reduce import all_reduce
+from jaxopt_suite.wrappers.average_weights import average_weights
+from jaxopt_suite.wrappers.clip import clip
+from jaxopt_suite.wrappers.freeze import freeze
+from jaxopt_suite.wrappers.larc import larc
+from jaxopt_suite.wrappers.loss_scale import loss_scale
+from jaxopt_suite.wrappers.partition import partition
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
 
-__all__ = ["SparseRows"]
+__all__ = [
+    "Context",
+    "Loss",
+    "Optimizer",
+    "Slot",
+    "SparseRows",
+    "TrainState",
+    "Trainer",
+    "accumulate",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "all_reduce",
+    "amsgrad",
+    "apply_updates",
+    "average_weights",
+    "averaged_params",
+    "clip",
+    "current_loss_scale",
+    "freeze",
+    "from_rule",
+    "ftrl",
+    "hyperparams",
+    "lamb",
+    "larc",
+    "lars",
+    "lion",
+    "loss_scale",
+    "nadam",
+    "novograd",
+    "partition",
+    "rmsprop",
+    "scale_loss",
+    "schedules",
+    "set_hyperparams",
+    "set_slots",
+    "set_step_count",
+    "sgd",
+    "sgld",
+    "skip_nonfinite",
+    "skipped_count",
+    "slots",
+    "step_count",
+    "value_and_grad",
+]

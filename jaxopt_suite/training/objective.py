@@ -1,0 +1,91 @@
+"""A user's loss function, called in the compute dtype and checked."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxopt_suite.arrays.dtypes import is_inexact, widen
+from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.training.microbatches import Piece, batch_size
+from jaxopt_suite.training.state import Loss
+
+LossFn = Callable[..., ArrayLike | Loss]
+
+_OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped")
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """`fn` as a function from one micro-batch to a `Piece` whose means are its metrics."""
+
+    name: str
+    fn: LossFn
+    compute_dtype: str | None
+
+    def accepts(self, keyword: str) -> bool:
+        try:
+            inspect.signature(self.fn).bind_partial(**{keyword: None})
+        except TypeError:
+            return False
+        except ValueError:  # It has no signature, so only calling it will tell.
+            pass
+        return True
+
+    def __call__(
+        self, params: PyTree, batch: PyTree, model_state: PyTree, **keywords: Any
+    ) -> Piece:
+        if model_state is not None and self.accepts("model_state"):
+            keywords["model_state"] = model_state
+        result = self.fn(jax.tree.map(self._cast, params), batch, **keywords)
+        loss = result if isinstance(result, Loss) else Loss(result)
+        metrics = {"loss": self._scalar("the loss", loss.value), **self._metrics(loss)}
+        weight = batch_size(batch) if loss.weight is None else loss.weight
+        weight = self._scalar("the weight", weight).astype(float)
+        return Piece(weight, metrics, self._model_state(loss, model_state))
+
+    def _cast(self, leaf: Any) -> Any:
+        floating = is_inexact(leaf) and not jnp.iscomplexobj(leaf)
+        return leaf.astype(self.compute_dtype) if floating and self.compute_dtype else leaf
+
+    def _scalar(self, what: str, value: Any) -> jax.Array:
+        if value is None or isinstance(value, tuple | list | dict):
+            raise TypeError(
+                f"{self.name} must return a scalar loss or js.Loss(loss, metrics=...), but {what} "
+                f"is a {type(value).__name__}"
+            )
+        if jnp.shape(value) != () or jnp.iscomplexobj(value):
+            raise ValueError(
+                f"{self.name}: {what} must be a real scalar, got {jnp.result_type(value)} of shape "
+                f"{jnp.shape(value)}. Reduce it over the batch, as in loss.mean()."
+            )
+        return _as_float(value)
+
+    def _metrics(self, loss: Loss) -> dict[str, jax.Array]:
+        metrics = dict(loss.metrics or {})
+        if taken := [name for name in metrics if name in _OWN_METRICS]:
+            raise ValueError(
+                f"{self.name}: Trainer reports {taken[0]!r} itself; rename your metric"
+            )
+        return jax.tree.map(_as_float, metrics)
+
+    def _model_state(self, loss: Loss, before: PyTree) -> PyTree:
+        if loss.model_state is None:
+            return before
+        if before is None:
+            raise ValueError(
+                f"{self.name} returns a model state, but there is none to replace: pass the first "
+                "one as Trainer.init(params, model_state=...)"
+            )
+        tree = Tree(before, "the arrays given to init")
+        after = tree.flatten(loss.model_state, "the arrays of the new model state")
+        tree.check_shapes(after, "the new model state")
+        return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, loss.model_state)
+
+
+def _as_float(x: ArrayLike) -> jax.Array:
+    return widen(x) if is_inexact(x) else jnp.asarray(x).astype(float)

@@ -1,0 +1,277 @@
+"""`Trainer`: the whole training step as one compiled program."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import DTypeLike
+
+from jaxopt_suite.arrays import norms
+from jaxopt_suite.arrays.dtypes import times
+from jaxopt_suite.arrays.sparse import map_values
+from jaxopt_suite.autodiff import value_and_grad
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.call import Call
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, optimizer_of, run
+from jaxopt_suite.core.readers import current_loss_scale, scale_loss
+from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.training.microbatches import Piece, Totals, sum_over
+from jaxopt_suite.training.objective import LossFn, Objective
+from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.wrappers.all_reduce import AllReduce
+from jaxopt_suite.wrappers.clip import Clip
+from jaxopt_suite.wrappers.freeze import Freeze
+from jaxopt_suite.wrappers.loss_scale import LossScale, loss_scale
+from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite, skip_nonfinite
+
+Metrics = dict[str, jax.Array]
+
+_COMPUTE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Trainer:
+    """Builds the whole step: casts, micro-batches, gradients, guards and the update.
+
+    The update is that of the whole batch, whatever `microbatches` is, for any batch size and any
+    weights. A non-finite step never reaches the weights, the slots or the model state.
+
+    Args:
+        loss_fn: `(params, batch) -> loss`, the batch's mean loss or a `Loss`. A batch is any pytree
+            with a common leading axis. If `init` is given a `key` or a `model_state`, `loss_fn`
+            receives it by that keyword, with a fresh key for each micro-batch.
+        opt: Our optimizer, or any optax transformation.
+        eval_fn: What `evaluate` calls in place of `loss_fn`. It gets `key=None` and `model_state`
+            only if it takes them.
+        compute_dtype: The dtype of the floating weights that `loss_fn` sees; the batch is not cast.
+            With float16, `opt` is wrapped in `loss_scale` unless it has one.
+        microbatches: Into how many equal parts to split each batch, to save memory. A remainder
+            runs as one more. Their gradients are summed in float32.
+        sparse: A selector of the embedding tables whose gradients are to be `SparseRows`.
+
+    Attributes:
+        optimizer: `opt`, inside a `loss_scale` or a `skip_nonfinite` if it lacked one.
+
+    Example:
+        >>> trainer = js.Trainer(lambda w, x: jnp.mean((w - x) ** 2), js.sgd(0.5), microbatches=2)
+        >>> state, metrics = trainer.step(trainer.init(jnp.zeros(())), jnp.array([1.0, 2.0, 6.0]))
+        >>> round(float(state.params), 3), bool(metrics["skipped"])
+        (3.0, False)
+    """
+
+    def __init__(
+        self,
+        loss_fn: LossFn,
+        opt: optax.GradientTransformation,
+        *,
+        eval_fn: LossFn | None = None,
+        compute_dtype: DTypeLike | None = None,
+        microbatches: int = 1,
+        sparse: Selector | None = None,
+    ) -> None:
+        if not callable(loss_fn):
+            raise TypeError(f"Trainer: loss_fn must be a function, got {loss_fn!r}")
+        dtype = checks.dtype_name("Trainer", "compute_dtype", compute_dtype, _COMPUTE_DTYPES)
+        self._loss = Objective("loss_fn", loss_fn, dtype)
+        self._eval = self._loss if eval_fn is None else Objective("eval_fn", eval_fn, dtype)
+        self._microbatches = checks.count("Trainer", "microbatches", microbatches)
+        self._sparse = None if sparse is None else check_selector("Trainer", "sparse", sparse)
+        self.optimizer = _guarded(stage_of("Trainer", opt), needs_scale=dtype == "float16")
+        self._stage = stage_of("Trainer", self.optimizer)
+        self._compiled_step = jax.jit(self._step, donate_argnums=0)
+        self._compiled_evaluate = jax.jit(self._evaluate)
+
+    def init(
+        self,
+        params: PyTree | Callable[[], PyTree],
+        *,
+        key: jax.Array | None = None,
+        model_state: PyTree = None,
+    ) -> TrainState:
+        """The first state. It holds copies, so the caller's arrays stay usable.
+
+        Args:
+            params: The weights, or a function of no arguments that makes them.
+            key: The key from which those that `loss_fn` receives are derived.
+            model_state: The first model state.
+        """
+        for keyword, value in {"key": key, "model_state": model_state}.items():
+            if value is not None and not self._loss.accepts(keyword):
+                raise TypeError(f"init was given {keyword}, so loss_fn must take {keyword}= too")
+        check_arrays(model_state, "the model state")
+        if is_function(params):
+            params = jax.tree.map(_strong, jax.jit(params)())
+        else:
+            check_arrays(params, "the parameters")
+            params = jax.tree.map(_copy, params)
+        if self._sparse is not None:
+            select(self._sparse, Tree(params), "Trainer: sparse")
+        return TrainState(
+            params=params,
+            opt_state=self.optimizer.init(params),
+            model_state=jax.tree.map(_copy, model_state),
+            key=None if key is None else _key_data(key),
+            batches_seen=jnp.zeros((), jnp.int32),
+        )
+
+    def step(self, state: TrainState, batch: PyTree, **extra: Any) -> tuple[TrainState, Metrics]:
+        """Train on one batch. `state` is donated: use only the one that is returned.
+
+        Extra arguments, such as `flush=True`, go to the optimizer. The metrics are `loss`,
+        `grad_norm` (unscaled, before clipping), the `learning_rate` (if there is a single known
+        one) and `loss_scale` that this step used, `skipped`, and those of the `Loss`.
+        """
+        return self._compiled_step(_checked(state), batch, extra)
+
+    def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
+        """The loss and the metrics of `eval_fn`, as weighted means over all of `batches`."""
+        if isinstance(batches, Mapping | jax.Array | np.ndarray):
+            raise TypeError("evaluate takes an iterable of batches; for just one, pass [batch]")
+        results = jax.device_get([self._compiled_evaluate(_checked(state), b) for b in batches])
+        weights = np.array([weight for weight, _ in results], np.float64)
+        if weights.sum() == 0:
+            raise ValueError("evaluate: there are no batches, or all have weight 0")
+
+        def mean(*values: np.ndarray) -> Any:
+            return np.average(values, axis=0, weights=weights)
+
+        return jax.tree.map(mean, *(metrics for _, metrics in results))
+
+    def nonfinite_leaves(self, state: TrainState, batch: PyTree) -> list[str]:
+        """The paths of the leaves whose gradient on `batch` holds an inf or a NaN."""
+
+        def leaf_norms(state: TrainState, batch: PyTree) -> jax.Array:
+            return self._gradient(state, batch, {})[0].measured()[1]
+
+        finite = np.isfinite(jax.jit(leaf_norms)(_checked(state), batch))
+        return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
+
+    def _step(
+        self, state: TrainState, batch: PyTree, extra: dict[str, Any]
+    ) -> tuple[TrainState, Metrics]:
+        call, metrics, model_state = self._gradient(state, batch, extra)
+        call, leaf_norms = call.measured()
+        scale = current_loss_scale(state.opt_state)
+        metrics["grad_norm"] = jnp.where(call.live, times(norms.norm(leaf_norms), 1 / scale), 0)
+
+        call = call.checked().dropped_unless(jnp.isfinite(metrics["loss"]))
+        params, opt_state = run(self._stage, call, state.opt_state)
+        metrics |= {"loss_scale": scale, "skipped": jnp.asarray(call.overflow)}
+        if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
+            metrics["learning_rate"] = rate
+        state = state._replace(
+            params=params,
+            opt_state=opt_state,
+            model_state=optax.tree.where(call.live, model_state, state.model_state),
+            batches_seen=optax.safe_increment(state.batches_seen),
+        )
+        return state, metrics
+
+    def _gradient(
+        self, state: TrainState, batch: PyTree, extra: dict[str, Any]
+    ) -> tuple[Call, Metrics, PyTree]:
+        """The scaled gradient as a call of the optimizer, the metrics and the model state."""
+        if "weight" in extra:
+            raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
+        piece = functools.partial(self._differentiate, state)
+        totals = sum_over(piece, batch, state.model_state, self._microbatches)
+        metrics, grads = totals.sums
+        call = Call.begin(grads, state.params, {**extra, "weight": totals.weight}, applying=True)
+        # A negative or NaN weight is a fault to report, not a batch of padding.
+        call = call.replace(overflow=~(totals.weight >= 0)).scaled(totals.factor)
+        return call, _means(totals._replace(sums=metrics)), totals.model_state
+
+    def _differentiate(
+        self, state: TrainState, batch: PyTree, model_state: PyTree, index: jax.Array
+    ) -> Piece:
+        """One micro-batch. Its means are its metrics and its scaled gradient."""
+        keywords = {} if state.key is None else {"key": _key_for(state, index)}
+
+        def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
+            piece = self._loss(params, batch, model_state, **keywords)
+            return scale_loss(piece.means["loss"], state.opt_state), piece
+
+        (_, piece), grads = value_and_grad(scaled_loss, sparse=self._sparse, has_aux=True)(
+            state.params
+        )
+        tree = Tree(grads)
+        descent = (  # JAX's gradient of a complex leaf is the conjugate of the steepest direction.
+            map_values(jnp.conj, g) if g is not None and needed else None
+            for g, needed in zip(tree.leaves, _needed(self._stage, Tree(state.params)), strict=True)
+        )
+        return piece._replace(means=(piece.means, tree.unflatten(descent)))
+
+    def _evaluate(self, state: TrainState, batch: PyTree) -> tuple[jax.Array, Metrics]:
+        keywords = {"key": None} if self._eval.accepts("key") else {}
+
+        def measure(micro_batch: PyTree, _: None, __: jax.Array) -> Piece:
+            piece = self._eval(state.params, micro_batch, state.model_state, **keywords)
+            return piece._replace(model_state=None)
+
+        totals = sum_over(measure, batch, None, self._microbatches)
+        return totals.weight, _means(totals)
+
+
+def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:
+    """The optimizer, with a wrapper that counts skipped steps and scales the loss if need be."""
+    if stage.contains(AllReduce):
+        raise ValueError(
+            "Trainer combines the devices' gradients itself, so all_reduce would do it twice. "
+            "Write Trainer(loss_fn, opt, mesh=js.parallel.data_mesh()) without all_reduce."
+        )
+    opt = optimizer_of(stage)
+    if needs_scale and not stage.contains(LossScale):
+        return loss_scale(opt)
+    return opt if stage.contains(LossScale, SkipNonfinite) else skip_nonfinite(opt)
+
+
+def _needed(stage: Stage, tree: Tree) -> list[bool]:
+    """Which leaves' gradients the optimizer reads. The others need not be computed."""
+    needed = [True] * len(tree.leaves)
+    while isinstance(stage, Wrapper) and not isinstance(stage, Clip):
+        if isinstance(stage, Freeze):
+            needed = [a and b for a, b in zip(needed, stage.trained(tree), strict=True)]
+        stage = stage.inner
+    return needed
+
+
+def _means(totals: Totals) -> Metrics:
+    return jax.tree.map(
+        lambda x: jnp.where(totals.weight == 0, 0, times(x, totals.factor)), totals.sums
+    )
+
+
+def _checked(state: TrainState) -> TrainState:
+    if not isinstance(state, TrainState):
+        raise TypeError(f"expected the TrainState from Trainer.init, got a {type(state).__name__}")
+    return state
+
+
+def _strong(leaf: Any) -> jax.Array:
+    """`leaf` without a weak type, which the first step would change, and so compile twice."""
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
+
+
+def _copy(leaf: Any) -> jax.Array:
+    return jnp.copy(_strong(leaf))
+
+
+def _key_data(key: jax.Array) -> jax.Array:
+    """Raw data, which every serialiser takes, for a key derived from one of any kind."""
+    if not isinstance(key, jax.Array | np.ndarray) or (
+        key.dtype != np.uint32 and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    ):
+        raise TypeError(f"Trainer.init: key must come from jax.random.key(seed), got {key!r}")
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def _key_for(state: TrainState, micro_batch: jax.Array) -> jax.Array:
+    assert state.key is not None
+    key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(key, state.batches_seen), micro_batch)
