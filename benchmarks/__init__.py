@@ -1,0 +1,1 @@
+"""Races against optax and other peers. Run them with `python -m benchmarks`."""

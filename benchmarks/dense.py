@@ -1,0 +1,61 @@
+"""Optimizer steps on a Transformer's weights: plain, guarded and accumulated, and every rule."""
+
+import functools
+from collections.abc import Iterator
+
+import optax
+from optax.experimental import aggregating
+
+import jaxopt_suite as js
+from benchmarks.harness import Contender, Race, applying, nbytes
+from benchmarks.workloads import transformer_shapes, weights_and_gradients
+
+WINDOW = 8
+
+
+def _guarded() -> tuple[js.Optimizer, optax.GradientTransformation]:
+    chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    ours = js.skip_nonfinite(js.clip(js.adamw(1e-3), global_norm=1.0))
+    return ours, optax.apply_if_finite(chain, max_consecutive_errors=10)
+
+
+def twins(name: str, scale: int, **arguments: float) -> list[Contender]:
+    tree = weights_and_gradients(transformer_shapes(scale))
+    return [
+        applying("jaxopt_suite", getattr(js, name)(1e-3, **arguments), *tree),
+        applying("optax", getattr(optax, name)(1e-3, **arguments), *tree, target=0.95),
+    ]
+
+
+def guarded(scale: int) -> list[Contender]:
+    tree = weights_and_gradients(transformer_shapes(scale))
+    ours, theirs = _guarded()
+    return [applying("jaxopt_suite", ours, *tree), applying("optax", theirs, *tree, target=2.2)]
+
+
+def accumulated(scale: int) -> list[Contender]:
+    params, grads = weights_and_gradients(transformer_shapes(scale))
+    ours, theirs = _guarded()
+    aggregated = aggregating.process(
+        optax.identity(), aggregating.accumulate_avg_updates(WINDOW), theirs
+    )
+    # Each call reads the gradient and rewrites the sum; each window has one AdamW step.
+    useful = 3 * nbytes(params) + 7 * nbytes(params) // WINDOW
+    enter = functools.partial(
+        applying, params=params, grads=grads, calls=WINDOW, useful_bytes=useful
+    )
+    return [
+        enter("jaxopt_suite", js.accumulate(ours, WINDOW)),
+        enter("optax aggregating", aggregated, target=7),
+        enter("optax MultiSteps", optax.MultiSteps(theirs, WINDOW).gradient_transformation()),
+    ]
+
+
+def races(scale: int) -> Iterator[Race]:
+    yield Race("dense/adamw", lambda: twins("adamw", scale))
+    yield Race("dense/skip, clip, adamw", lambda: guarded(scale))
+    yield Race(f"dense/the same, accumulated over {WINDOW}", lambda: accumulated(scale), rounds=5)
+    yield Race("rules/sgd with momentum", lambda: twins("sgd", scale, momentum=0.9))
+    names = "sgd rmsprop adam amsgrad nadam adamax adagrad adadelta lion lamb lars novograd"
+    for name in names.split():
+        yield Race(f"rules/{name}", functools.partial(twins, name, scale))

@@ -1,0 +1,44 @@
+"""The weights that the races update."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.harness import PyTree
+
+
+def transformer_shapes(scale: int) -> PyTree:
+    """A table and 8 blocks. At scale 1 the width is 512: 29.4M weights in 97 leaves."""
+    d = 512 * scale
+
+    def dense(inputs: int, outputs: int) -> PyTree:
+        return {"kernel": (inputs, outputs), "bias": (outputs,)}
+
+    block = {
+        "norm1": {"scale": (d,), "bias": (d,)},
+        "qkv": dense(d, 3 * d),
+        "out": dense(d, d),
+        "norm2": {"scale": (d,), "bias": (d,)},
+        "up": dense(d, 4 * d),
+        "down": dense(4 * d, d),
+    }
+    return {"embedding": (8192, d), "blocks": [block] * 8}
+
+
+def random_tree(shapes: PyTree, seed: int, spread: float, dtype: str = "float32") -> PyTree:
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(
+        lambda shape: jnp.asarray(spread * rng.standard_normal(shape, np.float32), dtype),
+        shapes,
+        is_leaf=lambda x: isinstance(x, tuple),
+    )
+
+
+def weights_and_gradients(shapes: PyTree, dtype: str = "float32") -> tuple[PyTree, PyTree]:
+    return random_tree(shapes, 0, 0.02, dtype), random_tree(shapes, 1, 1e-3, dtype)
+
+
+def small_leaf_shapes(count: int = 1000) -> PyTree:
+    """Many small leaves, in a few shapes."""
+    shapes = [(32, 32), (32,), (32, 64), (64,)]
+    return {f"leaf{i:04d}": shapes[i % len(shapes)] for i in range(count)}
