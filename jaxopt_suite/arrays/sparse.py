@@ -143,14 +143,13 @@ def coalesce(rows: SparseRows) -> SparseRows:
         return with_values(rows, values)
     real = is_real_row(rows)
     indices = jnp.where(real, rows.indices, padding)
-    indices, order = lax.sort_key_val(indices, jnp.arange(count, dtype=jnp.int32))
-    place = jnp.cumsum(jnp.diff(indices, prepend=indices[:1]) != 0, dtype=jnp.int32)
-    values = jnp.where(per_row(real, values.ndim), values, 0)[order]
-    return SparseRows(
-        jnp.full_like(indices, padding).at[place].set(indices, indices_are_sorted=True),
-        jnp.zeros_like(values).at[place].add(values, indices_are_sorted=True),
-        rows.shape,
-    )
+    # Each row's sum goes where its index first stands in sorted order. Sorting the indices alone
+    # and searching them is twice as fast as sorting a permutation along, and moves the values once.
+    ordered = lax.sort(indices, is_stable=False)
+    place = jnp.where(real, jnp.searchsorted(ordered, indices), count)
+    first = jnp.diff(ordered, prepend=~ordered[:1]) != 0
+    sums = jnp.zeros_like(values).at[place].add(values, mode="drop")
+    return SparseRows(jnp.where(first, ordered, padding), sums, rows.shape)
 
 
 def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
