@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.sparse import SparseRows
-from jaxopt_suite.core.tree import PyTree, is_leaf, leaves_with_paths, show
+from jaxopt_suite.core.tree import PyTree, is_leaf
+from jaxopt_suite.parallel.batches import batch_size
 
 
 class Piece(NamedTuple):
@@ -40,67 +40,106 @@ class Totals(NamedTuple):
     model_state: PyTree
 
 
-PieceFn = Callable[[PyTree, PyTree, jax.Array], Piece]
-"""`(micro_batch, model_state, index) -> Piece`."""
+class Microbatches(NamedTuple):
+    """A batch, cut up.
+
+    Attributes:
+        stacked: Equal micro-batches along a new leading axis, or `None` if the batch is too small.
+        remainder: The examples that are left over, or `None`.
+    """
+
+    stacked: PyTree
+    remainder: PyTree
 
 
-def batch_size(batch: PyTree) -> int:
-    """The length of the leading axis, which every leaf must share."""
-    shapes = {show(path): np.shape(x) for path, x in leaves_with_paths(batch) if x is not None}
-    if not shapes:
-        raise ValueError("the batch holds no arrays")
-    first = next(iter(shapes))
-    for name, shape in shapes.items():
-        if not shape:
-            raise ValueError(
-                f"the batch's leaf {name!r} is a scalar, but each leaf needs a leading axis with "
-                "one entry per example"
-            )
-        if shape[0] != shapes[first][0]:
-            raise ValueError(
-                f"the batch's leaves disagree in length: {first!r} has {shapes[first][0]} "
-                f"examples but {name!r} has {shape[0]}"
-            )
-    if shapes[first][0] == 0:
-        raise ValueError("the batch is empty: its leading axis has length 0")
-    return shapes[first][0]
+PieceFn = Callable[[PyTree, PyTree, PyTree, jax.Array], Piece]
+"""`(shared, micro_batch, model_state, index) -> Piece`, where `shared` is the same for all."""
 
 
-def sum_over(fn: PieceFn, batch: PyTree, model_state: PyTree, count: int) -> Totals:
-    """Run `fn` on `count` equal micro-batches in turn, and then on the remainder, if any."""
+def cut(batch: PyTree, count: int, multiple: int = 1) -> Microbatches:
+    """`count` equal micro-batches, as large as can be with a size that `multiple` divides."""
     total = batch_size(batch)
-    size = total // count
-    if count == 1 or size == 0:  # No sum is needed, so a 16-bit gradient stays that small.
-        piece = fn(batch, model_state, jnp.zeros((), jnp.int32))
-        return Totals(
-            piece.weight, piece.means, jnp.ones_like(piece.weight), _carried(piece, model_state)
-        )
+    size = total // (count * multiple) * multiple
+    used = count * size
+    return Microbatches(
+        jax.tree.map(lambda x: x[:used].reshape(count, size, *x.shape[1:]), batch)
+        if used
+        else None,
+        jax.tree.map(lambda x: x[used:], batch) if used < total else None,
+    )
+
+
+def sum_over(fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree) -> Totals:
+    """Run `fn` on each micro-batch in turn, and then on the remainder."""
+    totals = None if batch.stacked is None else in_turn(fn, shared, batch.stacked, model_state)
+    return with_remainder(totals, fn, shared, batch, model_state)
+
+
+def in_turn(fn: PieceFn, shared: PyTree, stacked: PyTree, model_state: PyTree) -> Totals:
+    """Run `fn` on each of some equal micro-batches."""
+    indices = jnp.arange(batch_size(stacked), dtype=jnp.int32)
+    first = (shared, jax.tree.map(lambda x: x[0], stacked), model_state, indices[0])
+    if len(indices) == 1:
+        return _alone(fn(*first), model_state)
 
     fn = jax.jit(fn)  # Traced once, though we ask for its types before the scan does.
-    stacked = jax.tree.map(lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), batch)
-    indices = jnp.arange(count + 1, dtype=jnp.int32)
-    like = jax.eval_shape(fn, jax.tree.map(lambda x: x[0], stacked), model_state, indices[0])
+    like = fn.eval_shape(*first)
 
     def add(carry: Piece, inputs: tuple[PyTree, jax.Array]) -> tuple[Piece, PyTree]:
-        piece = fn(inputs[0], carry.model_state, inputs[1])
-        dense, rows = _split(_map(lambda x: _weighted(x, piece.weight), piece.means))
+        piece = fn(shared, inputs[0], carry.model_state, inputs[1])
+        dense, rows = _split(weighted(piece.means, piece.weight))
         sums = jax.tree.map(jnp.add, carry.means, dense)
         return Piece(carry.weight + piece.weight, sums, _carried(piece, carry.model_state)), rows
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
     carry = Piece(jnp.zeros((), like.weight.dtype), zeros, model_state)
-    carry, stacked_rows = lax.scan(add, carry, (stacked, indices[:count]))
-    rows = [stacked_rows]
-    if count * size < total:
-        remainder = jax.tree.map(lambda x: x[count * size :], batch)
-        carry, last_rows = add(carry, (remainder, indices[count]))
-        rows.append(last_rows)
+    carry, stacked_rows = lax.scan(add, carry, (stacked, indices))
+    sums = _map(lambda x, rows: x if rows is None else joined(rows), carry.means, stacked_rows)
+    return from_sums(carry.weight, sums, carry.model_state)
+
+
+def with_remainder(
+    totals: Totals | None, fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree
+) -> Totals:
+    """`totals`, which are those of the equal micro-batches if there are any, and the rest."""
+    if totals is None:
+        return _alone(fn(shared, batch.remainder, model_state, jnp.int32(0)), model_state)
+    if batch.remainder is None:
+        return totals
+    piece = fn(shared, batch.remainder, totals.model_state, jnp.int32(batch_size(batch.stacked)))
     sums = _map(
-        lambda dense, *parts: dense if parts[0] is None else _joined(parts), carry.means, *rows
+        lambda x, y: joined(x, y) if isinstance(x, SparseRows) else x if x is None else x + y,
+        weighted(totals.sums, totals.factor * totals.weight),
+        weighted(piece.means, piece.weight),
     )
-    return Totals(
-        carry.weight, sums, 1 / jnp.where(carry.weight > 0, carry.weight, 1), carry.model_state
-    )
+    return from_sums(totals.weight + piece.weight, sums, _carried(piece, totals.model_state))
+
+
+def from_sums(weight: jax.Array, sums: PyTree, model_state: PyTree) -> Totals:
+    return Totals(weight, sums, 1 / jnp.where(weight > 0, weight, 1), model_state)
+
+
+def weighted(means: PyTree, weight: jax.Array) -> PyTree:
+    """`means` times `weight`. At weight 0 that is nothing at all, even if a mean is 0/0."""
+
+    def weigh(mean: jax.Array | SparseRows | None) -> Any:
+        if isinstance(mean, SparseRows):
+            indices = jnp.where(weight == 0, mean.shape[0], mean.indices)
+            return SparseRows(indices, times(mean.values, weight), mean.shape)
+        return None if mean is None else jnp.where(weight == 0, 0, times(mean, weight))
+
+    return _map(weigh, means)
+
+
+def joined(*parts: SparseRows) -> SparseRows:
+    """The sum of sparse gradients, some perhaps stacked along a further axis."""
+    flat = [SparseRows(part.indices, part.values, part.shape) for part in parts]
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
+
+
+def _alone(piece: Piece, before: PyTree) -> Totals:
+    """No sum is needed for one micro-batch, so a 16-bit gradient stays that small."""
+    return Totals(piece.weight, piece.means, jnp.ones_like(piece.weight), _carried(piece, before))
 
 
 def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
@@ -113,20 +152,6 @@ def _split(tree: PyTree) -> tuple[PyTree, PyTree]:
         _map(lambda x: None if isinstance(x, SparseRows) else x, tree),
         _map(lambda x: x if isinstance(x, SparseRows) else None, tree),
     )
-
-
-def _weighted(mean: jax.Array | SparseRows | None, weight: jax.Array) -> Any:
-    """`mean` times `weight`. At weight 0 that is nothing at all, even if the mean is 0/0."""
-    if isinstance(mean, SparseRows):
-        indices = jnp.where(weight == 0, mean.shape[0], mean.indices)
-        return SparseRows(indices, times(mean.values, weight), mean.shape)
-    return None if mean is None else jnp.where(weight == 0, 0, times(mean, weight))
-
-
-def _joined(parts: tuple[SparseRows, ...]) -> SparseRows:
-    """The sum of sparse gradients, some perhaps stacked along a further axis."""
-    flat = [SparseRows(part.indices, part.values, part.shape) for part in parts]
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
 
 
 def _carried(piece: Piece, before: PyTree) -> PyTree:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,21 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays.dtypes import is_inexact, widen
 from jaxopt_suite.core.tree import PyTree, Tree
-from jaxopt_suite.training.microbatches import Piece, batch_size
+from jaxopt_suite.parallel.batches import batch_size
+from jaxopt_suite.training.microbatches import Piece
 from jaxopt_suite.training.state import Loss
 
 LossFn = Callable[..., ArrayLike | Loss]
 
 _OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped")
+
+
+class Inputs(NamedTuple):
+    """What all the micro-batches of a step share: the weights, the loss scale and a key."""
+
+    params: PyTree
+    scale: jax.Array | None = None
+    key: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)

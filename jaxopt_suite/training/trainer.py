@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import norms
@@ -18,11 +19,14 @@ from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, optimizer_of, run
-from jaxopt_suite.core.readers import current_loss_scale, scale_loss
+from jaxopt_suite.core.readers import current_loss_scale
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
-from jaxopt_suite.training.microbatches import Piece, Totals, sum_over
-from jaxopt_suite.training.objective import LossFn, Objective
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, check_mesh
+from jaxopt_suite.training.microbatches import Microbatches, Piece, Totals, weighted
+from jaxopt_suite.training.objective import Inputs, LossFn, Objective
+from jaxopt_suite.training.per_device import communicates
+from jaxopt_suite.training.placement import OneDevice, OnMesh, Plan
 from jaxopt_suite.training.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.clip import Clip
@@ -38,8 +42,9 @@ _COMPUTE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 class Trainer:
     """Builds the whole step: casts, micro-batches, gradients, guards and the update.
 
-    The update is that of the whole batch, whatever `microbatches` is, for any batch size and any
-    weights. A non-finite step never reaches the weights, the slots or the model state.
+    The update is that of the whole batch, whatever `microbatches`, `mesh` and `shard` are, for any
+    batch size and any weights. A non-finite step never reaches the weights, the slots or the model
+    state.
 
     Args:
         loss_fn: `(params, batch) -> loss`, the batch's mean loss or a `Loss`. A batch is any pytree
@@ -53,6 +58,12 @@ class Trainer:
         microbatches: Into how many equal parts to split each batch, to save memory. A remainder
             runs as one more. Their gradients are summed in float32.
         sparse: A selector of the embedding tables whose gradients are to be `SparseRows`.
+        mesh: The devices to train on. Batches are split over its axis `"data"`. Over any other
+            axes, the weights keep the sharding with which `init` receives them.
+        shard: What else is split over `"data"`: `"optimizer"` for its state, `"parameters"` for
+            the weights too.
+        per_device: Whether `loss_fn` gets one device's share of a micro-batch, under the axis name
+            `"data"`. Gradients are then reduced once per step, not once per micro-batch.
 
     Attributes:
         optimizer: `opt`, inside a `loss_scale` or a `skip_nonfinite` if it lacked one.
@@ -73,18 +84,35 @@ class Trainer:
         compute_dtype: DTypeLike | None = None,
         microbatches: int = 1,
         sparse: Selector | None = None,
+        mesh: AnyMesh | None = None,
+        shard: Literal["optimizer", "parameters"] | None = None,
+        per_device: bool = False,
     ) -> None:
         if not callable(loss_fn):
             raise TypeError(f"Trainer: loss_fn must be a function, got {loss_fn!r}")
         dtype = checks.dtype_name("Trainer", "compute_dtype", compute_dtype, _COMPUTE_DTYPES)
         self._loss = Objective("loss_fn", loss_fn, dtype)
         self._eval = self._loss if eval_fn is None else Objective("eval_fn", eval_fn, dtype)
-        self._microbatches = checks.count("Trainer", "microbatches", microbatches)
+        count = checks.count("Trainer", "microbatches", microbatches)
         self._sparse = None if sparse is None else check_selector("Trainer", "sparse", sparse)
         self.optimizer = _guarded(stage_of("Trainer", opt), needs_scale=dtype == "float16")
         self._stage = stage_of("Trainer", self.optimizer)
-        self._compiled_step = jax.jit(self._step, donate_argnums=0)
-        self._compiled_evaluate = jax.jit(self._evaluate)
+        shard = checks.choice("Trainer", "shard", shard, (None, "optimizer", "parameters"))
+        self._per_device = checks.flag("Trainer", "per_device", per_device)
+        if mesh is None and (shard or per_device):
+            given = f"shard={shard!r}" if shard else "per_device=True"
+            raise ValueError(f"Trainer: {given} needs a mesh; pass mesh=js.parallel.data_mesh()")
+        self._mesh = None if mesh is None else check_mesh("Trainer", mesh)
+        self._placement = (
+            OneDevice(count)
+            if mesh is None
+            else OnMesh(mesh, shard, self._per_device, count, self._sparse)
+        )
+
+    @property
+    def mesh(self) -> AnyMesh | None:
+        """The mesh, or `None` on one device."""
+        return self._mesh
 
     def init(
         self,
@@ -96,7 +124,8 @@ class Trainer:
         """The first state. It holds copies, so the caller's arrays stay usable.
 
         Args:
-            params: The weights, or a function of no arguments that makes them.
+            params: The weights, or a function of no arguments that makes them. On a mesh the
+                function runs already sharded, and `jax.ShapeDtypeStruct`s give a state of those.
             key: The key from which those that `loss_fn` receives are derived.
             model_state: The first model state.
         """
@@ -104,20 +133,17 @@ class Trainer:
             if value is not None and not self._loss.accepts(keyword):
                 raise TypeError(f"init was given {keyword}, so loss_fn must take {keyword}= too")
         check_arrays(model_state, "the model state")
-        if is_function(params):
-            params = jax.tree.map(_strong, jax.jit(params)())
-        else:
+        if not is_function(params):
             check_arrays(params, "the parameters")
-            params = jax.tree.map(_copy, params)
-        if self._sparse is not None:
-            select(self._sparse, Tree(params), "Trainer: sparse")
-        return TrainState(
-            params=params,
-            opt_state=self.optimizer.init(params),
-            model_state=jax.tree.map(_copy, model_state),
-            key=None if key is None else _key_data(key),
-            batches_seen=jnp.zeros((), jnp.int32),
-        )
+        key = None if key is None else _key_data(key)
+        return self._placement.init(self._start, params, model_state, key)
+
+    def place(self, batch: PyTree) -> Any:
+        """Start to move a batch to the devices, and return at once with what `step` takes for it.
+
+        Calling this a step ahead hides the transfer. It never involves another process.
+        """
+        return self._placement.place(batch)
 
     def step(self, state: TrainState, batch: PyTree, **extra: Any) -> tuple[TrainState, Metrics]:
         """Train on one batch. `state` is donated: use only the one that is returned.
@@ -125,14 +151,17 @@ class Trainer:
         Extra arguments, such as `flush=True`, go to the optimizer. The metrics are `loss`,
         `grad_norm` (unscaled, before clipping), the `learning_rate` (if there is a single known
         one) and `loss_scale` that this step used, `skipped`, and those of the `Loss`.
+
+        With several processes, each passes its own part of the batch, of any length.
         """
-        return self._compiled_step(_checked(state), batch, extra)
+        return self._placement.run(self._step, _checked(state), batch, extra, updates=True)
 
     def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
         """The loss and the metrics of `eval_fn`, as weighted means over all of `batches`."""
         if isinstance(batches, Mapping | jax.Array | np.ndarray):
             raise TypeError("evaluate takes an iterable of batches; for just one, pass [batch]")
-        results = jax.device_get([self._compiled_evaluate(_checked(state), b) for b in batches])
+        run, each = self._placement.run, self._placement.each("Trainer.evaluate", batches)
+        results = jax.device_get([run(self._evaluate, _checked(state), batch) for batch in each])
         weights = np.array([weight for weight, _ in results], np.float64)
         if weights.sum() == 0:
             raise ValueError("evaluate: there are no batches, or all have weight 0")
@@ -144,17 +173,20 @@ class Trainer:
 
     def nonfinite_leaves(self, state: TrainState, batch: PyTree) -> list[str]:
         """The paths of the leaves whose gradient on `batch` holds an inf or a NaN."""
-
-        def leaf_norms(state: TrainState, batch: PyTree) -> jax.Array:
-            return self._gradient(state, batch, {})[0].measured()[1]
-
-        finite = np.isfinite(jax.jit(leaf_norms)(_checked(state), batch))
+        finite = np.isfinite(self._placement.run(self._nonfinite_leaves, _checked(state), batch))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
+    def _start(self, params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
+        params, model_state = jax.tree.map(_strong, (params, model_state))
+        if self._sparse is not None:
+            select(self._sparse, Tree(params), "Trainer: sparse")
+        opt_state = self.optimizer.init(params)
+        return TrainState(params, opt_state, model_state, key, jnp.zeros((), jnp.int32))
+
     def _step(
-        self, state: TrainState, batch: PyTree, extra: dict[str, Any]
+        self, plan: Plan, state: TrainState, batch: Microbatches, extra: dict[str, Any]
     ) -> tuple[TrainState, Metrics]:
-        call, metrics, model_state = self._gradient(state, batch, extra)
+        call, metrics, model_state = self._gradient(plan, state, batch, extra)
         call, leaf_norms = call.measured()
         scale = current_loss_scale(state.opt_state)
         metrics["grad_norm"] = jnp.where(call.live, times(norms.norm(leaf_norms), 1 / scale), 0)
@@ -172,48 +204,66 @@ class Trainer:
         )
         return state, metrics
 
+    def _nonfinite_leaves(self, plan: Plan, state: TrainState, batch: Microbatches) -> jax.Array:
+        return self._gradient(plan, state, batch, {})[0].measured()[1]
+
     def _gradient(
-        self, state: TrainState, batch: PyTree, extra: dict[str, Any]
+        self, plan: Plan, state: TrainState, batch: Microbatches, extra: dict[str, Any]
     ) -> tuple[Call, Metrics, PyTree]:
         """The scaled gradient as a call of the optimizer, the metrics and the model state."""
         if "weight" in extra:
             raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
-        piece = functools.partial(self._differentiate, state)
-        totals = sum_over(piece, batch, state.model_state, self._microbatches)
+        inputs = Inputs(state.params, current_loss_scale(state.opt_state), _step_key(state))
+        piece = functools.partial(self._differentiate, plan)
+        totals = plan.sum_over(piece, inputs, batch, state.model_state)
         metrics, grads = totals.sums
-        call = Call.begin(grads, state.params, {**extra, "weight": totals.weight}, applying=True)
+        grads, params = plan.for_update(grads, state.params)
+        call = Call.begin(grads, params, {**extra, "weight": totals.weight}, applying=True)
         # A negative or NaN weight is a fault to report, not a batch of padding.
         call = call.replace(overflow=~(totals.weight >= 0)).scaled(totals.factor)
         return call, _means(totals._replace(sums=metrics)), totals.model_state
 
     def _differentiate(
-        self, state: TrainState, batch: PyTree, model_state: PyTree, index: jax.Array
+        self, plan: Plan, inputs: Inputs, batch: PyTree, model_state: PyTree, index: jax.Array
     ) -> Piece:
         """One micro-batch. Its means are its metrics and its scaled gradient."""
-        keywords = {} if state.key is None else {"key": _key_for(state, index)}
+        keywords = {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
+        loss = functools.partial(self._loss, batch=batch, model_state=model_state, **keywords)
+        # Where devices exchange activations, each one's gradient holds terms of the others' losses.
+        # Those must be weighted before they mix, which is in the backward pass.
+        coupled = self._per_device and communicates(lambda: loss(inputs.params))
 
         def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
-            piece = self._loss(params, batch, model_state, **keywords)
-            return scale_loss(piece.means["loss"], state.opt_state), piece
+            piece = loss(params)
+            scaled = times(piece.means["loss"], inputs.scale)
+            if coupled:
+                own = lax.stop_gradient(piece.weight)
+                mean = lax.pmean(own, AXIS)
+                share = own / jnp.where(mean == 0, 1, mean)
+                means = weighted(piece.means, share)
+                scaled, piece = times(scaled, share), piece._replace(weight=mean, means=means)
+            return scaled, piece
 
-        (_, piece), grads = value_and_grad(scaled_loss, sparse=self._sparse, has_aux=True)(
-            state.params
-        )
+        differentiate = value_and_grad(scaled_loss, sparse=self._sparse, has_aux=True)
+        (_, piece), grads = differentiate(inputs.params)
         tree = Tree(grads)
+        needed = _needed(self._stage, Tree(inputs.params))
         descent = (  # JAX's gradient of a complex leaf is the conjugate of the steepest direction.
-            map_values(jnp.conj, g) if g is not None and needed else None
-            for g, needed in zip(tree.leaves, _needed(self._stage, Tree(state.params)), strict=True)
+            map_values(jnp.conj, g) if g is not None and is_needed else None
+            for g, is_needed in zip(tree.leaves, needed, strict=True)
         )
-        return piece._replace(means=(piece.means, tree.unflatten(descent)))
+        return piece._replace(means=(piece.means, plan.micro_gradient(tree.unflatten(descent))))
 
-    def _evaluate(self, state: TrainState, batch: PyTree) -> tuple[jax.Array, Metrics]:
+    def _evaluate(
+        self, plan: Plan, state: TrainState, batch: Microbatches
+    ) -> tuple[jax.Array, Metrics]:
         keywords = {"key": None} if self._eval.accepts("key") else {}
 
-        def measure(micro_batch: PyTree, _: None, __: jax.Array) -> Piece:
-            piece = self._eval(state.params, micro_batch, state.model_state, **keywords)
-            return piece._replace(model_state=None)
+        def measure(inputs: Inputs, micro_batch: PyTree, model_state: PyTree, _: Any) -> Piece:
+            piece = self._eval(inputs.params, micro_batch, model_state, **keywords)
+            return piece._replace(model_state=model_state)
 
-        totals = sum_over(measure, batch, None, self._microbatches)
+        totals = plan.sum_over(measure, Inputs(state.params), batch, state.model_state)
         return totals.weight, _means(totals)
 
 
@@ -258,10 +308,6 @@ def _strong(leaf: Any) -> jax.Array:
     return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
 
 
-def _copy(leaf: Any) -> jax.Array:
-    return jnp.copy(_strong(leaf))
-
-
 def _key_data(key: jax.Array) -> jax.Array:
     """Raw data, which every serialiser takes, for a key derived from one of any kind."""
     if not isinstance(key, jax.Array | np.ndarray) or (
@@ -271,7 +317,8 @@ def _key_data(key: jax.Array) -> jax.Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
-def _key_for(state: TrainState, micro_batch: jax.Array) -> jax.Array:
-    assert state.key is not None
+def _step_key(state: TrainState) -> jax.Array | None:
+    if state.key is None:
+        return None
     key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-    return jax.random.fold_in(jax.random.fold_in(key, state.batches_seen), micro_batch)
+    return jax.random.fold_in(key, state.batches_seen)

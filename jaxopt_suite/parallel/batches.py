@@ -1,0 +1,96 @@
+"""Splitting a batch over devices."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
+from jaxopt_suite.parallel import meshes, processes
+from jaxopt_suite.parallel.meshes import AXIS
+
+
+def shard_batch(batch: PyTree, mesh: Mesh) -> PyTree:
+    """`batch`, split along its leading axis over the mesh's `"data"` axis, which must divide it.
+
+    With several processes, each passes its own part and gets the whole.
+
+    Example:
+        >>> x = js.parallel.shard_batch(np.ones((8, 3)), js.parallel.data_mesh())
+        >>> x.shape, x.addressable_shards[0].data.shape
+        ((8, 3), (2, 3))
+    """
+    sharding = NamedSharding(meshes.check_mesh("shard_batch", mesh), P(AXIS))
+    if not is_part(batch, mesh):
+        check_divides("shard_batch", batch_size(batch), mesh.shape[AXIS])
+        return jax.device_put(batch, sharding)
+    sizes = processes.part_sizes("shard_batch", batch, batch_size(batch, may_be_empty=True), mesh)
+    check_divides("shard_batch", sum(sizes), mesh.shape[AXIS])
+    if len(set(sizes)) == 1 and processes.local_shards(mesh):
+        return from_parts(batch, sharding)
+    return from_whole(processes.joined(batch, sizes, mesh), sharding)
+
+
+def batch_size(batch: PyTree, *, may_be_empty: bool = False) -> int:
+    """The length of the leading axis, which every leaf must share."""
+    shapes = {show(path): np.shape(x) for path, x in leaves_with_paths(batch) if x is not None}
+    if not shapes:
+        raise ValueError("the batch holds no arrays")
+    first = next(iter(shapes))
+    for name, shape in shapes.items():
+        if not shape:
+            raise ValueError(
+                f"the batch's leaf {name!r} is a scalar, but each leaf needs a leading axis with "
+                "one entry per example"
+            )
+        if shape[0] != shapes[first][0]:
+            raise ValueError(
+                f"the batch's leaves disagree in length: {first!r} has {shapes[first][0]} "
+                f"examples but {name!r} has {shape[0]}"
+            )
+    if shapes[first][0] == 0 and not may_be_empty:
+        raise ValueError("the batch is empty: its leading axis has length 0")
+    return shapes[first][0]
+
+
+def check_divides(owner: str, size: int, devices: int) -> None:
+    if size % devices:
+        raise ValueError(
+            f"{owner}: a batch of {size} examples does not divide among {devices} devices. Pad or "
+            "trim it, or give it as it is to Trainer.step, which takes any size."
+        )
+
+
+def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
+    """Whether `batch` is only this process's part, rather than the whole."""
+    if not processes.spans_processes(mesh):
+        return False
+    local = {_is_local(x) for x in jax.tree.leaves(batch)}
+    if len(local) > 1:
+        raise ValueError(
+            "the batch mixes arrays of this process alone with arrays that span the processes. "
+            "Pass every leaf through js.parallel.shard_batch, or none."
+        )
+    return local != {False}
+
+
+def from_parts(part: PyTree, sharding: NamedSharding) -> PyTree:
+    """Arrays that span the processes, of which each gives an equal part. Nothing is exchanged."""
+    return jax.make_array_from_process_local_data(sharding, jax.device_get(part))
+
+
+def from_whole(batch: PyTree, sharding: NamedSharding) -> PyTree:
+    """Arrays with `sharding`, of which every process holds the whole. Nothing is exchanged."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(batch, sharding)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), batch
+    )
+
+
+def _is_local(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable

@@ -1,0 +1,123 @@
+"""Which dimension of each weight, and of each array of state, is split over which mesh axis."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.tree import PyTree, check_arrays
+from jaxopt_suite.parallel import meshes
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, axes_of
+
+
+def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: Mesh) -> optax.OptState:
+    """`opt.init(params)`, split over the mesh's `"data"` axis and never whole on one device.
+
+    Each array is split along a dimension that divides, or else replicated. It also keeps the
+    sharding that its weight has over the mesh's other axes.
+
+    Example:
+        >>> state = js.parallel.init_sharded(js.adam(0.1), jnp.ones((7, 8)), js.parallel.data_mesh())
+        >>> js.slots(state)["momentum"].addressable_shards[0].data.shape
+        (7, 2)
+    """
+    stage_of("init_sharded", opt)
+    meshes.check_mesh("init_sharded", mesh)
+    check_arrays(params, "init_sharded")
+    own = given_specs(params, mesh)
+    state = jax.eval_shape(opt.init, shapes_of(params))
+    specs = divided(state_specs(state, params, own, mesh), state, mesh)
+    if not meshes.is_traced(params):
+        params = meshes.put(params, meshes.shardings(mesh, divided(own, params, mesh)))
+    return meshes.compiled(opt.init, mesh, specs)(params)
+
+
+def shapes_of(tree: PyTree) -> PyTree:
+    """The shape and dtype of each leaf, without its sharding."""
+
+    def shape_of(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype)
+
+    return jax.tree.map(shape_of, tree)
+
+
+def sharding_of(x: Any) -> Any:
+    """Where `x` lies, as far as is known: a tracer shows only its Explicit axes."""
+    if isinstance(x, jax.core.Tracer):
+        return jax.typeof(x).sharding
+    return getattr(x, "sharding", None)
+
+
+def given_specs(tree: PyTree, mesh: AnyMesh) -> PyTree:
+    """How the user has split each leaf over the mesh's axes other than `"data"`."""
+    others = [axis for axis in mesh.axis_names if axis != AXIS]
+
+    def given(x: Any) -> P:
+        sharding = sharding_of(x)
+        spec = sharding.spec if isinstance(sharding, NamedSharding) else P()
+        return _fitted(meshes.restricted(spec, others), np.shape(x), mesh)
+
+    return jax.tree.map(given, tree)
+
+
+def made_by(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
+    """The shapes of what `fn` returns, each with the sharding that `fn` gives it."""
+    # The second result tells the compiler which devices are meant.
+    paired = meshes.within(mesh, lambda: (fn(), 0))
+    traced = jax.jit(paired, out_shardings=(None, NamedSharding(mesh, P()))).trace()
+    if isinstance(mesh, Mesh) and set(mesh.auto_axes) - {AXIS}:  # Only the compiler knows these.
+        return traced.lower().compile().out_info[0]
+    return traced.out_info[0]
+
+
+def state_specs(state: PyTree, params: PyTree, specs: PyTree, mesh: AnyMesh) -> PyTree:
+    """For each array of an optimizer's state, as much of its weight's spec as fits it.
+
+    Any optimizer holds per-weight state in trees like the weights', so an array belongs to the
+    weight in whose path its own ends.
+    """
+    paths = jax.tree.leaves_with_path(params)
+    weights = {
+        path: (np.ndim(x), spec)
+        for (path, x), spec in zip(paths, jax.tree.leaves(specs), strict=True)
+    }
+
+    def inherited(path: tuple[Any, ...], x: Any) -> P:
+        endings = (path[i:] for i in range(len(path) + 1))
+        ndim, spec = next((weights[end] for end in endings if end in weights), (0, P()))
+        return _fitted(spec if ndim == np.ndim(x) else P(), np.shape(x), mesh)
+
+    return jax.tree.map_with_path(inherited, state)
+
+
+def divided(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:
+    """`specs`, with each leaf of `tree` also split over `"data"` if some dimension divides."""
+    return jax.tree.map(lambda spec, x: _divided(spec, np.shape(x), mesh), specs, tree)
+
+
+def _divided(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
+    entries = [(*axes_of(entry), AXIS) for entry in spec]
+    fitting = [i for i, size in enumerate(shape) if _divides(entries[i], size, mesh)]
+    if not fitting:
+        return spec
+    # The last dimension is the last resort. Without it, a table's rows stay whole, and so do the
+    # blocks of 8-bit state, whose scales then split exactly as their codes do.
+    best = max(fitting, key=lambda i: (i < len(shape) - 1, spec[i] is None, shape[i]))
+    return P(*(entries[i] if i == best else entry for i, entry in enumerate(spec)))
+
+
+def _fitted(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
+    """`spec` with one entry for each dimension, and without those that do not divide."""
+    entries = (*spec, *[None] * len(shape))
+    pairs = zip(entries, shape, strict=False)
+    return P(*(entry if _divides(axes_of(entry), size, mesh) else None for entry, size in pairs))
+
+
+def _divides(axes: tuple[Any, ...], size: int, mesh: AnyMesh) -> bool:
+    return size > 0 and size % math.prod(mesh.shape[axis] for axis in axes) == 0

@@ -1,0 +1,112 @@
+"""Making a mesh, putting arrays on it, and compiling for it."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.core.tree import PyTree, check_arrays
+
+AXIS = "data"
+
+AnyMesh = Mesh | AbstractMesh
+
+
+def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh with one Auto axis, `"data"`, over `devices`: by default those of every process.
+
+    Example:
+        >>> dict(js.parallel.data_mesh(jax.devices()[:2]).shape)
+        {'data': 2}
+    """
+    flat = np.ravel(np.array(jax.devices() if devices is None else devices, object))
+    if not flat.size or not all(isinstance(device, jax.Device) for device in flat):
+        raise TypeError(
+            f"data_mesh: expected a list of devices, such as jax.devices()[:2], got {devices!r}"
+        )
+    if len(set(flat)) < flat.size:
+        raise ValueError(f"data_mesh: a device appears twice in {devices!r}")
+    return Mesh(flat, (AXIS,))
+
+
+def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
+    """`tree`, whole on every device of `mesh`. Every process must pass the same values."""
+    check_arrays(tree, "replicate")
+    whole = NamedSharding(check_mesh("replicate", mesh, needs_axis=False), P())
+    return put(tree, jax.tree.map(lambda _: whole, tree))
+
+
+def check_mesh(owner: str, mesh: Any, needs_axis: bool = True) -> Any:
+    if not isinstance(mesh, AnyMesh):
+        raise TypeError(
+            f"{owner}: mesh must be a jax.sharding.Mesh, such as js.parallel.data_mesh(), "
+            f"got {mesh!r}"
+        )
+    if needs_axis and AXIS not in mesh.axis_names:
+        raise ValueError(
+            f"{owner}: the mesh needs an axis named {AXIS!r} to split the batch over, but its axes "
+            f"are {mesh.axis_names}. Rename one, or use js.parallel.data_mesh()."
+        )
+    return mesh
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def put(tree: PyTree, shardings: PyTree) -> PyTree:
+    """Each leaf with its sharding, wherever it was. One that lay in one process is in them all."""
+
+    def movable(x: Any, sharding: NamedSharding) -> Any:
+        local = isinstance(x, jax.Array) and not is_traced(x) and x.is_fully_addressable
+        if not local or sharding.is_fully_addressable or not x.committed:
+            return x
+        return jax.device_get(x)  # JAX spreads only an uncommitted array over processes.
+
+    return jax.device_put(jax.tree.map(movable, tree, shardings), shardings)
+
+
+def axes_of(entry: Any) -> tuple[Hashable, ...]:
+    """The mesh axes that one entry of a `PartitionSpec` names."""
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def restricted(spec: P, axes: Collection[Hashable]) -> P:
+    """`spec`, replicated over all mesh axes but `axes`."""
+    return P(*(tuple(a for a in axes_of(entry) if a in axes) or None for entry in spec))
+
+
+def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options: Any) -> Any:
+    """`jax.jit(fn)` for `mesh`, whose results have `out_specs`, a prefix of their tree.
+
+    Inside `fn` every axis is Auto, so that code which knows nothing of sharding runs as it is.
+    """
+
+    def pinned(*args: Any) -> Any:
+        return lax.with_sharding_constraint(fn(*args), out_specs)
+
+    body = pinned
+    if explicit := mesh.explicit_axes:
+        types = jax.tree.map(lambda spec: restricted(spec, explicit), out_specs)
+        body = jax.sharding.auto_axes(pinned, axes=explicit, out_sharding=types)
+    program = within(mesh, body)
+    program.__name__ = getattr(fn, "__name__", "on_mesh")  # For profiles and compilation logs.
+    return jax.jit(program, out_shardings=shardings(mesh, out_specs), **options)
+
+
+def within(mesh: AnyMesh, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, traced with `mesh` as the current one, so that a bare `PartitionSpec` refers to it."""
+
+    def on_mesh(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return fn(*args)
+
+    return on_mesh
+
+
+def shardings(mesh: AnyMesh, specs: PyTree) -> PyTree:
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)

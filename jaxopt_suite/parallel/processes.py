@@ -1,0 +1,87 @@
+"""Making one batch of the parts that several processes hold.
+
+Processes that launched programs of different shapes would hang or crash. So each first tells the
+others what it holds, in a message of fixed size, and all then take the same path.
+"""
+
+import functools
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, compiled
+
+FINISHED = -1
+"""The size that a process announces when it has no more batches."""
+
+
+def spans_processes(mesh: AnyMesh) -> bool:
+    return isinstance(mesh, Mesh) and mesh.is_multi_process
+
+
+@functools.cache
+def local_shards(mesh: Mesh) -> int | None:
+    """How many shards of a batch each process holds; `None` unless as many each, and its own."""
+    rows = np.moveaxis(mesh.devices, mesh.axis_names.index(AXIS), 0).reshape(mesh.shape[AXIS], -1)
+    owners = [{device.process_index for device in row} for row in rows]
+    counts = {owners.count(owner) for owner in owners}
+    return counts.pop() if len(counts) == 1 and all(len(o) == 1 for o in owners) else None
+
+
+def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
+    """The number of examples that each process holds, once all are found to hold the same kind."""
+    kind = {
+        show(path): f"{jax.dtypes.canonicalize_dtype(x.dtype)}{list(x.shape[1:])}"
+        for path, x in leaves_with_paths(part)
+        if x is not None
+    }
+    message = np.array([size, _checksum(purpose), _checksum(kind)], np.int32)
+    sizes, purposes, kinds = from_each(message, mesh).T
+    if len(set(purposes)) > 1:
+        raise RuntimeError(
+            f"{purpose}: the processes are out of step, for another is making a different call. "
+            "Each must make the same calls in the same order, so each needs as many batches."
+        )
+    if len(set(kinds)) > 1:
+        raise ValueError(
+            f"{purpose}: the processes' parts of the batch may differ only in length, but they "
+            f"differ in their leaves, dtypes or other dimensions. In process {jax.process_index()} "
+            f"one example is {kind}. Pad every process's sequences to the same length."
+        )
+    return sizes.tolist()
+
+
+def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
+    """All the parts, end to end in the order of their processes, on every host."""
+
+    def join(x: Any) -> np.ndarray:
+        padded = np.zeros((max(sizes), *x.shape[1:]), x.dtype)
+        padded[: len(x)] = x
+        parts = zip(from_each(padded, mesh), sizes, strict=True)
+        return np.concatenate([rows[: max(size, 0)] for rows, size in parts])
+
+    return jax.tree.map(join, part)
+
+
+def from_each(x: np.ndarray, mesh: Mesh) -> np.ndarray:
+    """Every process's `x`, stacked. It waits for the devices, and for the other processes."""
+    sharding, gather, leaders = _exchange(mesh)
+    copies = np.broadcast_to(x, (len(mesh.local_devices), *x.shape))
+    stacked = jax.make_array_from_process_local_data(sharding, copies, (mesh.size, *x.shape))
+    return np.asarray(gather(stacked))[leaders]
+
+
+@functools.cache
+def _exchange(mesh: Mesh) -> tuple[NamedSharding, Any, np.ndarray]:
+    """A sharding with a row per device, a program that gathers it, and one row of each process."""
+    _, leaders = np.unique([d.process_index for d in mesh.devices.flat], return_index=True)
+    return NamedSharding(mesh, P(mesh.axis_names)), compiled(lambda x: x, mesh, P()), leaders
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode()) >> 1

@@ -1,0 +1,111 @@
+"""Running a function on each device's share of a batch, with one reduction at the end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import subjaxprs
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.arrays.dtypes import is_inexact
+from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.core.tree import PyTree, is_leaf
+from jaxopt_suite.parallel.meshes import AXIS
+from jaxopt_suite.training import microbatches
+from jaxopt_suite.training.microbatches import Microbatches, Piece, PieceFn, Totals
+
+Share = Callable[[PyTree, PyTree], PyTree]
+"""`(what all devices have, one device's micro-batches) -> its results`."""
+
+
+def sum_over(
+    fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree, *, whole_weights: bool
+) -> Totals:
+    """Like `microbatches.sum_over`, but `fn` sees one device's examples, under the axis name.
+
+    `whole_weights` says whether each device may hold all of `shared`.
+    """
+    devices = jax.sharding.get_abstract_mesh().shape[AXIS]
+
+    def numbered(shared: PyTree, examples: PyTree, state: PyTree, index: jax.Array) -> Piece:
+        return fn(shared, examples, state, index * devices + lax.axis_index(AXIS))
+
+    def share(common: PyTree, stacked: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
+        own = microbatches.in_turn(numbered, common[0], stacked, common[1])
+        return own.weight, microbatches.weighted(own.sums, own.factor * own.weight), own.model_state
+
+    def as_one_device(*args: Any) -> Piece:
+        piece = jax.vmap(lambda: numbered(*args), axis_name=AXIS, axis_size=1)()
+        return jax.tree.map(lambda x: x[0], piece)
+
+    totals = None
+    if batch.stacked is not None:
+        on_each = _with_shard_map if whole_weights else _with_vmap
+        weights, sums, states = on_each(share, (shared, model_state), batch.stacked)
+        totals = microbatches.from_sums(
+            weights.sum(),
+            jax.tree.map(_summed, sums, is_leaf=is_leaf),
+            jax.tree.map(functools.partial(_merged, weights), states),
+        )
+    return microbatches.with_remainder(totals, as_one_device, shared, batch, model_state)
+
+
+def communicates(fn: Callable[[], Any]) -> bool:
+    """Whether `fn` exchanges values between devices, as batch norm with an axis name does."""
+
+    def search(jaxpr: Any) -> bool:
+        named = (
+            eqn.params.get("axes", eqn.params.get("axis_name"))
+            for eqn in jaxpr.eqns
+            if eqn.primitive.name != "axis_index"
+        )
+        found = any(AXIS in (axes if isinstance(axes, tuple) else (axes,)) for axes in named)
+        return found or any(map(search, subjaxprs(jaxpr)))
+
+    return search(jax.make_jaxpr(fn)().jaxpr)
+
+
+def _with_shard_map(share: Share, common: PyTree, stacked: PyTree) -> PyTree:
+    """Each device runs `share` as a program of its own. The results are stacked."""
+
+    def stackable(*args: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x[None], share(*args))
+
+    # Without the check, a model's own loops need not say which of their values vary.
+    mapped = jax.shard_map(
+        stackable, in_specs=(P(), P(None, AXIS)), out_specs=P(AXIS), check_vma=False
+    )
+    return mapped(common, stacked)
+
+
+def _with_vmap(share: Share, common: PyTree, stacked: PyTree) -> PyTree:
+    """The same results, with the compiler left to fetch what a device needs of split weights."""
+    devices = jax.sharding.get_abstract_mesh().shape[AXIS]
+
+    def by_device(x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), devices, x.shape[1] // devices, *x.shape[2:])
+
+    def pinned(x: jax.Array) -> jax.Array:
+        return lax.with_sharding_constraint(x, P(AXIS, *[P.UNCONSTRAINED] * (x.ndim - 1)))
+
+    mapped = jax.vmap(share, (None, 1), axis_name=AXIS, spmd_axis_name=AXIS)
+    return jax.tree.map(pinned, mapped(common, jax.tree.map(by_device, stacked)))
+
+
+def _summed(stacked: jax.Array | SparseRows | None) -> jax.Array | SparseRows | None:
+    if isinstance(stacked, SparseRows):
+        return microbatches.joined(stacked)
+    return None if stacked is None else stacked.sum(0)
+
+
+def _merged(weights: jax.Array, stacked: jax.Array) -> jax.Array:
+    """One leaf of the devices' model states: their weighted mean, or the heaviest's integers."""
+    heaviest = stacked[jnp.argmax(weights)]
+    if not is_inexact(stacked):
+        return heaviest
+    mean = jax.vmap(microbatches.weighted)(stacked, weights / weights.sum()).sum(0)
+    # Rounding must not move a value on which all agree.
+    return jnp.where((stacked == heaviest).all(0), heaviest, mean.astype(stacked.dtype))

@@ -1,0 +1,248 @@
+"""Where a `Trainer`'s state lies and its programs run: on one device, or on a mesh."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.core.selectors import Selector, is_function, select
+from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
+from jaxopt_suite.parallel import batches, layout, meshes
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
+from jaxopt_suite.training import microbatches, per_device
+from jaxopt_suite.training.feeding import Feeder, Part
+from jaxopt_suite.training.microbatches import Microbatches, PieceFn, Totals
+from jaxopt_suite.training.objective import Inputs
+from jaxopt_suite.training.state import TrainState
+
+Start = Callable[[PyTree, PyTree, Any], TrainState]
+"""`(params, model_state, key data) -> TrainState`."""
+
+Program = Callable[..., Any]
+"""`(plan, state, batch, *arguments) -> results`."""
+
+
+class Plan:
+    """What a program asks about devices while it is traced. With one, the answers are trivial."""
+
+    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: PyTree) -> Totals:
+        """The totals of `fn` over the whole batch."""
+        return microbatches.sum_over(fn, inputs, batch, state)
+
+    def micro_gradient(self, grads: PyTree) -> PyTree:
+        """One micro-batch's gradient, as it should lie to be summed."""
+        return grads
+
+    def for_update(self, grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        """The gradient and the weights, as they should lie for the optimizer."""
+        return grads, params
+
+
+class OneDevice:
+    """Leaves every array where JAX puts it."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._programs: dict[Program, Any] = {}
+
+    def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
+        params = jax.jit(params)() if is_function(params) else jax.tree.map(jnp.array, params)
+        return start(params, jax.tree.map(jnp.array, model_state), key)
+
+    def place(self, batch: PyTree) -> PyTree:
+        batches.batch_size(batch)
+        return jax.device_put(batch)
+
+    def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
+        return source
+
+    def run(
+        self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
+    ) -> Any:
+        """Run `fn`, compiled. One that `updates` returns a new state first, and is given the old."""
+        if fn not in self._programs:
+
+            def program(state: TrainState, batch: PyTree, *args: Any) -> Any:
+                return fn(Plan(), state, microbatches.cut(batch, self._count), *args)
+
+            program.__name__ = fn.__name__
+            self._programs[fn] = jax.jit(program, donate_argnums=0 if updates else ())
+        return self._programs[fn](state, batch, *args)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MeshPlan(Plan):
+    """The layout of one model's state on a mesh.
+
+    Attributes:
+        state: The spec of each array in the `TrainState`.
+        gathered: The spec of each weight when nothing is split over `"data"`.
+        updating: The spec of each weight, and of its gradient, while the optimizer runs.
+        per_device: Whether the loss sees one device's share of a micro-batch.
+        whole_weights: Whether `gathered` leaves every weight whole.
+    """
+
+    state: TrainState
+    gathered: PyTree
+    updating: PyTree
+    per_device: bool
+    whole_weights: bool
+
+    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: PyTree) -> Totals:
+        if not self.per_device:
+            return super().sum_over(fn, inputs, batch, state)
+        inputs = inputs._replace(params=lax.with_sharding_constraint(inputs.params, self.gathered))
+        return per_device.sum_over(fn, inputs, batch, state, whole_weights=self.whole_weights)
+
+    def micro_gradient(self, grads: PyTree) -> PyTree:
+        return grads if self.per_device else self._pin_dense(grads, grads)
+
+    def for_update(self, grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        def to_all(grad: Any) -> Any:
+            return lax.with_sharding_constraint(grad, P()) if isinstance(grad, SparseRows) else grad
+
+        grads = jax.tree.map(to_all, self._pin_dense(grads, grads), is_leaf=is_leaf)
+        return grads, self._pin_dense(params, grads)
+
+    def _pin_dense(self, tree: PyTree, grads: PyTree) -> PyTree:
+        """`tree`, with the leaves that have a dense gradient laid out as their state is."""
+
+        def pin(grad: Any, x: Any, spec: P) -> Any:
+            return x if is_leaf(grad) else lax.with_sharding_constraint(x, spec)
+
+        return jax.tree.map(pin, grads, tree, self.updating, is_leaf=is_leaf)
+
+
+class OnMesh:
+    """Keeps the state in one layout, so that no step after the first compiles."""
+
+    def __init__(
+        self,
+        mesh: AnyMesh,
+        shard: str | None,
+        per_device: bool,
+        count: int,
+        sparse: Selector | None,
+    ) -> None:
+        self._mesh, self._shard, self._per_device, self._sparse = mesh, shard, per_device, sparse
+        self._feeder = Feeder(mesh, count)
+        self.place, self.each = self._feeder.place, self._feeder.each
+        self._given: dict[Hashable, PyTree] = {}
+        self._plans: dict[Hashable, MeshPlan] = {}
+        self._settled: dict[Hashable, MeshPlan] = {}
+        self._programs: dict[tuple[Program, MeshPlan], Any] = {}
+
+    def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
+        like = layout.made_by(params, self._mesh) if is_function(params) else params
+        shapes = jax.eval_shape(start, *layout.shapes_of((like, model_state, key)))
+        plan = self._plan(shapes._replace(params=like, model_state=model_state))
+        shardings = meshes.shardings(self._mesh, plan.state)
+        if not isinstance(self._mesh, Mesh) or (like is params and _is_abstract(params)):
+            return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
+
+        made_here = is_function(params)
+        if made_here:
+            params = jax.jit(meshes.within(self._mesh, params), out_shardings=shardings.params)()
+        given = (params, model_state, key)
+        if not meshes.is_traced(given):
+            given = meshes.put(given, (shardings.params, shardings.model_state, shardings.key))
+
+        def init(*given: PyTree) -> TrainState:
+            return start(*jax.tree.map(jnp.copy, given))
+
+        donated = 0 if made_here else ()
+        return meshes.compiled(init, self._mesh, plan.state, donate_argnums=donated)(*given)
+
+    def run(
+        self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
+    ) -> Any:
+        """Run `fn`, compiled. One that `updates` returns a new state first, and is given the old."""
+        batch = self.place(batch)
+        if isinstance(batch, Part) and meshes.is_traced(state):
+            raise ValueError(
+                "inside jit, the processes cannot join their parts of a batch. Pass "
+                "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
+            )
+        batch = self._feeder.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
+        plan, state = self._settle(state)
+        if (fn, plan) not in self._programs:
+
+            def program(state: TrainState, *args: Any) -> Any:
+                return fn(plan, lax.with_sharding_constraint(state, plan.state), *args)
+
+            program.__name__ = fn.__name__
+            outputs, donated = ((plan.state, P()), 0) if updates else (P(), ())
+            self._programs[fn, plan] = meshes.compiled(
+                program, self._mesh, outputs, donate_argnums=donated
+            )
+        return self._programs[fn, plan](state, batch, *args)
+
+    def _settle(self, state: TrainState) -> tuple[MeshPlan, TrainState]:
+        """The plan for `state`, and `state` laid out by it, as a restored one may not yet be."""
+        leaves, structure = jax.tree.flatten(state)
+        if meshes.is_traced(leaves):
+            return self._plan(state), state
+        found = tuple(map(layout.sharding_of, leaves))
+        signature = (structure, found, tuple(map(np.shape, leaves)))
+        if (plan := self._settled.get(signature)) is None:
+            plan = self._plan(state)
+            wanted = meshes.shardings(self._mesh, plan.state)
+            if found != tuple(jax.tree.leaves(wanted)):
+                return plan, meshes.put(state, wanted)
+            self._settled[signature] = plan
+        return plan, state
+
+    def _plan(self, state: TrainState) -> MeshPlan:
+        given = self._given_specs((state.params, state.model_state))
+        key = (_shapes(state), tuple(jax.tree.leaves(given)))
+        if key not in self._plans:
+            self._plans[key] = self._new_plan(state, *given)
+        return self._plans[key]
+
+    def _given_specs(self, model: PyTree) -> PyTree:
+        """The user's own sharding. A tracer or a host array hides it, so it is remembered."""
+        key, leaves = _shapes(model), jax.tree.leaves(model)
+        visible = not meshes.is_traced(leaves) and any(
+            isinstance(layout.sharding_of(x), NamedSharding) for x in leaves
+        )
+        if visible or key not in self._given:
+            self._given[key] = layout.given_specs(model, self._mesh)
+        return self._given[key]
+
+    def _new_plan(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshPlan:
+        mesh, params = self._mesh, state.params
+        updating, opt_state = given, layout.state_specs(state.opt_state, params, given, mesh)
+        if self._shard is not None:
+            updating = layout.divided(given, params, mesh)
+            opt_state = layout.divided(opt_state, state.opt_state, mesh)
+        resting = updating if self._shard == "parameters" else given
+        # A sparse table is never gathered: devices fetch its rows from wherever they rest.
+        tree = Tree(params)
+        tables = select(False if self._sparse is None else self._sparse, tree, "Trainer: sparse")
+        choices = zip(
+            tables, *(tree.flatten(x, "the specs") for x in (resting, given)), strict=True
+        )
+        gathered = tree.unflatten(
+            rests if is_table else whole for is_table, rests, whole in choices
+        )
+        split = mesh.size > mesh.shape[AXIS] or any(map(any, jax.tree.leaves(gathered)))
+        specs = jax.tree.map(lambda _: P(), state)._replace(
+            params=resting, opt_state=opt_state, model_state=model_state
+        )
+        return MeshPlan(specs, gathered, updating, self._per_device, whole_weights=not split)
+
+
+def _shapes(tree: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(map(np.shape, leaves))
+
+
+def _is_abstract(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))
