@@ -1,0 +1,67 @@
+"""Arrays in memory, as batches whose order can be told from a seed and an epoch."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.tree import PyTree, check_arrays
+from jaxopt_suite.training.microbatches import batch_size as length_of
+
+
+class Batches:
+    """What `batches` returns. Its length is the number of batches in an epoch."""
+
+    def __init__(self, arrays: PyTree, batch_size: int, seed: int | None) -> None:
+        self._arrays = jax.tree.map(np.asarray, arrays)
+        self.examples, self.batch_size, self.seed = length_of(self._arrays), batch_size, seed
+
+    def __len__(self) -> int:
+        return -(-self.examples // self.batch_size)
+
+    def __iter__(self) -> Iterator[PyTree]:
+        return self.epoch(0)
+
+    def __repr__(self) -> str:
+        return f"batches({self.examples} examples, {self.batch_size}, seed={self.seed})"
+
+    def epoch(self, number: int, *, start: int = 0) -> Iterator[PyTree]:
+        """This process's part of each batch of an epoch, from the batch at index `start` on."""
+        number = checks.count("epoch", "number", number, minimum=0)
+        start = checks.count("epoch", "start", start, minimum=0)
+        if self.seed is None:
+            order = np.arange(self.examples)
+        else:  # Unlike a `Generator`, `RandomState` gives the same stream in every NumPy version.
+            order = np.random.RandomState([self.seed, number]).permutation(self.examples)
+        starts = range(start * self.batch_size, self.examples, self.batch_size)
+        return (self._take(order[i : i + self.batch_size]) for i in starts)
+
+    def _take(self, rows: np.ndarray) -> PyTree:
+        if jax.process_count() > 1:
+            rows = np.array_split(rows, jax.process_count())[jax.process_index()]
+        return jax.tree.map(lambda x: x[rows], self._arrays)
+
+
+def batches(arrays: PyTree, batch_size: int, *, seed: int | None = None) -> Batches:
+    """Cut arrays into batches, as data for `fit` or `Trainer.evaluate`.
+
+    The last batch is kept, however short. `fit` asks for each epoch by its number, as your own
+    loop can with `.epoch(n)`; plain iteration gives epoch 0.
+
+    Args:
+        arrays: A pytree of arrays with a common leading axis. Memory-mapped ones stay on disk.
+        batch_size: The number of examples in a batch, over all processes. Each process passes
+            the same arrays and gets its own part of every batch.
+        seed: Shuffles each epoch, in an order that depends on the seed and the epoch alone.
+
+    Example:
+        >>> [batch["x"].tolist() for batch in js.batches({"x": np.arange(5)}, 2)]
+        [[0, 1], [2, 3], [4]]
+    """
+    check_arrays(arrays, "batches")
+    if any(np.isscalar(x) for x in jax.tree.leaves(arrays)):
+        raise TypeError("batches: expected arrays, but found a number. Convert lists with np.array")
+    if seed is not None and (seed := checks.count("batches", "seed", seed, minimum=0)) >= 2**32:
+        raise ValueError(f"batches: seed must be less than 2**32, got {seed}")
+    return Batches(arrays, checks.count("batches", "batch_size", batch_size), seed)

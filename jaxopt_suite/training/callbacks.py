@@ -1,0 +1,236 @@
+"""Code that `fit` calls as it runs: the base class, early stopping and reduce-on-plateau."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.readers import hyperparams, set_hyperparams
+from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.training.history import History
+from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.training.trainer import Trainer
+
+__all__ = ["Callback", "EarlyStopping", "ReduceOnPlateau", "Run"]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Run:
+    """What a callback sees of a run.
+
+    Attributes:
+        trainer: The trainer.
+        state: The current state. Assign to it to replace it. The next step donates it, so copy
+            any array that you keep.
+        step: How many batches have been trained on.
+        epoch: The epoch that is starting, running or ending, from 1.
+        history: The history so far.
+        evaluates: Whether there is evaluation data.
+        memory: This callback's own dict, first made by its `init`, and kept in checkpoints.
+    """
+
+    trainer: Trainer
+    state: TrainState
+    step: int
+    epoch: int
+    history: History
+    evaluates: bool
+    memory: dict[str, Any]
+    stopping: Literal["for now", "for good"] | None = None
+
+    def stop(self, *, resumable: bool = False) -> None:
+        """End the run after this step.
+
+        The checkpoint records it, so the same call does not train on while this callback is in
+        it. With `resumable=True`, as for a time limit, it does.
+        """
+        self.stopping = "for now" if resumable else "for good"
+
+
+class Callback:
+    """Override the methods that you need.
+
+    Every process calls them, and all must make the same decisions. What has to outlive a crash
+    belongs in `run.memory`, not in attributes.
+    """
+
+    @property
+    def name(self) -> str:
+        """The name under which checkpoints keep this callback's memory."""
+        return type(self).__name__
+
+    def init(self, state: TrainState) -> dict[str, Any]:
+        """The first `run.memory`: numbers and pytrees of arrays, under keys that never change."""
+        return {}
+
+    def on_start(self, run: Run) -> None:
+        """Each time `fit` is called, after any checkpoint is restored."""
+
+    def on_epoch_start(self, run: Run) -> None:
+        """Before the first step of an epoch."""
+
+    def on_log(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        """With each row of `history["train"]`. Overriding this makes those steps wait."""
+
+    def on_eval(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        """With each row of `history["eval"]`."""
+
+    def on_epoch_end(self, run: Run) -> None:
+        """After the last step of an epoch, and its logging and evaluation."""
+
+    def on_end(self, run: Run) -> None:
+        """After the last checkpoint, just before `fit` returns."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Monitor(Callback):
+    """Counts the evaluations since a metric last improved."""
+
+    monitor: str = "loss"
+    _: dataclasses.KW_ONLY
+    patience: int = 3
+    mode: Literal["min", "max"] | None = None
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        owner = type(self).__name__
+        if not isinstance(self.monitor, str):
+            raise TypeError(f"{owner}: monitor must name a metric, got {self.monitor!r}")
+        checks.count(owner, "patience", self.patience)
+        checks.static_number(owner, "min_delta", self.min_delta, checks.NON_NEGATIVE)
+        if checks.choice(owner, "mode", self.mode, (None, "min", "max")) is None:
+            if "loss" not in self.monitor and "accuracy" not in self.monitor:
+                raise ValueError(
+                    f"{owner}: say which way {self.monitor!r} improves, with mode='min' or 'max'"
+                )
+            object.__setattr__(self, "mode", "min" if "loss" in self.monitor else "max")
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}({self.mode} {self.monitor})"
+
+    def init(self, state: TrainState) -> dict[str, Any]:
+        return {"best": math.inf if self.mode == "min" else -math.inf, "waited": 0}
+
+    def on_start(self, run: Run) -> None:
+        if not run.evaluates:
+            raise ValueError(f"{type(self).__name__} watches evaluations: give fit some eval_data")
+
+    def _improved(self, memory: dict[str, Any], metrics: Mapping[str, Any]) -> bool:
+        if not isinstance(value := metrics.get(self.monitor), float):
+            known = [name for name, x in metrics.items() if isinstance(x, float)]
+            raise ValueError(
+                f"{type(self).__name__}: the evaluation has no scalar metric {self.monitor!r}; "
+                f"it has {known}"
+            )
+        gain = memory["best"] - value if self.mode == "min" else value - memory["best"]
+        if improved := gain > self.min_delta:
+            memory.update(best=value, waited=0)
+        else:
+            memory["waited"] += 1
+        return improved
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EarlyStopping(_Monitor):
+    """Stop once `patience` evaluations in a row have brought no improvement.
+
+    Args:
+        monitor: The evaluation metric to watch.
+        patience: How many evaluations without improvement end the run.
+        mode: `"min"` or `"max"`. It may be left out for a loss or an accuracy.
+        min_delta: An improvement must be larger than this.
+        restore_best: End with the weights and model state of the best evaluation, at the cost of
+            a copy of them in memory and in each checkpoint.
+    """
+
+    restore_best: bool = False
+
+    def init(self, state: TrainState) -> dict[str, Any]:
+        return super().init(state) | (_model(state) if self.restore_best else {})
+
+    @property
+    def name(self) -> str:
+        return super().name + (" with the best weights" if self.restore_best else "")
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._stop_if_due(run)
+
+    def on_eval(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        if self._improved(run.memory, metrics) and self.restore_best:
+            run.memory.update(_model(run.state))
+        self._stop_if_due(run)
+
+    def on_end(self, run: Run) -> None:
+        if self.restore_best and math.isfinite(run.memory["best"]):
+            best = {name: run.memory[name] for name in ("params", "model_state")}
+            run.state = run.state._replace(**jax.tree.map(jnp.copy, best))
+
+    def _stop_if_due(self, run: Run) -> None:
+        if run.memory["waited"] >= self.patience:
+            self.on_end(run)  # Now, so that the last checkpoint has the best weights too.
+            run.stop(resumable=True)  # `on_start` decides again, so more patience goes on.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReduceOnPlateau(_Monitor):
+    """Lower the learning rate once `patience` evaluations in a row have brought no improvement.
+
+    It needs one of our rules, with a number for a rate.
+
+    Args:
+        monitor: The evaluation metric to watch.
+        patience: How many evaluations without improvement lower the rate.
+        mode: `"min"` or `"max"`. It may be left out for a loss or an accuracy.
+        min_delta: An improvement must be larger than this.
+        factor: What the rate is multiplied by.
+        minimum: The rate is not lowered past this.
+        cooldown: How many evaluations after a reduction do not count against `patience`.
+        group: The one group of a `partition` whose rate to lower; by default, all.
+    """
+
+    factor: float = 0.1
+    minimum: float = 0.0
+    cooldown: int = 0
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.static_number("ReduceOnPlateau", "factor", self.factor, checks.Interval(0, 1, "()"))
+        checks.static_number("ReduceOnPlateau", "minimum", self.minimum, checks.NON_NEGATIVE)
+        checks.count("ReduceOnPlateau", "cooldown", self.cooldown, minimum=0)
+
+    def init(self, state: TrainState) -> dict[str, Any]:
+        return super().init(state) | {"cooling": 0}
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        try:  # An optimizer that will not do should fail now, not at the first plateau.
+            self._reduced(run.state)
+        except ValueError as error:
+            raise ValueError(f"ReduceOnPlateau cannot lower this rate: {error}") from None
+
+    def on_eval(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        self._improved(run.memory, metrics)
+        if run.memory["cooling"]:
+            run.memory.update(cooling=run.memory["cooling"] - 1, waited=0)
+        elif run.memory["waited"] >= self.patience:
+            run.memory.update(cooling=self.cooldown, waited=0)
+            run.state = self._reduced(run.state)
+
+    def _reduced(self, state: TrainState) -> TrainState:
+        every = ["/".join(groups) or None for _, groups in states.find(state, RuleState)]
+        for group in every if every and self.group is None else [self.group]:
+            rate = float(hyperparams(state, group=group)["learning_rate"])
+            rate = min(rate, max(rate * self.factor, self.minimum))
+            state = set_hyperparams(state, group=group, learning_rate=rate)
+        return state
+
+
+def _model(state: TrainState) -> dict[str, Any]:
+    return jax.tree.map(jnp.copy, {"params": state.params, "model_state": state.model_state})

@@ -1,0 +1,109 @@
+"""`fit`: its arguments, checked, and what they mean."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.training.callbacks import Callback
+from jaxopt_suite.training.feed import Feed, check_iterable
+from jaxopt_suite.training.history import History
+from jaxopt_suite.training.hooks import Hooks
+from jaxopt_suite.training.loop import Loop, Plan
+from jaxopt_suite.training.paths import local_path
+from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.training.trainer import Trainer
+
+
+def fit(
+    trainer: Trainer,
+    state: TrainState,
+    data: Iterable[PyTree],
+    *,
+    steps: int | None = None,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    eval_data: Iterable[PyTree] | None = None,
+    eval_every: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    keep: int | None = 3,
+    log_dir: str | os.PathLike[str] | None = None,
+    log_every: int = 10,
+    max_nonfinite: int | None = 50,
+    callbacks: Iterable[Callback] = (),
+    progress: bool = True,
+) -> tuple[TrainState, History]:
+    """Train, evaluate, log and save. Called again after a crash, it ends with the same bits.
+
+    A step is one batch. `steps` and `epochs` are totals, which count what `state` or the newest
+    checkpoint has seen already. With both, the first to be reached ends the run; with neither, it
+    takes one epoch.
+
+    Args:
+        trainer: What makes each step.
+        state: The state from `trainer.init`. It is donated: use only the one that is returned.
+        data: `batches(...)`, or any iterable of batches. To resume, an iterator with `get_state`
+            and `set_state`, such as Grain's, is put back where it was; any other is skipped
+            forward, and so must give the same batches again.
+        steps: The number of batches to have trained on.
+        epochs: The number of epochs to have completed.
+        steps_per_epoch: The length of an epoch, if it is not to be one pass over the data.
+        eval_data: Batches for `trainer.evaluate`, which must bear being read many times.
+        eval_every: The steps between evaluations; by default one follows each epoch. The last
+            step is always evaluated.
+        checkpoint_dir: Where to save, and to resume from. With it, SIGTERM and Ctrl-C save first.
+        checkpoint_every: The steps between checkpoints; by default one follows each epoch and
+            every 1,000th step. The last step is always saved.
+        keep: How many checkpoints to keep, or `None` for all.
+        log_dir: Where to write TensorBoard scalars.
+        log_every: The steps between rows of the history. The end of an epoch adds a row too.
+        max_nonfinite: How many non-finite steps in a row raise `FloatingPointError`, or `None`.
+        callbacks: Instances of `callbacks.Callback`.
+        progress: Whether to show a bar, or plain lines if standard error is no terminal.
+
+    Returns:
+        The last state, and the history: `{"train": columns, "eval": columns}`, where `columns`
+        is a dict of lists, with `"step"`, `"epoch"` and each metric.
+
+    Example:
+        >>> trainer = js.Trainer(lambda w, x: jnp.mean((w - x) ** 2), js.sgd(0.25))
+        >>> data = js.batches(np.full(8, 2.0, np.float32), 8)
+        >>> state, history = js.fit(trainer, trainer.init(0.0), data, epochs=3, progress=False)
+        >>> history["train"]["step"], history["train"]["loss"]
+        ([1, 2, 3], [4.0, 1.0, 0.25])
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"fit: expected a js.Trainer first, got a {type(trainer).__name__}")
+    if not isinstance(state, TrainState):
+        raise TypeError(f"fit: expected the state from trainer.init, got a {type(state).__name__}")
+    if eval_data is not None:
+        check_iterable("eval_data", eval_data)
+        if isinstance(eval_data, Iterator):
+            raise TypeError("fit: eval_data is an iterator, good for one evaluation; pass a list")
+    elif eval_every is not None:
+        raise ValueError("fit: eval_every needs eval_data")
+    if checkpoint_dir is None and checkpoint_every is not None:
+        raise ValueError("fit: checkpoint_every needs checkpoint_dir")
+
+    def count(name: str, value: int | None, minimum: int = 1) -> int | None:
+        return None if value is None else checks.count("fit", name, value, minimum)
+
+    plan = Plan(
+        steps=count("steps", steps, minimum=0),
+        epochs=1 if steps is None and epochs is None else count("epochs", epochs, minimum=0),
+        eval_data=eval_data,
+        eval_every=count("eval_every", eval_every),
+        checkpoint_dir=None if checkpoint_dir is None else local_path(checkpoint_dir),
+        checkpoint_every=count("checkpoint_every", checkpoint_every),
+        keep=count("keep", keep),
+        log_dir=None if log_dir is None else local_path(log_dir),
+        log_every=checks.count("fit", "log_every", log_every),
+        max_nonfinite=count("max_nonfinite", max_nonfinite),
+        progress=checks.flag("fit", "progress", progress),
+    )
+    length = count("steps_per_epoch", steps_per_epoch)
+    feed = Feed(data, length, resumable=checkpoint_dir is not None)
+    if plan.epochs is not None and plan.steps is None:
+        feed.check_epochs(plan.epochs)
+    return Loop(trainer, state, feed, Hooks(callbacks, state), plan).run()

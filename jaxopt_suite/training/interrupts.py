@@ -1,0 +1,56 @@
+"""Holding SIGTERM and Ctrl-C back until a checkpoint is saved."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+class Interrupts:
+    """A context in which the first signal is only noted. A second one acts at once."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled, self._received = enabled, 0
+        self._previous: dict[int, Any] = {}
+        self._ballots: dict[int, jax.Array] = {}
+        self._shared = enabled and jax.process_count() > 1
+
+    def __enter__(self) -> "Interrupts":
+        if self._enabled and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def vote(self) -> jax.Array | None:
+        """Start asking every process for its signal. The answer is read late, like a metric."""
+        if not self._shared:
+            return None
+        if self._received not in self._ballots:
+            sharding = NamedSharding(Mesh(jax.devices(), "all"), PartitionSpec("all"))
+            self._ballots[self._received] = jax.make_array_from_callback(
+                (jax.device_count(),), sharding, lambda _: np.full(1, self._received, np.int32)
+            )
+        return self._ballots[self._received].max()
+
+    def signal(self, agreed: int) -> int:
+        """The signal to stop for, or 0. Several processes must stop at one step, by a vote."""
+        return agreed if self._shared else self._received
+
+    def deliver(self, number: int) -> None:
+        """Exit as the signal would have made the program do, but unwinding the stack."""
+        if callable(handler := self._previous.get(number)):
+            handler(number, None)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self._received = number
+        self.__exit__()

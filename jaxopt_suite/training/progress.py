@@ -1,0 +1,82 @@
+"""Showing a run's progress: a bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from jaxopt_suite.training.history import Row
+
+_SECONDS_BETWEEN_LINES = 10.0
+_BAR = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+_COUNTER = "{desc}step {n_fmt} [{elapsed}{postfix}]"
+
+
+class Progress:
+    """Writes to standard error. `epochs` and `total`, in steps, are `None` if unknown."""
+
+    def __init__(self, step: int, total: int | None, epochs: int | None, *, shown: bool) -> None:
+        self._total, self._epochs, self._shown = total, epochs, shown
+        self._unsaid: str | None = None
+        self._next_line = 0.0
+        self._bar = None
+        if shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            layout = _BAR if total else _COUNTER
+            self._bar = tqdm(total=total, initial=step, bar_format=layout, dynamic_ncols=True)
+
+    def advance(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def trained(self, row: Row, examples_per_second: float) -> None:
+        parts = [f"loss {row['loss']:.4g}"]
+        if "learning_rate" in row:
+            parts.append(f"rate {row['learning_rate']:.3g}")
+        if row["loss_scale"] != 1:
+            parts.append(f"scale {row['loss_scale']:g}")
+        if row["skipped"]:
+            parts.append(f"skipped {row['skipped']}")
+        status = ", ".join([*parts, f"{examples_per_second:,.0f} examples/s"])
+        if self._bar is not None:
+            self._bar.set_description(self._epoch(row), refresh=False)
+            self._bar.set_postfix_str(status, refresh=False)
+            return
+        self._unsaid = f"{self._place(row)}: {status}"
+        if time.monotonic() >= self._next_line:
+            self._catch_up()
+
+    def evaluated(self, row: Mapping[str, Any]) -> None:
+        scalars = (f"{k} {x:.4g}" for k, x in row.items() if isinstance(x, float))
+        self.say(f"{self._place(row)}: eval {', '.join(scalars)}")
+
+    def say(self, text: str) -> None:
+        self._catch_up()
+        self._write(text)
+
+    def close(self) -> None:
+        self._catch_up()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _catch_up(self) -> None:
+        if self._unsaid is not None:
+            self._write(self._unsaid)
+            self._unsaid, self._next_line = None, time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def _write(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.write(text, file=sys.stderr)
+        elif self._shown:
+            print(text, file=sys.stderr, flush=True)
+
+    def _epoch(self, row: Mapping[str, Any]) -> str:
+        return f"epoch {_out_of(row['epoch'], self._epochs)}"
+
+    def _place(self, row: Mapping[str, Any]) -> str:
+        return f"{self._epoch(row)}, step {_out_of(row['step'], self._total)}"
+
+
+def _out_of(count: int, total: int | None) -> str:
+    return f"{count}/{total}" if total else str(count)
