@@ -1,8 +1,9 @@
 """Fast, composable, optax-compatible optimizers for JAX."""
 
-from jaxopt_suite import schedules
+from jaxopt_suite import compat, parallel, schedules
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
+from jaxopt_suite.config import from_config, to_config
 from jaxopt_suite.core.from_rule import from_rule
 from jaxopt_suite.core.lift import Context
 from jaxopt_suite.core.optimizer import Optimizer, apply_updates
@@ -30,6 +31,9 @@ from jaxopt_suite.optimizers.novograd import novograd
 from jaxopt_suite.optimizers.rmsprop import rmsprop
 from jaxopt_suite.optimizers.sgd import sgd
 from jaxopt_suite.optimizers.sgld import sgld
+from jaxopt_suite.training import callbacks, checkpoint
+from jaxopt_suite.training.batches import batches
+from jaxopt_suite.training.fit import fit
 from jaxopt_suite.training.state import Loss, TrainState
 from jaxopt_suite.training.trainer import Trainer
 from jaxopt_suite.wrappers.accumulate import accumulate
@@ -61,9 +65,15 @@ __all__ = [
     "apply_updates",
     "average_weights",
     "averaged_params",
+    "batches",
+    "callbacks",
+    "checkpoint",
     "clip",
+    "compat",
     "current_loss_scale",
+    "fit",
     "freeze",
+    "from_config",
     "from_rule",
     "ftrl",
     "hyperparams",
@@ -74,6 +84,7 @@ __all__ = [
     "loss_scale",
     "nadam",
     "novograd",
+    "parallel",
     "partition",
     "rmsprop",
     "scale_loss",
@@ -87,5 +98,6 @@ __all__ = [
     "skipped_count",
     "slots",
     "step_count",
+    "to_config",
     "value_and_grad",
 ]

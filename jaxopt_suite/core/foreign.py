@@ -12,7 +12,7 @@ from jaxopt_suite.arrays.dtypes import is_narrow, widen
 from jaxopt_suite.arrays.sparse import dense
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 
 
 class ForeignState(NamedTuple):
@@ -51,6 +51,8 @@ class Foreign(Stage):
         for i, param in enumerate(params or ()):
             if param is not None and not present[i]:  # It has state, so it needs a gradient.
                 grads[i] = jnp.zeros_like(widen(param))
+        if params is None:
+            self._check_shapes(tree.unflatten(grads), state)
         updates, inner = optax.with_extra_args_support(self.transformation).update(
             tree.unflatten(grads),
             state.inner,
@@ -63,6 +65,16 @@ class Foreign(Stage):
             pairs = zip(call.require_params("apply"), outputs, strict=True)
             outputs = [None if p is None or u is None else add_update(p, u) for p, u in pairs]
         return outputs, ForeignState(optax.safe_increment(state.updates), inner)
+
+    def _check_shapes(self, grads: PyTree, state: ForeignState) -> None:
+        """Without the weights, only the state can tell that optax is about to broadcast."""
+        held = dict(leaves_with_paths(state.inner))
+        for path, like in leaves_with_paths(jax.eval_shape(self.transformation.init, grads)):
+            if like is not None and held.get(path) is not None and held[path].shape != like.shape:
+                raise ValueError(
+                    f"the state's leaf {show(path)!r} has shape {held[path].shape}, but these "
+                    f"gradients call for {like.shape}"
+                )
 
 
 def stage_of(owner: str, opt: optax.GradientTransformation) -> Stage:

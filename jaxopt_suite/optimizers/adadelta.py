@@ -12,10 +12,11 @@ from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.optimizers._common import (
+from jaxopt_suite.optimizers._arguments import (
     coupled_by_default,
-    ema,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import ema
 
 
 def _adadelta(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -25,6 +26,7 @@ def _adadelta(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slo
     return -h.learning_rate * direction, {"second_moment": v, "update_second_moment": x}
 
 
+@with_common_options
 def adadelta(
     learning_rate: Hyperparam | None = None,
     rho: Hyperparam = 0.9,

@@ -12,10 +12,11 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
-from jaxopt_suite.optimizers._common import (
+from jaxopt_suite.optimizers._arguments import (
     flags,
-    over_root,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import over_root
 
 
 def _adagrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -23,6 +24,7 @@ def _adagrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
     return jnp.where(v == 0, 0, -h.learning_rate * over_root(grad, v, h)), {"sum_of_squares": v}
 
 
+@with_common_options
 def adagrad(
     learning_rate: Hyperparam,
     initial_accumulator_value: float = 0.1,

@@ -13,13 +13,12 @@ from jaxopt_suite.core.lift import Context, RuleFn, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.optimizers._common import (
-    bias,
-    ema,
+from jaxopt_suite.optimizers._arguments import (
     flags,
     slot_dtype,
-    trust_ratio,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import bias, ema, trust_ratio
 
 
 def _moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
@@ -94,6 +93,7 @@ def _family(
     )
 
 
+@with_common_options
 def adam(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,
@@ -135,6 +135,7 @@ def adam(
     return _family(_adam, "adam", hyperparams, mu_dtype, switches, **common)
 
 
+@with_common_options
 def adamw(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,
@@ -162,6 +163,7 @@ def adamw(
     return _family(_adam, "adamw", hyperparams, mu_dtype, switches, **decay, **common)
 
 
+@with_common_options
 def amsgrad(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,
@@ -195,6 +197,7 @@ def amsgrad(
     return _family(_amsgrad, "amsgrad", hyperparams, mu_dtype, switches, maximum, **common)
 
 
+@with_common_options
 def nadam(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,
@@ -230,6 +233,7 @@ def nadam(
     return _family(_scheduled_nadam, "nadam", hyperparams, mu_dtype, switches, product, **common)
 
 
+@with_common_options
 def lamb(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

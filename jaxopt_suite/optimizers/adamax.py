@@ -10,11 +10,11 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
-from jaxopt_suite.optimizers._common import (
-    bias,
-    ema,
+from jaxopt_suite.optimizers._arguments import (
     flags,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import bias, ema
 
 
 def _adamax(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -25,6 +25,7 @@ def _adamax(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots
     return update, {"momentum": m, "infinity_norm": u}
 
 
+@with_common_options
 def adamax(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

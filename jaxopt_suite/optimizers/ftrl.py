@@ -13,6 +13,9 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.optimizers._arguments import (
+    with_common_options,
+)
 
 
 def _ftrl(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -28,6 +31,7 @@ def _ftrl(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return optax.tree.where(moving, (weight - h.param, new), (jnp.zeros_like(grad), slots))
 
 
+@with_common_options
 def ftrl(
     learning_rate: Hyperparam,
     learning_rate_power: Hyperparam = -0.5,

@@ -10,12 +10,12 @@ from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.optimizers._common import (
+from jaxopt_suite.optimizers._arguments import (
     coupled_by_default,
     flags,
-    trust_ratio,
-    with_momentum,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import trust_ratio, with_momentum
 
 
 def _lars(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -25,6 +25,7 @@ def _lars(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return update, {"momentum": m}
 
 
+@with_common_options
 def lars(
     learning_rate: Hyperparam,
     weight_decay: Hyperparam | None = 0.0,

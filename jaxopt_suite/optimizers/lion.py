@@ -12,10 +12,11 @@ from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.optimizers._common import (
-    ema,
+from jaxopt_suite.optimizers._arguments import (
     slot_dtype,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import ema
 
 
 def _lion(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -23,6 +24,7 @@ def _lion(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return update, {"momentum": ema(slots["momentum"], grad, h.b2)}
 
 
+@with_common_options
 def lion(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

@@ -10,10 +10,11 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
-from jaxopt_suite.optimizers._common import (
-    ema,
+from jaxopt_suite.optimizers._arguments import (
     flags,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import ema
 
 
 def _novograd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -24,6 +25,7 @@ def _novograd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slo
     return -h.learning_rate * m, {"momentum": m, "second_moment": v}
 
 
+@with_common_options
 def novograd(
     learning_rate: Hyperparam,
     b1: Hyperparam = 0.9,

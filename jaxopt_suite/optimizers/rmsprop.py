@@ -12,13 +12,11 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
-from jaxopt_suite.optimizers._common import (
-    bias,
-    ema,
+from jaxopt_suite.optimizers._arguments import (
     flags,
-    over_root,
-    with_momentum,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import bias, ema, over_root, with_momentum
 
 
 def _rmsprop(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -38,6 +36,7 @@ def _rmsprop(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
     return update, slots
 
 
+@with_common_options
 def rmsprop(
     learning_rate: Hyperparam,
     decay: Hyperparam = 0.9,
@@ -74,6 +73,8 @@ def rmsprop(
     Tieleman and Hinton, 2012; centered as in Graves, 2013.
     """
     initial_scale = checks.number("rmsprop", "initial_scale", initial_scale, checks.NON_NEGATIVE)
+    if bias_correction and not callable(decay):  # At 1 the correction would divide by zero.
+        checks.number("rmsprop", "decay", decay, checks.DECAY)
     hyperparams = {"learning_rate": learning_rate, "decay": decay, "eps": eps}
     slots = {"second_moment": Slot(initial_scale, "magnitude", "wide" if centered else None)}
     if centered:

@@ -11,11 +11,12 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
-from jaxopt_suite.optimizers._common import (
+from jaxopt_suite.optimizers._arguments import (
     flags,
     slot_dtype,
-    with_momentum,
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import with_momentum
 
 
 def _sgd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -26,6 +27,7 @@ def _sgd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return update, {"momentum": m}
 
 
+@with_common_options
 def sgd(
     learning_rate: Hyperparam,
     momentum: Hyperparam | None = None,
@@ -54,6 +56,8 @@ def sgd(
     hyperparams = {"learning_rate": learning_rate}
     if momentum is not None:
         hyperparams |= {"momentum": momentum, "dampening": dampening}
+    elif not isinstance(dampening, int | float) or dampening:
+        raise ValueError(f"sgd: dampening needs a momentum, got dampening={dampening!r} alone")
     return from_rule(
         _sgd,
         name="sgd",

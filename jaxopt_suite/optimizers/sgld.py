@@ -12,9 +12,10 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Context, Slots
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
-from jaxopt_suite.optimizers._common import (
-    ema,
+from jaxopt_suite.optimizers._arguments import (
+    with_common_options,
 )
+from jaxopt_suite.optimizers._arithmetic import ema
 
 
 def _sgld(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -27,6 +28,7 @@ def _sgld(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return spread * noise - rate / 2 * h.data_size * grad, {"second_moment": v}
 
 
+@with_common_options
 def sgld(
     learning_rate: Hyperparam,
     decay: Hyperparam = 0.95,

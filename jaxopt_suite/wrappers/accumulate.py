@@ -119,5 +119,5 @@ def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
         >>> opt.apply(jnp.array([5.0]), state, w, weight=1)[0].tolist()
         [-2.0]
     """
-    steps = checks.count("accumulate", "steps", steps)
-    return optimizer_of(Accumulate(stage_of("accumulate", opt), steps))
+    inner = stage_of("accumulate", opt)
+    return optimizer_of(Accumulate(inner, checks.count("accumulate", "steps", steps)))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
+from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
 _SMALLEST_UNIT_NORM = 1e-3  # So that adaptive clipping lets zero-initialised weights move.
 
@@ -30,7 +32,9 @@ class Clip(Wrapper):
 
     def step(self, call: Call, state: State) -> Result:
         if self.value is not None:
-            clip = functools.partial(_clip_entries, self.value)
+            clip: Callable[..., jax.Array] = functools.partial(
+                _clip_entries, self.value, keep_inf=self.inner.contains(SkipNonfinite)
+            )
             call = call.with_grads(
                 [g if g is None else map_values(clip, g) for g in call.gradients()]
             )
@@ -53,11 +57,13 @@ def _shrinkage(norm: jax.Array, limit: jax.Array | float) -> jax.Array:
     return jnp.where(norm <= limit, 1, limit / norm)
 
 
-def _clip_entries(limit: float, grad: jax.Array) -> jax.Array:
+def _clip_entries(limit: float, grad: jax.Array, *, keep_inf: bool) -> jax.Array:
+    """With `keep_inf`, a finiteness check further in can still tell an inf from a large entry."""
     if jnp.iscomplexobj(grad):
-        return lax.complex(_clip_entries(limit, grad.real), _clip_entries(limit, grad.imag))
-    # An inf stays one, or a finiteness check further in would take it for a large gradient.
-    return jnp.where(jnp.isinf(grad), grad, jnp.clip(grad, -limit, limit))
+        parts = (_clip_entries(limit, part, keep_inf=keep_inf) for part in (grad.real, grad.imag))
+        return lax.complex(*parts)
+    clipped = jnp.clip(grad, -limit, limit)
+    return jnp.where(jnp.isinf(grad), grad, clipped) if keep_inf else clipped
 
 
 def _clip_units(ratio: float, param: jax.Array, grad: jax.Array) -> jax.Array:

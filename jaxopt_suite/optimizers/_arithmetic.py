@@ -1,15 +1,9 @@
 """The pieces of arithmetic that several rules share."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from jaxopt_suite.core import checks
 from jaxopt_suite.core.lift import Context
-from jaxopt_suite.core.selectors import Selector
 
 
 def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:
@@ -55,23 +49,3 @@ def trust_ratio(
     """coefficient·‖w‖ / (‖direction‖ + eps), or 1 if either norm is 0."""
     weight_norm, norm = h.norm(h.param), h.norm(direction)
     return jnp.where((weight_norm == 0) | (norm == 0), 1, coefficient * weight_norm / (norm + eps))
-
-
-def flags(owner: str, **values: bool) -> dict[str, bool]:
-    return {name: checks.flag(owner, name, value) for name, value in values.items()}
-
-
-def slot_dtype(owner: str, name: str, dtype: DTypeLike | None) -> str | None:
-    return checks.dtype_name(owner, name, dtype, ("bfloat16", "float16", "float32", "float64"))
-
-
-def coupled_by_default(
-    owner: str, weight_decay_mask: Selector | None, common: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The common options of the rules whose decay optax couples, and whose mask it renames."""
-    options = {"decay_mode": "coupled", **common}
-    if weight_decay_mask is None or weight_decay_mask is True:
-        return options
-    if options.get("mask") is not None:
-        raise TypeError(f"{owner}: mask and weight_decay_mask are the same option; give one")
-    return options | {"mask": weight_decay_mask}

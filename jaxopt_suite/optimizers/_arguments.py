@@ -1,0 +1,59 @@
+"""What the rules' constructors share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
+
+from jax.typing import DTypeLike
+
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.from_rule import RuleOptions, from_rule
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.selectors import Selector
+
+P = ParamSpec("P")
+
+
+def with_common_options(constructor: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
+    """Spell `**common` out in a constructor's signature, and let nothing else through it."""
+    signature = inspect.signature(constructor)
+    *own, _ = signature.parameters.values()
+    common = [
+        option
+        for name, option in inspect.signature(from_rule).parameters.items()
+        if name in RuleOptions.__annotations__ and name not in signature.parameters
+    ]
+    signature = signature.replace(parameters=own + common)
+
+    @functools.wraps(constructor)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Optimizer:
+        if unknown := [name for name in kwargs if name not in signature.parameters]:
+            raise TypeError(
+                f"{constructor.__name__}() got an unexpected keyword argument {unknown[0]!r}; it "
+                f"takes {', '.join(signature.parameters)}"
+            )
+        return constructor(*args, **kwargs)
+
+    vars(checked)["__signature__"] = signature
+    return checked
+
+
+def flags(owner: str, **values: bool) -> dict[str, bool]:
+    return {name: checks.flag(owner, name, value) for name, value in values.items()}
+
+
+def slot_dtype(owner: str, name: str, dtype: DTypeLike | None) -> str | None:
+    return checks.dtype_name(owner, name, dtype, ("bfloat16", "float16", "float32", "float64"))
+
+
+def coupled_by_default(
+    owner: str, weight_decay_mask: Selector | None, common: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The common options of the rules whose decay optax couples, and whose mask it renames."""
+    options = {**common, "decay_mode": common.get("decay_mode") or "coupled"}
+    if weight_decay_mask is None or weight_decay_mask is True:
+        return options
+    if options.get("mask") is not None:
+        raise TypeError(f"{owner}: mask and weight_decay_mask are the same option; give one")
+    return options | {"mask": weight_decay_mask}

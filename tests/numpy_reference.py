@@ -1,0 +1,227 @@
+"""The rules and wrappers as plain, stateful float64 NumPy, written from their definitions.
+
+It shares no code with the library. Weights and gradients are flat dicts of arrays, and `rows`
+maps a leaf with a sparse gradient to a flag for each row that it touches.
+"""
+
+import collections
+import re
+
+import numpy as np
+
+norm = np.linalg.norm
+
+
+def sq(x):
+    return np.abs(x) ** 2
+
+
+def sign(x):
+    return x / np.where(x == 0, 1, np.abs(x))
+
+
+def sgd(w, g, s, t, lr, momentum=0.0, nesterov=False):
+    s["m"] = momentum * s.get("m", 0) + g
+    return w - lr * (g + momentum * s["m"] if nesterov else s["m"])
+
+
+def rmsprop(w, g, s, t, lr, centered=False, momentum=0.0):
+    s["v"] = 0.9 * s.get("v", 0) + 0.1 * sq(g)
+    s["a"] = 0.9 * s.get("a", 0) + 0.1 * g
+    s["m"] = momentum * s.get("m", 0) + lr * g / np.sqrt(s["v"] - centered * sq(s["a"]) + 1e-8)
+    return w - s["m"]
+
+
+def _moments(g, s, t):
+    s["m"] = 0.9 * s.get("m", 0) + 0.1 * g
+    s["v"] = 0.999 * s.get("v", 0) + 0.001 * sq(g)
+    return s["m"] / (1 - 0.9**t), s["v"] / (1 - 0.999**t)
+
+
+def adam(w, g, s, t, lr):
+    m, v = _moments(g, s, t)
+    return w - lr * m / (np.sqrt(v) + 1e-8)
+
+
+def adamw(w, g, s, t, lr, weight_decay=1e-4):
+    return adam(w, g, s, t, lr) - lr * weight_decay * w
+
+
+def amsgrad(w, g, s, t, lr):
+    m, v = _moments(g, s, t)
+    s["max"] = np.maximum(s.get("max", 0), v)
+    return w - lr * m / (np.sqrt(s["max"]) + 1e-8)
+
+
+def nadam(w, g, s, t, lr):
+    _, v = _moments(g, s, t)
+    m = 0.9 * s["m"] / (1 - 0.9 ** (t + 1)) + 0.1 * g / (1 - 0.9**t)
+    return w - lr * m / (np.sqrt(v) + 1e-8)
+
+
+def adamax(w, g, s, t, lr):
+    m, _ = _moments(g, s, t)
+    s["u"] = np.maximum(0.999 * s.get("u", 0), np.abs(g) + 1e-8)
+    return w - lr * m / s["u"]
+
+
+def adagrad(w, g, s, t, lr):
+    s["sum"] = s.get("sum", 0) + sq(g)
+    return w - lr * g / np.sqrt(0.1 + s["sum"] + 1e-7)
+
+
+def adadelta(w, g, s, t, lr):
+    s["v"] = 0.9 * s.get("v", 0) + 0.1 * sq(g)
+    d = g * np.sqrt(s.get("x", 0) + 1e-6) / np.sqrt(s["v"] + 1e-6)
+    s["x"] = 0.9 * s.get("x", 0) + 0.1 * sq(d)
+    return w - lr * d
+
+
+def ftrl(w, g, s, t, lr, l1=0.0, l2=0.0):
+    old = 0.1 + s.get("sum", 0)
+    s["sum"] = s.get("sum", 0) + sq(g)
+    new = 0.1 + s["sum"]
+    s["z"] = s.get("z", 0) + g - (np.sqrt(new) - np.sqrt(old)) / lr * w
+    return -sign(s["z"]) * np.maximum(np.abs(s["z"]) - l1, 0) / (np.sqrt(new) / lr + 2 * l2)
+
+
+def lion(w, g, s, t, lr):
+    direction = sign(0.9 * s.get("m", 0) + 0.1 * g)
+    s["m"] = 0.99 * s.get("m", 0) + 0.01 * g
+    return w - lr * (direction + 1e-3 * w)
+
+
+def _trust(w, d, coefficient):
+    return coefficient * norm(w) / norm(d) if norm(w) and norm(d) else 1.0
+
+
+def lamb(w, g, s, t, lr, weight_decay=0.0):
+    m, v = _moments(g, s, t)
+    d = m / (np.sqrt(v) + 1e-6) + weight_decay * w
+    return w - lr * _trust(w, d, 1.0) * d
+
+
+def lars(w, g, s, t, lr, trust_coefficient=0.001):
+    s["m"] = 0.9 * s.get("m", 0) + lr * _trust(w, g, trust_coefficient) * g
+    return w - s["m"]
+
+
+def novograd(w, g, s, t, lr):
+    s["scalar"] = norm(g) ** 2 if t == 1 else 0.25 * s["scalar"] + 0.75 * norm(g) ** 2
+    s["m"] = 0.9 * s.get("m", 0) + g / (np.sqrt(s["scalar"]) + 1e-6)
+    return w - lr * s["m"]
+
+
+def sgld(w, g, s, t, lr):
+    assert t <= 26, "the noise has begun"
+    s["v-1"] = 0.95 * s.get("v-1", 0) + 0.05 * (sq(g) - 1)
+    return w - lr / 2 * g / np.sqrt(1 + s["v-1"] + 1e-8)
+
+
+class Rule:
+    """One of the functions above, over all leaves. Every slot starts at zero."""
+
+    def __init__(self, name, lr, lazy=True, **options):
+        self.rule, self.lr, self.lazy, self.options = globals()[name], lr, lazy, options
+        self.count, self.slots = 0, collections.defaultdict(dict)
+
+    def rate(self):
+        return self.lr(self.count) if callable(self.lr) else self.lr
+
+    def step(self, params, grads, rows, weight, flush):
+        if weight == 0:
+            return
+        lr, self.count = self.rate(), self.count + 1
+        for name, g in grads.items():
+            part = rows[name] if self.lazy and name in rows else ...
+            whole = self.slots[name]
+            s = {k: x if k == "scalar" else x[part] for k, x in whole.items()}
+            params[name][part] = self.rule(
+                params[name][part], g[part], s, self.count, lr, **self.options
+            )
+            for k, x in s.items():
+                if k == "scalar":
+                    whole[k] = x
+                else:
+                    whole.setdefault(k, np.zeros(g.shape, np.result_type(x)))[part] = x
+
+
+class Wrapper:
+    def __init__(self, inner, **arguments):
+        self.inner = inner
+        vars(self).update(arguments)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Clip(Wrapper):
+    value = norm = global_norm = None
+
+    def step(self, params, grads, rows, weight, flush):
+        if self.value:
+            grads = {k: np.where(np.isinf(g), g, self._clip(g)) for k, g in grads.items()}
+        if self.norm:
+            grads = {k: g * (self.norm / max(norm(g), self.norm)) for k, g in grads.items()}
+        if self.global_norm:
+            total = norm([norm(g) for g in grads.values()])
+            grads = {
+                k: g * (self.global_norm / max(total, self.global_norm)) for k, g in grads.items()
+            }
+        self.inner.step(params, grads, rows, weight, flush)
+
+    def _clip(self, g):
+        real, imag = (np.clip(x, -self.value, self.value) for x in (g.real, g.imag))
+        return real + 1j * imag if np.iscomplexobj(g) else real
+
+
+class Larc(Wrapper):
+    def step(self, params, grads, rows, weight, flush):
+        scaled = {}
+        for name, g in grads.items():
+            w = params[name][rows[name] if self.lazy and name in rows else ...]
+            local = self.eta * norm(w) / (norm(g) + 1e-7)
+            factor = min(local / self.rate(), 1) if self.mode == "clip" else local
+            scaled[name] = g * max(factor, 1e-7)
+        self.inner.step(params, scaled, rows, weight, flush)
+
+
+class SkipNonfinite(Wrapper):
+    def step(self, params, grads, rows, weight, flush):
+        if weight == 0 or all(np.isfinite(g).all() for g in grads.values()):
+            self.inner.step(params, grads, rows, weight, flush)
+        elif flush:
+            self.inner.step(params, grads, rows, 0, flush)
+
+
+class Accumulate(Wrapper):
+    def __init__(self, inner, steps):
+        super().__init__(inner, steps=steps, window=[])
+
+    def step(self, params, grads, rows, weight, flush):
+        self.window.append((weight, grads, rows))
+        if len(self.window) < self.steps and not flush:
+            return
+        window, self.window = [call for call in self.window if call[0] > 0], []
+        total = sum(w for w, _, _ in window)
+        if window:
+            grads = {k: sum(w * g[k] for w, g, _ in window) / total for k in grads}
+            rows = {k: np.any([r[k] for _, _, r in window], axis=0) for k in rows}
+        self.inner.step(params, grads, rows, total, flush)
+
+
+class Freeze(Wrapper):
+    def step(self, params, grads, rows, weight, flush):
+        grads = {k: g for k, g in grads.items() if not re.search(self.pattern, k)}
+        self.inner.step(params, grads, rows, weight, flush)
+
+
+class Partition(Wrapper):
+    """`first` takes the leaves that match `pattern`, and `inner` the rest."""
+
+    def step(self, params, grads, rows, weight, flush):
+        taken = {k: g for k, g in grads.items() if re.search(self.pattern, k)}
+        self.first.step(params, taken, rows, weight, flush)
+        self.inner.step(
+            params, {k: g for k, g in grads.items() if k not in taken}, rows, weight, flush
+        )

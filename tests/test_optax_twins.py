@@ -1,0 +1,124 @@
+"""Where optax has the name, ours is a drop-in."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_suite as js
+from tests.support import RULES, assert_close, train
+
+TWINS = [name for name in RULES if hasattr(optax, name)]
+MASK = {"kernel": True, "bias": False}
+DECAY = optax.linear_schedule(0.2, 0.05, 5)
+ADAM = [dict(b1=0.7, b2=0.8, eps=0.01, eps_root=0.02)]
+OPTIONS = {
+    "sgd": [
+        dict(momentum=0.8),
+        dict(momentum=1.0, nesterov=True),
+        dict(momentum=0.5, accumulator_dtype="float32"),
+    ],
+    "rmsprop": [
+        dict(decay=0.7, eps=0.01, initial_scale=0.5, momentum=0.8),
+        dict(eps=0.01, eps_in_sqrt=False, bias_correction=True),
+        dict(eps=0.01, centered=True, bias_correction=True, momentum=0.6, nesterov=True),
+        dict(centered=True, eps_in_sqrt=False),
+    ],
+    "adam": [*ADAM, dict(nesterov=True, mu_dtype=jnp.float32)],
+    "adamw": [*ADAM, dict(weight_decay=DECAY, mask=MASK, nesterov=True, mu_dtype=jnp.float32)],
+    "amsgrad": [
+        *ADAM,
+        dict(bias_correction_mu=False, mu_dtype=jnp.float32),
+        dict(bias_correction_nu=False),
+    ],
+    "nadam": [*ADAM, dict(nesterov=False, mu_dtype=jnp.float32)],
+    "adamax": [dict(b1=0.7, b2=0.8, eps=0.01)],
+    "adagrad": [dict(initial_accumulator_value=0.0, eps=0.01)],
+    "adadelta": [dict(rho=0.7, eps=0.01, weight_decay=DECAY, weight_decay_mask=MASK)],
+    "lion": [dict(b1=0.5, b2=0.8, weight_decay=DECAY, mask=lambda _: MASK, mu_dtype=jnp.float32)],
+    "lamb": [*ADAM, dict(weight_decay=DECAY, mask=MASK)],
+    "lars": [
+        dict(weight_decay=DECAY, weight_decay_mask=MASK, trust_coefficient=0.5, eps=0.1),
+        dict(trust_ratio_mask=MASK, momentum=0.5, nesterov=True),
+    ],
+    "novograd": [*ADAM, dict(weight_decay=0.3)],
+}
+
+
+def problem():
+    rng = np.random.default_rng(0)
+
+    def draw():
+        return {
+            "kernel": rng.normal(size=(4, 3)).astype("f4"),
+            "bias": rng.normal(size=3).astype("f4"),
+        }
+
+    return {**draw(), "bias": np.zeros(3, "f4")}, [draw() for _ in range(12)]
+
+
+def optax_trajectory(tx, params, gradients):
+    @jax.jit
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = tx.init(params)
+    for grads in gradients:
+        params, state = step(params, state, grads)
+        yield params
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_signature(name):
+    theirs = inspect.signature(getattr(optax, name)).parameters
+    ours = inspect.signature(RULES[name]).parameters
+    describe = lambda ps: [(p.name, p.kind, p.default) for p in ps]  # noqa: E731
+    shared, further = list(ours.values())[: len(theirs)], list(ours.values())[len(theirs) :]
+    assert describe(shared) == describe(theirs.values())
+    assert all(p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in further)
+    assert set().union(*OPTIONS[name]) == set(theirs) - {"learning_rate"}, "an option is untested"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, options) for name in TWINS for options in [{}, *OPTIONS[name]]],
+    ids=lambda x: x if isinstance(x, str) else "-".join(x) or "defaults",
+)
+def test_trajectory_under_a_schedule(name, options):
+    rate = optax.cosine_decay_schedule(0.1, 15)
+    params, gradients = problem()
+    opt, state = RULES[name](rate, **options), None
+    expected = optax_trajectory(getattr(optax, name)(rate, **options), params, gradients)
+    for grads, weights in zip(gradients, expected, strict=True):
+        params, state = train(opt, params, [grads], state)
+        assert_close(params, weights, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("adam", dict(mu_dtype=jnp.bfloat16)),
+        ("sgd", dict(momentum=0.9, accumulator_dtype=jnp.bfloat16)),
+    ],
+)
+def test_one_slot_in_16_bits(name, options):
+    params, gradients = problem()
+    ours, state = train(RULES[name](0.01, state_dtype="int8", **options), params, gradients)
+    assert state.slots["momentum"]["kernel"].dtype == jnp.bfloat16
+    *_, theirs = optax_trajectory(getattr(optax, name)(0.01, **options), params, gradients)
+    assert_close(ours, theirs, atol=12 * 0.01 * 4 * 2**-7)  # Steps × rate × momentum × precision.
+
+
+def test_adaptive_clipping():
+    rng = np.random.default_rng(1)
+    shapes = [(), (3,), (1, 3), (4, 3), (2, 4, 3), (2, 2, 4, 3), (2, 2, 2, 2, 3)]
+    params, grads = ([rng.normal(size=s).astype("f4") for s in shapes] for _ in range(2))
+    params[1] *= 0
+    (expected,) = optax_trajectory(
+        optax.chain(optax.adaptive_grad_clip(0.8), optax.sgd(1.0)), params, [grads]
+    )
+    assert_close(train(js.clip(js.sgd(1.0), adaptive=0.8), params, [grads])[0], expected)

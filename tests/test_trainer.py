@@ -1,0 +1,271 @@
+"""`Trainer` on one device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_suite as js
+from tests.support import assert_close, assert_equal, compilations, types, wide
+
+W = np.float32([0.5, -1.0, 2.0])
+
+
+def data(size, seed=0):
+    rng = np.random.default_rng(seed)
+    tokens = rng.integers(1, 5, size).astype("f4")
+    return {
+        "x": rng.normal(size=(size, 3)).astype("f4"),
+        "y": rng.normal(size=size).astype("f4"),
+        "tokens": tokens,
+    }
+
+
+def weighted_loss(w, batch):
+    error = (batch["x"].astype(w.dtype) @ w).astype("f4") - batch["y"]
+    mean = lambda x: (x * batch["tokens"]).sum() / batch["tokens"].sum()  # noqa: E731
+    return js.Loss(mean(error**2), weight=batch["tokens"].sum(), metrics={"error": mean(error)})
+
+
+def by_hand(batch, w=W):
+    """The loss, the mean error and the gradient, in float64."""
+    x, y, tokens = (wide(batch[k]) for k in ("x", "y", "tokens"))
+    error, share = x @ w - y, tokens / tokens.sum()
+    return share @ error**2, share @ error, 2 * (share * error) @ x
+
+
+def one_step(batch, opt=None, **options):
+    trainer = js.Trainer(weighted_loss, opt or js.sgd(1.0), **options)
+    return trainer.step(trainer.init(W), batch)
+
+
+@pytest.mark.parametrize(("size", "microbatches"), [(8, 1), (8, 4), (10, 4), (3, 4), (7, 7)])
+@pytest.mark.parametrize("sgd", [js.sgd, optax.sgd], ids=["ours", "optax"])
+def test_the_update_is_that_of_the_whole_batch(size, microbatches, sgd):
+    batch = data(size)
+    state, metrics = one_step(batch, js.clip(sgd(0.5), global_norm=1.0), microbatches=microbatches)
+    loss, error, grad = by_hand(batch)
+    assert_close(state.params, W - 0.5 * grad / np.linalg.norm(grad))
+    expected = dict(
+        loss=loss, error=error, grad_norm=np.linalg.norm(grad), loss_scale=1, skipped=False
+    )
+    assert_close(metrics, expected | ({"learning_rate": 0.5} if sgd is js.sgd else {}))
+    assert state.batches_seen == js.step_count(state) == 1
+
+
+def test_the_default_weight_is_the_number_of_examples():
+    trainer = js.Trainer(
+        lambda w, x: jnp.mean(w * x), js.accumulate(js.sgd(1.0), 3), microbatches=4
+    )
+    state, _ = trainer.step(trainer.init(0.0), np.arange(10.0))
+    state, _ = trainer.step(state, np.arange(10.0, 13.0), flush=True)
+    assert_close(state.params, -6.0)
+
+
+def test_a_micro_batch_of_padding_adds_nothing():
+    batch = data(9)
+    batch["tokens"][[0, 1, 8]] = 0
+    state, metrics = one_step(batch, microbatches=4)
+    loss, _, grad = by_hand(batch)
+    assert_close((state.params, metrics["loss"], metrics["skipped"]), (W - grad, loss, False))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_batch_of_padding_changes_nothing(microbatches):
+    batch = {**data(4), "tokens": np.zeros(4, "f4")}
+    opt = js.loss_scale(js.adamw(1.0, weight_decay=0.5), period=1)
+    state, metrics = one_step(batch, opt, microbatches=microbatches)
+    assert_equal((state.params, state.opt_state), (W, opt.init(W)))
+    assert (metrics["loss"], metrics["grad_norm"], metrics["skipped"]) == (0, 0, False)
+
+
+def test_a_negative_weight_is_a_skipped_step():
+    state, metrics = one_step({**data(4), "tokens": -np.ones(4, "f4")})
+    assert metrics["skipped"]
+    assert_equal(state.params, W)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_compute_dtype(dtype):
+    seen = []
+
+    def loss_fn(params, x):
+        seen.append((params["w"].dtype, params["n"].dtype, x.dtype))
+        return (params["w"] * 2**-12).astype("f4") * 2**-14 * x.mean()
+
+    trainer = js.Trainer(loss_fn, js.sgd(2.0**26), compute_dtype=dtype, microbatches=2)
+    state, metrics = trainer.step(trainer.init({"w": 0.0, "n": 1}), np.ones(4, "f4"))
+    assert set(seen) == {(jnp.dtype(dtype), jnp.dtype("int32"), jnp.dtype("float32"))}
+    assert metrics["loss_scale"] == (2**15 if dtype == "float16" else 1)
+    # Without the scale, this gradient of 2^-26 would be 0 in float16.
+    assert (state.params["w"], metrics["grad_norm"]) == (-1, 2**-26)
+
+
+def test_micro_gradients_are_summed_in_float32():
+    trainer = js.Trainer(lambda w, x: w * x.mean(), js.sgd(1.0), microbatches=512)
+    state, _ = trainer.step(trainer.init(jnp.bfloat16(0)), jnp.ones(512, jnp.bfloat16))
+    assert state.params == -1
+
+
+def counting_loss(w, x, model_state):
+    return js.Loss(jnp.mean(w * x), model_state={"sum": 2 * model_state["sum"] + x.sum()})
+
+
+def test_model_state_runs_through_the_micro_batches_in_order():
+    trainer = js.Trainer(counting_loss, js.sgd(1.0), microbatches=2)
+    state = trainer.init(0.0, model_state={"sum": 0.0})
+    state, _ = trainer.step(state, np.float32([1, 0, 0, 10, 100]))
+    assert state.model_state == {"sum": 124}
+    assert trainer.evaluate(state, [np.float32([1, 3])]) == {"loss": 2 * state.params}
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        js.adamw(0.1),
+        optax.adamw(0.1),
+        js.loss_scale(js.adamw(0.1), initial=8),
+        js.skip_nonfinite(js.loss_scale(js.adamw(0.1), initial=8)),
+        js.accumulate(js.loss_scale(js.adamw(0.1), initial=8), 2),
+        js.loss_scale(js.accumulate(optax.adamw(0.1), 2), initial=8),
+        js.partition({"a": ("a", js.skip_nonfinite(js.adamw(0.1))), "b": (True, js.adamw(0.1))}),
+    ],
+)
+def test_a_nonfinite_step_reaches_nothing_and_backs_off(opt):
+    def loss_fn(params, x, model_state):
+        return js.Loss(params["a"] + jnp.mean(params["b"] * x), model_state=model_state + x.sum())
+
+    trainer = js.Trainer(loss_fn, opt)
+    state = trainer.init({"a": 1.0, "b": 1.0}, model_state=0.0)
+    scale, bad = float(js.current_loss_scale(state)), np.float32([1, np.inf])
+    assert trainer.nonfinite_leaves(state, bad) == ["b"]
+    state, metrics = trainer.step(state, bad)
+    assert metrics["skipped"]
+    assert (state.params, state.model_state) == ({"a": 1, "b": 1}, 0)
+    assert (js.step_count(state), js.skipped_count(state), state.batches_seen) == (0, 1, 1)
+    assert js.current_loss_scale(state) == max(scale / 2, 1)
+
+    state, metrics = trainer.step(state, np.float32([1, 1]), flush=True)
+    assert_close(state.params, {"a": 0.9, "b": 0.9})
+    assert_close((metrics["grad_norm"], state.model_state), (2**0.5, 2.0))
+
+
+def test_a_nonfinite_loss_with_a_finite_gradient_is_skipped():
+    trainer = js.Trainer(lambda w, x: w + x.mean(), js.sgd(1.0))
+    state, metrics = trainer.step(trainer.init(0.0), np.float32([np.inf]))
+    assert (state.params, metrics["skipped"]) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "key", [jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(0, impl="rbg")]
+)
+def test_each_micro_batch_gets_a_fresh_key(key):
+    def loss_fn(w, x, key):  # Each example's slot records its micro-batch's draw.
+        return js.Loss(w * 0, weight=1, metrics={"draws": x.sum(0) * jax.random.uniform(key)})
+
+    trainer, draws = js.Trainer(loss_fn, js.sgd(1.0), microbatches=2), []
+    for _ in range(2):
+        state = trainer.init(0.0, key=key)
+        for _ in range(2):
+            state, metrics = trainer.step(state, np.eye(5, dtype="f4"))
+            draws += metrics["draws"].tolist()
+    assert len(set(draws)) == 6
+    assert draws[:10] == draws[10:]
+
+
+def test_complex_weights_descend():
+    trainer = js.Trainer(lambda w, x: jnp.mean(jnp.abs(w - x) ** 2), js.sgd(0.5))
+    state, _ = trainer.step(trainer.init(0j), np.complex64([1 + 2j]))
+    assert_close(state.params, 1 + 2j)
+
+
+def test_a_frozen_leafs_gradient_is_never_computed():
+    trainer = js.Trainer(
+        lambda p, x: jnp.sqrt(p["frozen"]) + p["w"], js.freeze(js.sgd(1.0), "frozen")
+    )
+    state, metrics = trainer.step(trainer.init({"frozen": 0.0, "w": 0.0}), np.ones(1))
+    assert (state.params, metrics["grad_norm"]) == ({"frozen": 0, "w": -1}, 1)
+
+
+def test_step_compiles_once_and_donates_only_its_own_state():
+    w, trainer = jnp.asarray(W), js.Trainer(weighted_loss, js.adam(0.1), microbatches=2)
+    first = state = trainer.init(w)
+    before = types(first)
+    with compilations() as compiled:
+        for seed in range(3):
+            state, _ = trainer.step(state, data(4, seed))
+    assert len(compiled) == 1
+    assert types(state) == before
+    assert first.params.is_deleted()
+    assert_equal(w, W)
+
+
+def test_tied_arrays_and_a_function_as_params():
+    trainer, w = js.Trainer(lambda p, x: p[0] + 2 * p[1], js.sgd(1.0)), jnp.zeros(())
+    for params in ([w, w], lambda: [w, 0.0]):
+        assert trainer.step(trainer.init(params), np.ones(1))[0].params == [-1, -2]
+
+
+def test_step_traces_inside_scan():
+    trainer, batch = js.Trainer(weighted_loss, js.sgd(0.1)), data(4)
+    state, _ = jax.lax.scan(lambda s, _: trainer.step(s, batch), trainer.init(W), length=2)
+    w = W - 0.1 * by_hand(batch)[2]
+    assert_close(state.params, w - 0.1 * by_hand(batch, w)[2])
+
+
+def test_evaluate_gives_weighted_means():
+    whole = data(11)
+    whole["tokens"][5:7] = 0
+    batches = (
+        jax.tree.map(lambda x, s=s: x[s], whole) for s in (slice(5), slice(5, 7), slice(7, 11))
+    )
+    trainer = js.Trainer(weighted_loss, js.sgd(1.0), microbatches=2)
+    loss, error, _ = by_hand(whole)
+    assert_close(trainer.evaluate(trainer.init(W), batches), {"loss": loss, "error": error})
+
+
+def test_evaluate_passes_no_key_and_prefers_eval_fn():
+    def loss_fn(w, x, key):
+        return w + (1.0 if key is None else 2.0)
+
+    for eval_fn, loss in [(None, 1), (lambda w, x: w + 3, 3)]:
+        trainer = js.Trainer(loss_fn, js.sgd(1.0), eval_fn=eval_fn)
+        assert trainer.evaluate(trainer.init(0.0, key=jax.random.key(0)), [np.ones(1)]) == {
+            "loss": loss
+        }
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "batch", "message"),
+    [
+        (lambda w, x: w * x, np.ones(4), r"must be a real scalar, got float32 of shape \(4,\)"),
+        (lambda w, x: (w, {}), np.ones(4), r"js.Loss\(loss, metrics=...\)"),
+        (lambda w, x: js.Loss(w, weight=x), np.ones(4), "the weight must be a real scalar"),
+        (lambda w, x: js.Loss(w, metrics={"loss": w}), np.ones(4), "reports 'loss' itself"),
+        (lambda w, x: js.Loss(w, model_state=w), np.ones(4), "there is none to replace"),
+        (lambda w, x: w, {"x": np.ones(4), "y": np.ones(3)}, "'x' has 4 examples but 'y' has 3"),
+        (lambda w, x: w, {"x": np.ones(4), "rate": 0.1}, "'rate' is a scalar"),
+        (lambda w, x: w, np.ones(0), "the batch is empty"),
+    ],
+)
+def test_bad_steps_lose_nothing(loss_fn, batch, message):
+    trainer = js.Trainer(loss_fn, js.sgd(1.0))
+    state = trainer.init(1.0)
+    with pytest.raises((ValueError, TypeError), match=message):
+        trainer.step(state, batch)
+    assert state.params == 1
+
+
+def test_bad_arguments():
+    trainer = js.Trainer(weighted_loss, js.sgd(1.0))
+    with pytest.raises(ValueError, match="microbatches must be a whole number"):
+        js.Trainer(weighted_loss, js.sgd(1.0), microbatches=0)
+    with pytest.raises(ValueError, match="compute_dtype must be one of"):
+        js.Trainer(weighted_loss, js.sgd(1.0), compute_dtype="int8")
+    with pytest.raises(TypeError, match="loss_fn must take key="):
+        trainer.init(W, key=jax.random.key(0))
+    with pytest.raises(TypeError, match=r"pass \[batch\]"):
+        trainer.evaluate(trainer.init(W), data(3))
+    with pytest.raises(ValueError, match="no batches"):
+        trainer.evaluate(trainer.init(W), [])

@@ -1,0 +1,172 @@
+"""What each wrapper does beyond the conformance suite's trajectories."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from tests.support import assert_close, assert_equal, train, types
+
+NAN = float("nan")
+
+
+def scales(opt, gradients, **extra):
+    """The scale after each of these unscaled gradients."""
+    state, seen = opt.init(0.0), []
+    for grad in gradients:
+        _, state = opt.update(js.scale_loss(grad, state), state, **extra)
+        seen.append(float(js.current_loss_scale(state)))
+    return seen
+
+
+def test_dynamic_scale():
+    opt = js.loss_scale(js.sgd(1.0), initial=8, period=2, growth=4, minimum=3, maximum=40)
+    assert scales(opt, [1, NAN, 1, 1, 1, 1, NAN, NAN, NAN, NAN]) == [
+        8,
+        4,
+        4,
+        16,
+        16,
+        40,
+        20,
+        10,
+        5,
+        3,
+    ]
+    assert scales(opt, [NAN, 1, 1], weight=0) == [8, 8, 8]
+
+
+def test_the_scale_never_becomes_infinite():
+    opt = js.loss_scale(js.sgd(1.0), initial=2.0**126, period=1, maximum=float("inf"))
+    assert scales(opt, [0.0] * 3) == [2.0**127] * 3
+
+
+def test_fixed_scale():
+    opt = js.loss_scale(js.sgd(1.0), mode="fixed", initial=128, period=1)
+    w, state = train(opt, 0.0, [128.0, NAN, 64.0])
+    assert (w, js.current_loss_scale(state), js.skipped_count(state)) == (-1.5, 128, 1)
+
+
+def test_logmax_scale():
+    gradients = list(np.random.default_rng(0).lognormal(-2, 0.5, 40))
+    gradients[25], gradients[30] = NAN, 0.0
+    expected, sums, t = [], np.zeros(3), 0
+    decay = np.array([0.99, 0.999, 0.999])
+    for grad in gradients:
+        if grad != 0:  # A zero gradient says nothing about the range.
+            x, t = 16 if np.isnan(grad) else np.log2(grad), t + 1
+            sums = decay * sums + (1 - decay) * np.array([x, x, x * x])
+        m, a, b = sums / (1 - decay**t)
+        expected.append(np.clip(2 ** (16 - m - 3.09 * np.sqrt(max(b - a * a, 0))), 1, 2**24))
+    np.testing.assert_allclose(
+        scales(js.loss_scale(js.sgd(1.0), mode="logmax"), gradients), expected, 1e-4
+    )
+
+
+def test_scale_loss_does_not_overflow_float16():
+    assert js.scale_loss(jnp.float16(4), js.loss_scale(js.sgd(1.0)).init(0.0)) == 2**17
+    assert js.scale_loss(3.0, js.sgd(1.0).init(0.0)) == 3
+
+
+def test_a_scale_inside_a_window_backs_off_at_once_and_the_window_survives():
+    opt = js.skip_nonfinite(js.accumulate(js.loss_scale(js.sgd(1.0), initial=8), 2))
+    w, state = train(opt, 0.0, [8 * 1.0, NAN, 4 * 3.0])
+    assert (w, js.current_loss_scale(state), js.skipped_count(state)) == (-2, 4, 1)
+
+
+def test_a_skipped_gradient_still_flushes():
+    opt = js.skip_nonfinite(js.accumulate(js.sgd(1.0), 4))
+    w, state = train(opt, 0.0, [1.0, 3.0])
+    w, state = train(opt, w, [NAN], state, flush=True)
+    assert (w, js.step_count(state), js.skipped_count(state)) == (-2, 1, 1)
+
+
+def test_a_window_of_weight_zero_makes_no_update():
+    opt = js.skip_nonfinite(js.accumulate(js.adamw(1.0, weight_decay=0.5), 2))
+    w, state = train(opt, 1.0, [NAN] * 4, weight=0)
+    assert (w, js.step_count(state), js.skipped_count(state)) == (1, 0, 0)
+
+
+def test_the_largest_finite_gradients_are_not_skipped():
+    w, state = train(
+        js.skip_nonfinite(js.clip(js.sgd(1.0), value=1)), jnp.zeros(4), [jnp.full(4, 3e38)]
+    )
+    assert_equal(w, -np.ones(4))
+    assert js.skipped_count(state) == 0
+
+
+def test_value_clipping_does_not_hide_an_inf_from_a_guard_inside_it():
+    w, state = train(js.clip(js.skip_nonfinite(js.sgd(1.0)), value=1), 0.0, [float("inf")])
+    assert (w, js.skipped_count(state)) == (0, 1)
+
+
+def test_value_clipping_clips_an_inf():
+    assert train(js.clip(js.sgd(1.0), value=1), 0.0, [float("inf")])[0] == -1
+
+
+def test_clip_adds_no_state():
+    assert types(js.clip(js.adam(0.1), norm=1).init(1.0)) == types(js.adam(0.1).init(1.0))
+
+
+def test_the_average_moves_only_with_the_weights():
+    opt = js.skip_nonfinite(js.average_weights(js.accumulate(js.sgd(1.0), 2), 0.5))
+    w, state = train(opt, jnp.bfloat16(4), [2.0, 2.0, NAN, 2.0, 2.0, 2.0])
+    assert (w, js.averaged_params(state)) == (0, 1.5)
+    assert js.averaged_params(state).dtype == jnp.float32
+
+
+def test_the_first_group_that_matches_takes_a_leaf():
+    opt = js.partition(
+        {"z": ("a", js.sgd(1.0)), "y": ("^[ab]", js.sgd(2.0)), "x": (True, js.sgd(3.0))}
+    )
+    params = {"a": 0.0, "b": 0.0, "c": 0.0}
+    assert train(opt, params, [dict.fromkeys(params, 1.0)])[0] == {"a": -1, "b": -2, "c": -3}
+    assert js.partition({"a": (True, js.sgd(1)), "b": (True, js.sgd(2))}) != js.partition(
+        {"b": (True, js.sgd(2)), "a": (True, js.sgd(1))}
+    )
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        r"^enc/\d/w$",
+        {"enc": [{"w": True, "b": False}], "head": False},
+        lambda p: jax.tree.map(lambda x: x.ndim > 1, p),
+    ],
+)
+def test_the_three_kinds_of_selector(selector):
+    params = {
+        "enc": [{"w": jnp.ones((1, 1)), "b": jnp.ones(1)}],
+        "head": [jnp.ones(1), jnp.ones(1)],
+    }
+    new, _ = train(js.freeze(js.sgd(1.0), selector), params, [params])
+    assert [x.item() for x in jax.tree.leaves(new)] == [0, 1, 0, 0]
+
+
+def test_a_mask_may_match_only_leaves_of_another_group():
+    opt = js.partition(
+        {"a": ("a", js.sgd(1.0, weight_decay=1, mask="b")), "b": (True, js.sgd(1.0))}
+    )
+    assert train(opt, {"a": 1.0, "b": 1.0}, [{"a": 0.0, "b": 0.0}])[0] == {"a": 1, "b": 1}
+
+
+def test_a_leaf_without_a_gradient_keeps_its_weight_and_state():
+    opt, params = js.accumulate(js.adamw(0.1, weight_decay=1), 1), {"a": 1.0, "b": 1.0}
+    before, state = train(opt, params, [params])
+    after, later = train(opt, before, [{"a": None, "b": 1.0}], state)
+    assert after["a"] == before["a"]
+    assert after["b"] < before["b"]
+    assert js.slots(later)["momentum"]["a"] == js.slots(state)["momentum"]["a"]
+
+
+@pytest.mark.parametrize(
+    "params", [{}, {"n": 3}, jnp.zeros((0, 2))], ids=["none", "integer", "empty"]
+)
+def test_nothing_to_train(params):
+    opt = js.loss_scale(
+        js.accumulate(js.clip(js.lamb(0.1), norm=1, global_norm=1), 1), mode="logmax"
+    )
+    new, state = train(opt, params, [params])
+    assert_close(new, params)
+    assert js.step_count(state) == 1
