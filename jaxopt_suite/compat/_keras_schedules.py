@@ -6,8 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxopt_suite import schedules
+from jaxopt_suite.compat._keras import check_keys, open_serialized
 from jaxopt_suite.core import checks
+from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.schedules import Schedule
+
+Rate = Hyperparam | Mapping[str, Any]
+"""A learning rate as any rule takes it, or a serialised Keras schedule."""
 
 
 def schedule(config: Mapping[str, Any]) -> Schedule:
@@ -17,22 +22,11 @@ def schedule(config: Mapping[str, Any]) -> Schedule:
     >>> schedule({"class_name": "CosineDecay", "config": cosine}) == js.schedules.cosine(0.1, 100)
     True
     """
-    if not isinstance(config, Mapping) or not isinstance(config.get("config"), Mapping):
-        raise TypeError(
-            "a Keras schedule must be the dict from keras.optimizers.schedules.serialize, "
-            f"with the keys 'class_name' and 'config'; got {config!r}"
-        )
-    name = checks.choice("Keras schedule", "class_name", config.get("class_name"), _CLASSES)
-    _check_keys(f"Keras's serialised {name}", config, _ENVELOPE)
-    if config.get("registered_name") and not str(config.get("module")).startswith(_KERAS):
-        raise ValueError(
-            f"{config['registered_name']!r} is a custom schedule, not Keras's {name}; "
-            "write it as a function of the step"
-        )
+    name, arguments = open_serialized("schedule", config, _CLASSES)
     convert = _CLASSES[name]
     parameters = inspect.signature(convert).parameters
-    arguments = {key: _plain(value) for key, value in config["config"].items() if key != "name"}
-    _check_keys(f"Keras's {name}", arguments, list(parameters))
+    arguments.pop("name", None)
+    check_keys(f"Keras's {name}", arguments, parameters)
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in arguments:
             raise ValueError(f"Keras's {name} needs {key!r} in its config")
@@ -42,18 +36,8 @@ def schedule(config: Mapping[str, Any]) -> Schedule:
         raise type(error)(f"cannot convert Keras's {name} with {arguments}: {error}") from None
 
 
-def _check_keys(owner: str, given: Mapping[str, Any], known: list[str]) -> None:
-    for key in given:
-        if key not in known:
-            raise ValueError(f"{owner} has no key {key!r}; its keys are {', '.join(known)}")
-
-
-def _plain(value: Any) -> Any:
-    """`value` without the dict that Keras wraps around a tuple, an array or a tensor."""
-    match value:
-        case {"class_name": "__tuple__" | "__numpy__" | "__tensor__", "config": {"value": inner}}:
-            return inner
-    return value
+def as_rate(rate: Rate) -> Hyperparam:
+    return schedule(rate) if isinstance(rate, Mapping) else rate
 
 
 def _exponential(
@@ -121,5 +105,3 @@ _CLASSES: dict[str, Callable[..., Schedule]] = {
     "PiecewiseConstantDecay": _piecewise_constant,
     "PolynomialDecay": _polynomial,
 }
-_ENVELOPE = ["class_name", "config", "module", "registered_name", "shared_object_id"]
-_KERAS = ("keras.", "tf_keras.", "tensorflow.")

@@ -1,0 +1,300 @@
+"""The optimizers of Keras 3.
+
+Each also takes the base class's weight decay, clipping, accumulation and fixed loss scale, and has
+`from_config`. A rate may be a serialised Keras schedule. Rows that a sparse gradient lacks get a
+zero gradient; pass `lazy=True` to skip them.
+
+>>> config = {"class_name": "Lion", "config": {"learning_rate": 1e-4, "clipnorm": 1.0}}
+>>> js.compat.keras3.deserialize(config) == js.compat.keras3.Lion(1e-4, clipnorm=1.0)
+True
+"""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import optax
+
+from jaxopt_suite import schedules
+from jaxopt_suite.compat._common import adam_family, our_options, unless_zero
+from jaxopt_suite.compat._keras import KerasClass, deserialize_from
+from jaxopt_suite.compat._keras_schedules import Rate, as_rate, schedule
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.optimizers import adadelta, adagrad, adam, adamax, ftrl, lion, rmsprop, sgd
+from jaxopt_suite.wrappers.accumulate import accumulate
+from jaxopt_suite.wrappers.clip import clip
+from jaxopt_suite.wrappers.loss_scale import loss_scale
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Ftrl",
+    "Lamb",
+    "Lion",
+    "LossScaleOptimizer",
+    "Nadam",
+    "RMSprop",
+    "deserialize",
+    "schedule",
+]
+
+
+def _base(
+    owner: str,
+    rule: partial[Optimizer],
+    learning_rate: Rate,
+    /,
+    weight_decay: Hyperparam | None = None,
+    clipnorm: float | None = None,
+    clipvalue: float | None = None,
+    global_clipnorm: float | None = None,
+    use_ema: bool = False,
+    ema_momentum: float = 0.99,
+    ema_overwrite_frequency: int | None = None,
+    loss_scale_factor: float | None = None,
+    gradient_accumulation_steps: int | None = None,
+    name: str | None = None,
+    *,
+    decay: float | None = None,
+    jit_compile: bool | None = None,
+    is_legacy_optimizer: bool = False,
+    **ours: Any,
+) -> Optimizer:
+    """What Keras 3's base class does around every rule. The last keywords are in older configs."""
+    if use_ema:
+        raise ValueError(
+            f"{owner}: use_ema is not supported. js.average_weights(opt, {ema_momentum}) tracks "
+            "such an average, but starts it at the initial weights and never overwrites them."
+        )
+    if is_legacy_optimizer:
+        raise ValueError(f"{owner}: is_legacy_optimizer is set; use js.compat.keras2.{owner}")
+    if decay:
+        message = f"{owner}: decay has no effect in Keras 3, nor here; js.compat.keras2 has it"
+        warnings.warn(message, stacklevel=4)
+    limits = {"norm": clipnorm, "value": clipvalue, "global_norm": global_clipnorm}
+    if sum(limit is not None for limit in limits.values()) > 1:
+        raise ValueError(f"{owner}: give only one of clipnorm, clipvalue and global_clipnorm")
+    calls = checks.count(owner, "gradient_accumulation_steps", gradient_accumulation_steps or 1)
+
+    rate, strength = as_rate(learning_rate), unless_zero(weight_decay)
+    if callable(rate) and calls > 1:  # Keras's schedules count calls, and ours count updates.
+        rate = schedules.strided(rate, calls, calls - 1)
+    # A rule is lazy only if a zero gradient changes nothing in it, so that lazy is just faster.
+    lazy = rule.keywords.get("lazy", False) and strength is None
+    options = our_options(owner, ours, weight_decay=strength, decay_mode="before", lazy=lazy)
+    opt = rule(rate, **options)
+    if any(limits.values()):
+        opt = clip(opt, **limits)
+    if calls > 1:
+        opt = accumulate(opt, calls)
+    if loss_scale_factor is not None:
+        opt = loss_scale(opt, mode="fixed", initial=loss_scale_factor)
+    return opt
+
+
+_optimizer_class = partial(KerasClass, base=_base)
+
+
+@_optimizer_class
+def SGD(
+    learning_rate: Rate = 0.01,
+    momentum: Hyperparam = 0.0,
+    nesterov: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.sgd`, with a momentum that sums steps."""
+    mu = unless_zero(momentum)
+    rule = partial(sgd.sgd, momentum=mu, nesterov=nesterov, lr_inside=True, lazy=mu is None)
+    return _base("SGD", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def RMSprop(
+    learning_rate: Rate = 0.001,
+    rho: Hyperparam = 0.9,
+    momentum: Hyperparam = 0.0,
+    epsilon: Hyperparam = 1e-7,
+    centered: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.rmsprop`."""
+    mu = unless_zero(momentum)
+    rule = partial(rmsprop.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=mu)
+    return _base("RMSprop", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Adam(
+    learning_rate: Rate = 0.001,
+    beta_1: Hyperparam = 0.9,
+    beta_2: Hyperparam = 0.999,
+    epsilon: Hyperparam = 1e-7,
+    amsgrad: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.adam` or `js.amsgrad`, with ε added before the bias correction."""
+    rule = partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon, eps_uncorrected=True)
+    return _base("Adam", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def AdamW(
+    learning_rate: Rate = 0.001,
+    weight_decay: Hyperparam = 0.004,
+    beta_1: Hyperparam = 0.9,
+    beta_2: Hyperparam = 0.999,
+    epsilon: Hyperparam = 1e-7,
+    amsgrad: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`Adam`, with weight decay by default."""
+    rule = partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon, eps_uncorrected=True)
+    return _base("AdamW", rule, learning_rate, weight_decay, *args, **kwargs)
+
+
+@_optimizer_class
+def Adagrad(
+    learning_rate: Rate = 0.001,
+    initial_accumulator_value: float = 0.1,
+    epsilon: Hyperparam = 1e-7,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.adagrad`."""
+    rule = partial(adagrad.adagrad, initial_accumulator_value=initial_accumulator_value)
+    return _base("Adagrad", partial(rule, eps=epsilon, lazy=True), learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Adadelta(
+    learning_rate: Rate = 0.001,
+    rho: Hyperparam = 0.95,
+    epsilon: Hyperparam = 1e-7,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.adadelta`."""
+    rule = partial(adadelta.adadelta, rho=rho, eps=epsilon)
+    return _base("Adadelta", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Adamax(
+    learning_rate: Rate = 0.001,
+    beta_1: Hyperparam = 0.9,
+    beta_2: Hyperparam = 0.999,
+    epsilon: Hyperparam = 1e-7,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.adamax`, with ε outside the maximum."""
+    rule = partial(adamax.adamax, b1=beta_1, b2=beta_2, eps=epsilon, eps_in_max=False)
+    return _base("Adamax", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Nadam(
+    learning_rate: Rate = 0.001,
+    beta_1: Hyperparam = 0.9,
+    beta_2: Hyperparam = 0.999,
+    epsilon: Hyperparam = 1e-7,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.nadam`, with a momentum that warms up 250 times as fast as in Keras 2."""
+    rule = partial(adam.nadam, b1=beta_1, b2=beta_2, eps=epsilon, momentum_decay=1.0)
+    return _base("Nadam", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Ftrl(
+    learning_rate: Rate = 0.001,
+    learning_rate_power: Hyperparam = -0.5,
+    initial_accumulator_value: float = 0.1,
+    l1_regularization_strength: Hyperparam = 0.0,
+    l2_regularization_strength: Hyperparam = 0.0,
+    l2_shrinkage_regularization_strength: Hyperparam = 0.0,
+    beta: Hyperparam = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.ftrl`."""
+    rule = partial(
+        ftrl.ftrl,
+        learning_rate_power=learning_rate_power,
+        initial_accumulator_value=initial_accumulator_value,
+        l1=l1_regularization_strength,
+        l2=l2_regularization_strength,
+        l2_shrinkage=l2_shrinkage_regularization_strength,
+        beta=beta,
+    )
+    return _base("Ftrl", rule, learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Lion(
+    learning_rate: Rate = 0.001,
+    beta_1: Hyperparam = 0.9,
+    beta_2: Hyperparam = 0.99,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.lion`, with no weight decay by default."""
+    return _base("Lion", partial(lion.lion, b1=beta_1, b2=beta_2), learning_rate, *args, **kwargs)
+
+
+@_optimizer_class
+def Lamb(
+    learning_rate: Rate = 0.001,
+    beta_1: Hyperparam = 0.9,
+    beta_2: Hyperparam = 0.999,
+    epsilon: Hyperparam = 1e-7,
+    *args: Any,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.lamb`, with the weight decay outside the trust ratio."""
+    rule = partial(adam.lamb, b1=beta_1, b2=beta_2, eps=epsilon)
+    return _base("Lamb", rule, learning_rate, *args, **kwargs)
+
+
+@KerasClass
+def LossScaleOptimizer(
+    inner_optimizer: optax.GradientTransformation | Mapping[str, Any],
+    initial_scale: float = 2.0**15,
+    dynamic_growth_steps: int = 2000,
+    name: str | None = None,
+    **kwargs: Any,
+) -> Optimizer:
+    """`js.loss_scale`, which never becomes infinite. Differentiate `js.scale_loss(loss, state)`."""
+    # Early releases of Keras 3 wrote the base class's defaults into this class's config too.
+    inherited = {name: p.default for name, p in inspect.signature(_base).parameters.items()}
+    for key, value in kwargs.items():
+        if (key, value) not in (*inherited.items(), ("dynamic", True)):
+            raise TypeError(f"LossScaleOptimizer does not take {key}={value!r}")
+    if isinstance(inner_optimizer, Mapping):
+        inner_optimizer = deserialize(inner_optimizer)
+    return loss_scale(
+        inner_optimizer,
+        initial=initial_scale,
+        period=dynamic_growth_steps,
+        minimum=0,
+        maximum=math.inf,
+    )
+
+
+def deserialize(config: Mapping[str, Any]) -> Optimizer:
+    """The optimizer that `keras.optimizers.serialize` described in `config`."""
+    return deserialize_from(globals(), config)
