@@ -1,15 +1,17 @@
 """Train a CNN on MNIST, print its test accuracy and plot its curves."""
 
 import argparse
+import math
+import sys
 import time
 from pathlib import Path
+from typing import Any, NoReturn
 
 import jax
 import mnist_data
-import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from mnist_model import init_params, loss_fn
-from tqdm import tqdm
 
 import jaxopt_suite as js
 
@@ -21,38 +23,88 @@ RATES = {
 }  # fmt: skip
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")  # Without the usage, which would bury it.
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text}")
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 2**32 - 1, got {text}")
+    return int(text)
+
+
+def number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be positive and finite, got {text}")
+    return float(text)
+
+
+def png(text: str) -> Path:
+    if (path := Path(text).expanduser()).is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must name a file in a folder that exists, got {text}")
+    return path
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
     mnist_data.add_arguments(parser)
     parser.add_argument("--optimizer", choices=RATES, default="rmsprop")
-    parser.add_argument("--learning-rate", type=float, help="the peak of a cosine decay")
+    parser.add_argument("--learning-rate", type=number, help="the peak of a cosine decay")
     parser.add_argument(
         "--precision",
         choices=["float32", "bfloat16", "float16"],
         default="float32",
         help="the compute dtype; float16 brings a dynamic loss scale",
     )
-    parser.add_argument("--microbatches", type=positive, default=1)
-    parser.add_argument("--clip", type=float, metavar="NORM", help="the largest gradient norm")
-    parser.add_argument("--epochs", type=positive, default=8)
-    parser.add_argument("--batch-size", type=positive, default=64)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path, default=Path("mnist.png"), metavar="PNG")
-    return parser.parse_args()
+    parser.add_argument("--microbatches", type=count, default=1)
+    parser.add_argument("--clip", type=number, metavar="NORM", help="the largest gradient norm")
+    parser.add_argument("--epochs", type=count, default=8)
+    parser.add_argument("--steps", type=count, help="train on this many batches, not for --epochs")
+    parser.add_argument("--batch-size", type=count, default=64)
+    parser.add_argument("--seed", type=seed, default=0)
+    parser.add_argument("--plot", type=png, default="mnist.png", metavar="PNG")
+    parser.add_argument(
+        "--checkpoint-dir", type=Path, metavar="DIR", help="save here, and resume from here"
+    )
+    parser.add_argument("--log-dir", type=Path, metavar="DIR", help="write TensorBoard logs here")
+    return parser.parse_args(argv)
 
 
-def main() -> None:
-    args = parse_arguments()
+def plot(history: dict[str, Any], steps_per_epoch: int, title: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title)
+    loss, accuracy = figure.subplots(1, 2)
+    curves = {
+        "train": {"label": "training, with dropout", "linewidth": 1, "marker": ".", "ms": 2},
+        "eval": {"label": "test", "marker": "o"},
+    }
+    for axes, metric in ((loss, "loss"), (accuracy, "accuracy")):
+        for table, style in curves.items():
+            epochs = [step / steps_per_epoch for step in history[table]["step"]]
+            axes.plot(epochs, history[table][metric], **style)
+        axes.set(xlabel="epochs", xlim=0)
+        axes.grid(alpha=0.3)
+        axes.legend()
+    loss.set(ylabel="cross-entropy loss", yscale="log")
+    # The first few steps would squeeze the rest of the curves against the top.
+    lowest = min(history["eval"]["accuracy"])
+    accuracy.set(ylabel="accuracy", ylim=(max(0, 2 * lowest - 1.02), 1.002))
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.savefig(path, format="png", dpi=120)
+
+
+def train(args: argparse.Namespace) -> None:
     data = mnist_data.from_arguments(args)
-    print(data.description)
-    size = len(data.train["label"])
-    steps = args.epochs * -(-size // args.batch_size)
+    print(data.description, flush=True)
+    batches = js.batches(data.train, args.batch_size, seed=args.seed)
+    steps = args.steps or args.epochs * len(batches)
 
     peak = RATES[args.optimizer] if args.learning_rate is None else args.learning_rate
     opt = getattr(js, args.optimizer)(js.schedules.cosine(peak, steps))
@@ -62,20 +114,31 @@ def main() -> None:
     init_key, dropout_key = jax.random.split(jax.random.key(args.seed))
     state = trainer.init(init_params(init_key), key=dropout_key)
 
-    test = [jax.tree.map(lambda x, i=i: x[i : i + 500], data.test) for i in range(0, 10000, 500)]
-    rng, losses, start = np.random.default_rng(args.seed), [], time.perf_counter()
-    for _ in tqdm(range(args.epochs)):
-        order = rng.permutation(size)
-        for i in range(0, size, args.batch_size):
-            batch = {k: x[order[i : i + args.batch_size]] for k, x in data.train.items()}
-            state, metrics = trainer.step(state, batch)
-            losses.append(metrics["loss"])
-    jax.block_until_ready(state)
-    seconds = time.perf_counter() - start
-    print(f"Test accuracy {trainer.evaluate(state, test)['accuracy']:.2%} after {seconds:.0f} s")
-    figure = Figure()
-    figure.subplots().semilogy(jax.device_get(losses))
-    figure.savefig(args.plot)
+    start = time.perf_counter()
+    state, history = js.fit(
+        trainer,
+        state,
+        batches,
+        steps=steps,
+        eval_data=js.batches(data.test, 250),
+        checkpoint_dir=args.checkpoint_dir,
+        log_dir=args.log_dir,
+    )
+    seconds, accuracy = time.perf_counter() - start, history["eval"]["accuracy"][-1]
+    print(f"Test accuracy {accuracy:.2%} after {int(state.batches_seen):,} steps")
+    print(f"Training took {seconds:.1f} s, compilation and evaluation included")
+    title = f"MNIST with {args.optimizer} in {args.precision}: {accuracy:.2%} on the test set"
+    plot(history, len(batches), title, args.plot)
+    print(f"The curves are in {args.plot}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        train(parse_arguments(argv))
+    except (OSError, FloatingPointError, js.checkpoint.CheckpointError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree, check_arrays
-from jaxopt_suite.training.microbatches import batch_size as length_of
+from jaxopt_suite.parallel.batches import batch_size as length_of
 
 
 class Batches:

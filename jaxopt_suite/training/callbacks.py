@@ -43,7 +43,7 @@ class Run:
     stopping: Literal["for now", "for good"] | None = None
 
     def stop(self, *, resumable: bool = False) -> None:
-        """End the run after this step.
+        """End the run before the next step.
 
         The checkpoint records it, so the same call does not train on while this callback is in
         it. With `resumable=True`, as for a time limit, it does.

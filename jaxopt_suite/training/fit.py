@@ -3,9 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 
+import jax
+
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.training.callbacks import Callback
+from jaxopt_suite.training.checkpoint.arrays import has_data
 from jaxopt_suite.training.feed import Feed, check_iterable
 from jaxopt_suite.training.history import History
 from jaxopt_suite.training.hooks import Hooks
@@ -77,6 +80,16 @@ def fit(
         raise TypeError(f"fit: expected a js.Trainer first, got a {type(trainer).__name__}")
     if not isinstance(state, TrainState):
         raise TypeError(f"fit: expected the state from trainer.init, got a {type(state).__name__}")
+    if jax.process_count() > 1 and trainer.mesh is None:
+        raise ValueError(
+            "fit: with several processes and no mesh, each would train alone on its part of the "
+            "data. Pass mesh=js.parallel.data_mesh() to the Trainer."
+        )
+    if not has_data(state.batches_seen):
+        raise ValueError(
+            "fit: this state has no data. If it was passed to fit or to a step, it was donated: "
+            "use the state that was returned, or a new one from trainer.init."
+        )
     if eval_data is not None:
         check_iterable("eval_data", eval_data)
         if isinstance(eval_data, Iterator):

@@ -39,30 +39,28 @@ class Window:
     """The steps since the last row of the training table."""
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        saved = saved or {"steps": 0, "skipped": 0, "sums": {}, "weights": {}}
+        saved = saved or {"steps": 0, "skipped": 0, "sums": {}}
         self.steps, self._skipped = saved["steps"], saved["skipped"]
         self._sums = {name: np.asarray(x) for name, x in saved["sums"].items()}
-        self._weights = dict(saved["weights"])
 
-    def add(self, metrics: Mapping[str, np.ndarray], examples: int) -> None:
+    def add(self, metrics: Mapping[str, np.ndarray]) -> None:
         skipped = bool(metrics["skipped"])
         self.steps += 1
         self._skipped += skipped
         for name, value in metrics.items():
             if name in _LATEST:
-                self._sums[name], self._weights[name] = value, 1
+                self._sums[name] = value
             elif name != "skipped":
-                part = np.zeros_like(value) if skipped else value * examples
+                part = np.zeros_like(value) if skipped else value
                 self._sums[name] = self._sums.get(name, 0) + part
-                self._weights[name] = self._weights.get(name, 0) + (0 if skipped else examples)
 
     def row(self) -> Row:
         """Means over the finite steps, the latest rate and scale, and the number skipped."""
-        means = {k: (x / (self._weights[k] or math.nan)).tolist() for k, x in self._sums.items()}
-        return {"loss": means.pop("loss"), **means, "skipped": self._skipped}
+        finite = (self.steps - self._skipped) or math.nan
+        row = {k: (x if k in _LATEST else x / finite).tolist() for k, x in self._sums.items()}
+        return {"loss": row.pop("loss"), **row, "skipped": self._skipped}
 
     def saved(self) -> dict[str, Any]:
         """JSON-ready data from which the constructor makes this window again."""
         sums = {name: x.tolist() for name, x in self._sums.items()}
-        weights = dict(self._weights)
-        return {"steps": self.steps, "skipped": self._skipped, "sums": sums, "weights": weights}
+        return {"steps": self.steps, "skipped": self._skipped, "sums": sums}

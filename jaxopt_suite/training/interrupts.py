@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 class Interrupts:
-    """A context in which the first signal is only noted. A second one acts at once."""
+    """A context in which a signal is only noted. A second Ctrl-C acts at once."""
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled, self._received = enabled, 0
@@ -35,7 +35,7 @@ class Interrupts:
         if not self._shared:
             return None
         if self._received not in self._ballots:
-            sharding = NamedSharding(Mesh(jax.devices(), "all"), PartitionSpec("all"))
+            sharding = NamedSharding(Mesh(np.array(jax.devices()), ("all",)), PartitionSpec("all"))
             self._ballots[self._received] = jax.make_array_from_callback(
                 (jax.device_count(),), sharding, lambda _: np.full(1, self._received, np.int32)
             )
@@ -53,4 +53,5 @@ class Interrupts:
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self._received = number
-        self.__exit__()
+        if number == signal.SIGINT:  # Launchers often send SIGTERM twice, and mean it once.
+            signal.signal(number, self._previous[number])

@@ -12,12 +12,11 @@ import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jaxopt_suite.core.tree import PyTree, some
+from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.training.callbacks import Run
 from jaxopt_suite.training.feed import Feed
 from jaxopt_suite.training.history import History, Row, Window, append, on_host
@@ -27,6 +26,7 @@ from jaxopt_suite.training.logs import Logs, Mark
 from jaxopt_suite.training.nonfinite import diagnose, nonfinite_names
 from jaxopt_suite.training.progress import Progress
 from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.training.store import Store
 from jaxopt_suite.training.trainer import Metrics, Trainer
 
 _AHEAD = 3
@@ -67,7 +67,9 @@ class Loop:
     def __init__(
         self, trainer: Trainer, state: TrainState, feed: Feed, hooks: Hooks, plan: Plan
     ) -> None:
-        history: History = {name: {"step": [], "epoch": [], "loss": []} for name in _TABLES}
+        history: History = {
+            name: {"step": [], "epoch": [], "loss": []} for name in ("train", "eval")
+        }
         evaluates = plan.eval_data is not None
         self._run = Run(trainer, state, int(state.batches_seen), 0, history, evaluates, {})
         self._feed, self._hooks, self._plan = feed, hooks, plan
@@ -77,7 +79,9 @@ class Loop:
         self._voted = 0  # A signal that some process has received.
         self._save_due = False
         self._interrupts = Interrupts(enabled=plan.checkpoint_dir is not None)
-        self._store: Any = None
+        self._store: Store | None = None
+        if plan.checkpoint_dir is not None:
+            self._store = Store(plan.checkpoint_dir, trainer.optimizer, plan.keep)
         self._logs: Logs | None = None
         self._mark: Mark | None = None
 
@@ -85,24 +89,28 @@ class Loop:
         run = self._run
         with contextlib.ExitStack() as stack:
             self._start(stack)
-            first = run.step
-            while not self._is_over() and not self._interrupts.signal(self._voted):
-                self._step()
-            self._read(leaving=0)
-            if self._store is not None and run.step > first:
-                self._save()
-                self._store.wait()
-            if number := self._interrupts.signal(self._voted):
+            with self._interrupts:
+                while not self._is_over() and not self._interrupts.signal(self._voted):
+                    self._step()
+                self._read(leaving=0)
+                if self._store is not None:
+                    if run.step > self._saved_step:
+                        self._save(self._store)
+                    self._store.wait()
+            if number := self._interrupts.signal(int(self._interrupts.vote() or 0)):
                 self._progress.say(f"interrupted at step {run.step}; the same call resumes there")
                 self._interrupts.deliver(number)
-            self._interrupts.__exit__()
             self._finish()
         return run.state, run.history
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         run, plan, leader = self._run, self._plan, jax.process_index() == 0
-        resumed = self._resume(stack)
-        run.epoch = self._feed.epoch + (self._feed.in_epoch > 0)
+        name = uuid.uuid4().hex[:12] if self._store is None else self._store.claim()
+        resumed = self._resume()
+        self._saved_step = run.step
+        if self._store is not None:
+            stack.callback(self._store.close)
+            self._infinite = nonfinite_names(run.state.params)  # A mask, say.
         if run.step and not resumed and self._is_over():
             warnings.warn(
                 f"fit: nothing to do, since steps and epochs are totals and this state has seen "
@@ -111,7 +119,6 @@ class Loop:
                 stacklevel=4,
             )
         if plan.log_dir is not None and leader:
-            name = uuid.uuid4().hex[:12] if self._store is None else self._store.run_name
             self._logs = Logs(plan.log_dir, name, run.step, self._mark)
             stack.callback(self._logs.close)
         self._progress = Progress(
@@ -121,12 +128,57 @@ class Loop:
         if resumed:
             self._progress.say(f"resumed from step {run.step} in {plan.checkpoint_dir}")
         self._hooks.call("on_start", run)
-        stack.enter_context(self._interrupts)
         self._clock, self._examples = time.perf_counter(), 0
 
-    def _resume(self, stack: contextlib.ExitStack) -> bool:
-        self._feed.skip(self._run.step)
-        return False
+    def _resume(self) -> bool:
+        """Take up the newest checkpoint if there is one, and put the data where the state is."""
+        run = self._run
+        saved = self._store and self._store.resume(run.state, self._hooks.memories)
+        if saved is not None:
+            run.state, run.step = saved.state, int(saved.state.batches_seen)
+        if saved is None or saved.loop is None:
+            self._feed.skip(run.step)
+            run.epoch = self._feed.epoch + (self._feed.in_epoch > 0)
+            return saved is not None
+        loop = saved.loop
+        run.epoch, run.history, self._window = (
+            loop["epoch"],
+            loop["history"],
+            Window(loop["window"]),
+        )
+        self._streak, self._mark = loop["nonfinite"], loop["log_mark"]
+        self._hooks.resume(saved.memories, loop["stopped_by"])
+        self._feed.seek(loop["data"], saved.bookmark)
+        return True
+
+    def _save_if_due(self, store: Store, ends_epoch: bool) -> None:
+        store.poll()
+        every = self._plan.checkpoint_every
+        self._save_due |= self._run.step % (every or _LONGEST_UNSAVED) == 0
+        self._save_due |= ends_epoch and every is None
+        if self._save_due and not self._is_over():
+            self._read(leaving=0)
+            if not self._streak:  # Or a failing run would push out the checkpoints from before.
+                self._save(store)
+
+    def _save(self, store: Store) -> None:
+        run = self._run
+        if spoilt := [x for x in nonfinite_names(run.state.params) if x not in self._infinite]:
+            raise FloatingPointError(
+                f"fit: by step {run.step} the weights hold an inf or a NaN, first at "
+                f"{spoilt[0]!r}, so they are not saved. The learning rate may be too high."
+            )
+        loop = {
+            "epoch": run.epoch,
+            "data": self._feed.position(),
+            "history": run.history,
+            "window": self._window.saved(),
+            "nonfinite": self._streak,
+            "stopped_by": self._hooks.stopped_by,
+            "log_mark": self._mark if self._logs is None else self._logs.mark(),
+        }
+        store.save(run.step, run.state, self._hooks.memories, loop, self._feed.bookmark())
+        self._save_due, self._saved_step = False, run.step
 
     def _last_step(self) -> int | None:
         plan, feed, limits = self._plan, self._feed, []
@@ -147,16 +199,19 @@ class Loop:
     def _step(self) -> None:
         run, feed, plan = self._run, self._feed, self._plan
         if feed.end_epoch():  # Only a resumed run can find its epoch over before a step.
-            return self._hooks.call("on_epoch_end", run)
-        if feed.in_epoch == 0:
+            self._hooks.call("on_epoch_end", run)
+            return
+        if run.epoch <= feed.epoch:
             run.epoch = feed.epoch + 1
             self._hooks.call("on_epoch_start", run)
+            if self._hooks.stopped:
+                return
         batch = feed.take()
-        run.state, metrics = run.trainer.step(run.state, batch)
+        run.state, metrics = run.trainer.step(run.state, run.trainer.place(batch))
         run.step += 1
         for value in jax.tree.leaves(metrics):
             value.copy_to_host_async()
-        # A peek after the last step would take a batch from an iterator that its owner may go on with.
+        # After the last step, a peek would cost an iterator a batch that its owner may want.
         ends_epoch = feed.end_epoch(peek=not (feed.one_shot and run.step == plan.steps))
         ends_row = ends_epoch or run.step % plan.log_every == 0
         vote = self._interrupts.vote()
@@ -168,16 +223,15 @@ class Loop:
         if ends_epoch:
             self._hooks.call("on_epoch_end", run)
         if self._store is not None:
-            self._save_if_due(ends_epoch)
+            self._save_if_due(self._store, ends_epoch)
 
     def _read(self, leaving: int) -> None:
         """Take in the metrics of all but the last `leaving` steps."""
         while len(self._pending) > leaving:
             done = self._pending.popleft()
             metrics = on_host(done.metrics)
-            examples = len(jax.tree.leaves(done.batch)[0])
-            self._window.add(metrics, examples)
-            self._examples += examples
+            self._window.add(metrics)
+            self._examples += _examples_in(done.batch)
             self._progress.advance()
             if done.vote is not None:
                 self._voted = self._voted or int(done.vote)
@@ -239,4 +293,7 @@ class Loop:
         )
 
 
-_TABLES = ("train", "eval")
+def _examples_in(batch: PyTree) -> int:
+    """The size of a batch over all processes, if their parts are as large as ours."""
+    leaf = jax.tree.leaves(batch)[0]
+    return len(leaf) * (jax.process_count() if getattr(leaf, "is_fully_addressable", True) else 1)

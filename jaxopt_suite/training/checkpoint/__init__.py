@@ -1,0 +1,170 @@
+"""Checkpoints that are atomic, checked for damage, and keyed by name.
+
+With several processes, all must save and restore together, in a directory that they share.
+"""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import optax
+
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.training.checkpoint import arrays, folders, together, weights
+from jaxopt_suite.training.checkpoint.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    DamagedCheckpointError,
+)
+from jaxopt_suite.training.checkpoint.reading import Saved, find
+from jaxopt_suite.training.checkpoint.restoring import Restoring, report
+from jaxopt_suite.training.checkpoint.writing import STATE, Saving
+from jaxopt_suite.training.paths import local_path
+from jaxopt_suite.training.state import TrainState
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointWarning",
+    "DamagedCheckpointError",
+    "metadata",
+    "restore",
+    "restore_params",
+    "save",
+    "steps",
+]
+
+S = TypeVar("S")
+
+
+def save(
+    directory: str | os.PathLike[str],
+    state: PyTree,
+    *,
+    opt: optax.GradientTransformation | None = None,
+    extra: Any = None,
+    keep: int | None = 3,
+    step: int | None = None,
+) -> int:
+    """Save a checkpoint, whole or not at all, and return its step once it is on disk.
+
+    Args:
+        directory: The folder of this run's checkpoints. It is made if need be.
+        state: A `TrainState`, an optimizer's state, or any pytree of arrays and numbers.
+        opt: The optimizer. Its config is stored if it has one, and its arguments in any case, so
+            that `restore` can tell which have changed.
+        extra: JSON data of your own, which `metadata` gives back.
+        keep: How many checkpoints to keep, or `None` for all.
+        step: By default `batches_seen`, or else the optimizer's step count, or else one more than
+            the newest checkpoint's. Saving a step again replaces it.
+
+    Example:
+        >>> folder = getfixture("tmp_path")
+        >>> js.checkpoint.save(folder, {"w": jnp.arange(3.0)}, step=7)
+        7
+        >>> js.checkpoint.restore(folder, {"w": jnp.zeros(3)})["w"].tolist()
+        [0.0, 1.0, 2.0]
+    """
+    path = local_path(directory)
+    keep = None if keep is None else checks.count("save", "keep", keep)
+    step = _step_of(state, path) if step is None else checks.count("save", "step", step, minimum=0)
+    Saving(path, step, {STATE: state}, opt, {"extra": extra}, keep).wait()
+    return step
+
+
+def restore(
+    directory: str | os.PathLike[str],
+    like: S,
+    *,
+    step: int | None = None,
+    opt: optax.GradientTransformation | None = None,
+) -> S:
+    """The newest checkpoint, or that of `step`, with the structure, dtypes and devices of `like`.
+
+    Where the code has changed since the save, the code is followed, and one `CheckpointWarning`
+    lists the differences. Wrappers may have come or gone; values from `set_hyperparams` survive.
+
+    Args:
+        directory: The folder that was given to `save` or `fit`.
+        like: The state as the code makes it now, as from `trainer.init`. It is left as it is.
+        step: Which checkpoint.
+        opt: The optimizer, to compare what a state does not show: schedules and options.
+
+    Raises:
+        FileNotFoundError: There is no such checkpoint.
+        DamagedCheckpointError: A file is missing, truncated or altered.
+        CheckpointError: A leaf is missing or misshapen, or the format is newer than this library.
+    """
+    saved = _open("restore", directory, step)
+    restoring = Restoring(saved, STATE, like, opt)
+    _warn(saved, restoring.notes)
+    return restoring.tree
+
+
+def restore_params(
+    directory: str | os.PathLike[str],
+    like: PyTree = None,
+    *,
+    step: int | None = None,
+    strict: bool = True,
+) -> PyTree:
+    """Only the weights, as for fine-tuning: those that `like` has, or all as nested dicts.
+
+    With `strict=False`, a leaf of `like` that is missing or has another shape, such as a new
+    head, keeps its value, with a warning.
+    """
+    saved = _open("restore_params", directory, step)
+    if like is None:
+        return weights.as_dicts(saved)
+    if isinstance(like, TrainState):
+        raise TypeError("restore_params: like must be the weights; pass state.params")
+    params, notes = weights.shaped_like(saved, like, strict=strict)
+    _warn(saved, notes)
+    return params
+
+
+def metadata(directory: str | os.PathLike[str], *, step: int | None = None) -> dict[str, Any]:
+    """What a checkpoint says of itself, without reading or checking its arrays.
+
+    The keys are `version`, `step`, `optimizer` (its config, or `None`), `extra`, `history` (from
+    `fit`, or `None`) and `leaves` (the `shape` and `dtype` for each name).
+    """
+    manifest = folders.read_manifest(_find("metadata", directory, step))
+    leaves = manifest["trees"][STATE]["leaves"]
+    return {
+        **{key: manifest[key] for key in ("version", "step", "optimizer", "extra")},
+        "history": manifest.get("loop", {}).get("history"),
+        "leaves": {k: {"shape": tuple(x["shape"]), "dtype": x["dtype"]} for k, x in leaves.items()},
+    }
+
+
+def steps(directory: str | os.PathLike[str]) -> list[int]:
+    """The steps that have a checkpoint, oldest first; none if there is no such directory."""
+    return list(dict(folders.listing(local_path(directory))))
+
+
+def _find(owner: str, directory: str | os.PathLike[str], step: int | None) -> Path:
+    step = None if step is None else checks.count(owner, "step", step, minimum=0)
+    return find(local_path(directory), step)
+
+
+def _open(owner: str, directory: str | os.PathLike[str], step: int | None) -> Saved:
+    name = together.on_first(lambda: _find(owner, directory, step).name)
+    return Saved(local_path(directory) / name)
+
+
+def _step_of(state: PyTree, directory: Path) -> int:
+    if isinstance(state, TrainState):
+        counts = [state.batches_seen]
+    else:
+        counts = [count for count, _ in states.counts(state)]
+    if counts and all(map(arrays.has_data, counts)):
+        return max(int(np.max(count)) for count in counts)
+    return together.on_first(lambda: max(steps(directory), default=-1) + 1)
+
+
+def _warn(saved: Saved, notes: list[str]) -> None:
+    if notes:
+        warnings.warn(report(saved.folder, notes), CheckpointWarning, stacklevel=3)

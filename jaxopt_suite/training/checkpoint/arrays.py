@@ -1,0 +1,118 @@
+"""Arrays to and from Orbax, and onto the devices."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxopt_suite.training.extras import require
+
+FOLDER = "arrays"
+
+
+def orbax() -> Any:
+    return require("orbax.checkpoint", "checkpoints")
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def has_data(value: Any) -> bool:
+    """False for what only describes an array, as one that was donated does."""
+    deleted = isinstance(value, jax.Array) and value.is_deleted()
+    return not (deleted or isinstance(value, jax.ShapeDtypeStruct))
+
+
+def describe(value: Any) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and dtype with which a leaf is stored."""
+    if is_key(value):
+        value = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
+    value = value if hasattr(value, "dtype") else np.asarray(value)
+    return value.shape, np.dtype(value.dtype)
+
+
+def split_sharding(like: Any) -> Sharding | None:
+    """The sharding of an array that no device holds whole."""
+    sharding = getattr(like, "sharding", None)
+    return None if sharding is None or sharding.is_fully_replicated else sharding
+
+
+def place(value: Any, like: Any) -> Any:
+    """`value` as the same kind of leaf as `like`, and where that is."""
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        if isinstance(like, np.ndarray | np.generic):
+            return np.array(value) if isinstance(like, np.ndarray) else np.asarray(value)[()]
+        return np.asarray(value).item()
+    if is_key(like):
+        keys = jax.random.wrap_key_data(value, dtype=like.dtype)
+        return keys if _is_free(like) else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
+    if isinstance(value, jax.Array):
+        return value
+    if _is_free(like):
+        return jnp.array(value)
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda i: np.array(value[i]))
+
+
+def _is_free(like: Any) -> bool:
+    return like.sharding is None or not getattr(like, "committed", True)
+
+
+class Writing:
+    """Arrays on their way to disk. Once this is made, the originals may be donated or changed.
+
+    Orbax's handler is used without its checkpointers, whose barriers would leave the other
+    processes waiting when one fails.
+    """
+
+    def __init__(self, folder: Path, arrays: Mapping[str, Any]) -> None:
+        ocp, self._path = orbax(), _orbax_path(folder)
+        self._handler, self._futures = ocp.PyTreeCheckpointHandler(), []
+        self._path.mkdir(exist_ok=True)
+        if arrays:
+            args = ocp.args.PyTreeSave({name: _detached(x) for name, x in arrays.items()})
+            # In a thread, because a notebook's own event loop would forbid starting another.
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                started = pool.submit(asyncio.run, self._handler.async_save(self._path, args=args))
+                self._futures = started.result()
+
+    def wait(self) -> None:
+        """Wait for this process's share."""
+        for future in self._futures:
+            future.result()
+
+    def finalize(self) -> None:
+        """Join the processes' shares. One of them calls this, after all have waited."""
+        if self._futures:
+            self._handler.finalize(self._path)
+
+
+def _detached(value: Any) -> Any:
+    value = jax.random.key_data(value) if is_key(value) else value
+    if split_sharding(value) is None:
+        return np.array(value)
+    # From any other device Orbax makes a copy, but from a CPU only a view.
+    return jnp.copy(value) if next(iter(value.devices())).platform == "cpu" else value
+
+
+def read(folder: Path, wanted: Mapping[str, Sharding | None]) -> dict[str, Any]:
+    """These arrays: each with its sharding, or if it has none, whole and in NumPy."""
+    ocp = orbax()
+    if not wanted:
+        return {}
+    how = {
+        name: ocp.RestoreArgs(np.ndarray) if s is None else ocp.ArrayRestoreArgs(sharding=s)
+        for name, s in wanted.items()
+    }
+    args = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
+    return ocp.PyTreeCheckpointHandler().restore(_orbax_path(folder), args=args)
+
+
+def _orbax_path(folder: Path) -> Any:
+    return require("etils.epath", "checkpoints").Path(folder / FOLDER)

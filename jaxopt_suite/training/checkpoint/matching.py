@@ -1,0 +1,50 @@
+"""Which saved leaf each leaf of a state takes its value from."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from jaxopt_suite.training.checkpoint.names import Leaf
+
+_COMPANIONS = {"scales": "slots", "overridden": "hyperparams"}
+_PER_WEIGHT = ("slots", "foreign")
+
+
+def match(wanted: Sequence[Leaf], saved: Mapping[str, Leaf], absent: set[str]) -> dict[str, Leaf]:
+    """The source of each wanted leaf that has one, by the wanted leaf's name.
+
+    A leaf takes the one of its name or else, having moved between groups or along a chain, one of
+    its role. Of several, it takes that of the group from which its own group's moments come.
+    """
+    by_role = collections.defaultdict(list)
+    for leaf in saved.values():
+        by_role[leaf.role].append(leaf)
+
+    origins: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    unfrozen = set()
+    for leaf in wanted:
+        if leaf.kind in _PER_WEIGHT and leaf.within:
+            origins[leaf.group].update(other.group for other in by_role[leaf.role])
+            if not by_role[leaf.role] and leaf.role in absent:
+                unfrozen.add(leaf.group)
+    # A group whose weights were all frozen has no past: not another group's count or rate.
+    new_groups = {group for group in unfrozen if group and not origins[group]}
+
+    sources: dict[str, Leaf] = {}
+    for leaf in wanted:
+        same = saved.get(leaf.name)
+        if leaf.kind in _COMPANIONS:
+            continue
+        if same is not None and (same.role == leaf.role or "plain" in (same.kind, leaf.kind)):
+            sources[leaf.name] = same
+        elif leaf.kind != "plain" and leaf.group not in new_groups:
+            others = by_role[leaf.role]
+            if leaf.kind == "count" and not others:  # A bare optax state has just gained a wrapper.
+                others = [x for x in saved.values() if x.role.endswith("State/count")]
+            if others:
+                sources[leaf.name] = max(others, key=lambda x: origins[leaf.group][x.group])
+    for leaf in wanted:
+        if leaf.kind in _COMPANIONS:
+            main = sources.get(leaf.sibling(_COMPANIONS[leaf.kind]))
+            if main is not None and main.sibling(leaf.kind) in saved:
+                sources[leaf.name] = saved[main.sibling(leaf.kind)]
+    return sources

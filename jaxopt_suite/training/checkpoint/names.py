@@ -1,0 +1,151 @@
+"""A name for each leaf of a state, which does not depend on the wrappers around its optimizer."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from jaxopt_suite.core import states
+from jaxopt_suite.core.foreign import ForeignState
+from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
+
+_WRAPPERS = {
+    states.AccumulateState: "accumulate",
+    states.AverageState: "average_weights",
+    states.LossScaleState: "loss_scale",
+    states.SkipState: "skip_nonfinite",
+}
+_OURS = (*_WRAPPERS, states.PartitionState, RuleState, ForeignState)
+
+
+class Leaf(NamedTuple):
+    """One leaf of a state, or a place where a leaf could be.
+
+    Attributes:
+        name: Its path, without the levels that wrappers add. It is unique.
+        role: What it is, wherever in the optimizer it sits: without groups and places in chains.
+        kind: `"plain"` outside an optimizer and `"foreign"` in another library's. In ours, the
+            name of a wrapper or of a field of `RuleState`, or `"skipped"`.
+        group: The partition group that it lies in, or `""`.
+        owner: The part of the name that leads to the rule or wrapper.
+        within: The part of the name that follows the field, such as the path of a weight.
+        value: The array, or `None`.
+    """
+
+    name: str
+    role: str
+    kind: str
+    group: str
+    owner: str
+    within: str
+    value: Any
+
+    def sibling(self, field: str) -> str:
+        """The name of the leaf that goes with this one in another field of the same state."""
+        return show(tuple(part for part in (self.owner, field, self.within) if part))
+
+
+class _Place(NamedTuple):
+    name: Path = ()
+    role: Path = ()
+    kind: str = "plain"
+    group: Path = ()
+    owner: Path = ()
+    root: Path | None = None  # Where the outermost optimizer's state is.
+
+
+@dataclasses.dataclass
+class _Sealed:
+    """A node that the next flattening is to take as a leaf."""
+
+    node: Any
+
+
+def named_leaves(tree: PyTree) -> list[Leaf]:
+    """The leaves in the order that `rebuild` takes, with `None` where there is no array."""
+    leaves, seen = [], collections.Counter[str]()
+    for leaf in _walk(tree, _Place()):
+        _check(leaf)
+        seen[leaf.name] += 1
+        if seen[leaf.name] > 1 and leaf.kind == "plain":
+            raise ValueError(f"two leaves have the same name, {leaf.name!r}; rename one")
+        suffix = f" {seen[leaf.name]}" if seen[leaf.name] > 1 else ""  # Two wrappers of a kind.
+        leaves.append(leaf._replace(name=leaf.name + suffix))
+    return leaves
+
+
+def rebuild(like: PyTree, values: Sequence[Any]) -> PyTree:
+    old, structure = jax.tree.flatten(like, _is_gap)
+    return structure.unflatten(o if _is_gap(o) else v for o, v in zip(old, values, strict=True))
+
+
+def _is_gap(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def _is_state(node: Any) -> bool:
+    from_optax = hasattr(node, "_fields") and type(node).__module__.startswith("optax.")
+    return from_optax or isinstance(node, _OURS)
+
+
+def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
+    sealed = jax.tree.map(_Sealed, tree, is_leaf=_is_state)
+    for path, found in leaves_with_paths(sealed):
+        node = found and found.node
+        if _is_state(node) and not _is_gap(node):
+            yield from _walk_state(node, at._replace(name=at.name + path))
+        else:
+            name, role, value = at.name + path, at.role + path, None if _is_gap(node) else node
+            yield Leaf(
+                show(name), show(role), at.kind, show(at.group), show(at.owner), show(path), value
+            )
+
+
+def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
+    root = at.name if at.root is None else at.root
+    while root and root[-1].isdigit():  # Its place in an `optax.chain`.
+        root = root[:-1]
+    at = at._replace(root=root, owner=at.name)
+
+    def part(value: PyTree, kind: str, name: Path, role: Path | None = None) -> Iterator[Leaf]:
+        return _walk(value, at._replace(name=at.name + name, role=root + (role or name), kind=kind))
+
+    for field, value in zip(state._fields, state, strict=True):
+        if isinstance(state, _OURS) and field == "inner":
+            yield from _walk(value, at._replace(role=at.name, kind="foreign"))
+        elif field in ("groups", "inner_states") and type(value) is dict:
+            for group in sorted(value):
+                name, groups = (*at.name, field, str(group)), (*at.group, str(group))
+                inside = at._replace(name=name, role=at.name, group=groups, kind="foreign")
+                yield from _walk(value[group], inside)
+        elif isinstance(state, ForeignState):
+            yield from part(value, "count", (field,), ("count",))
+        elif isinstance(state, RuleState) and field == "hyperparams":
+            yield from part(value.values, field, (field,))
+            yield from part(value.overridden, "overridden", ("overridden",))
+        elif isinstance(state, RuleState):
+            yield from part(value, field, (field,))
+        elif (wrapper := _WRAPPERS.get(type(state))) is None:
+            yield from part(value, "foreign", (field,), (type(state).__name__, field))
+        elif field == "skipped":
+            yield from part(value, field, (wrapper, field), (field,))
+        else:
+            yield from part(value, wrapper, (wrapper, field))
+
+
+def _check(leaf: Leaf) -> None:
+    value = leaf.value
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"the leaf {leaf.name!r} is traced; save and restore outside jit")
+    arrays = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
+    odd = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUMm"
+    if odd or not isinstance(value, arrays | int | float | complex | None):
+        raise TypeError(
+            f"the leaf {leaf.name!r} is a {type(value).__name__}, but a checkpoint holds arrays "
+            "and numbers. Pass other data to save as extra=."
+        )

@@ -1,0 +1,67 @@
+"""A checkpoint on disk, checked and ready to be read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxopt_suite.training.checkpoint import arrays, folders, together
+from jaxopt_suite.training.checkpoint.names import Leaf
+
+
+class OnDisk(NamedTuple):
+    """The `value` of a leaf that is still on disk. An empty array has no key."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    key: str | None
+
+
+class Saved:
+    """One checkpoint, all of whose files match their checksums."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        together.on_each(self._open)
+
+    def _open(self) -> None:
+        self.manifest = folders.read_manifest(self.folder)
+        folders.verify(self.folder, slice(jax.process_index(), -1, jax.process_count()))
+
+    def leaves(self, tree: str) -> dict[str, Leaf]:
+        records = self.manifest["trees"][tree]["leaves"]
+        return {name: _leaf(name, record) for name, record in records.items()}
+
+    def absent(self, tree: str) -> set[str]:
+        """The roles that some part of the optimizer had no array for, as under `freeze`."""
+        return set(self.manifest["trees"][tree]["absent"])
+
+    def read(self, wanted: Mapping[str, tuple[OnDisk, Sharding | None]]) -> dict[str, Any]:
+        keys = {s.key: sharding for s, sharding in wanted.values() if s.key is not None}
+        values = arrays.read(self.folder, keys)
+        return {
+            name: np.zeros(s.shape, s.dtype) if s.key is None else values[s.key]
+            for name, (s, _) in wanted.items()
+        }
+
+
+def find(directory: Path, step: int | None) -> Path:
+    """The folder of the checkpoint of `step`, or of the newest."""
+    saved = dict(folders.listing(directory))
+    if not saved:
+        is_one = (directory / folders.MANIFEST).exists()
+        hint = "; that is one checkpoint, so pass the folder above it, and step=" if is_one else ""
+        raise FileNotFoundError(f"there is no checkpoint in {directory}{hint}")
+    if step is not None and step not in saved:
+        raise FileNotFoundError(f"{directory} has no step {step}; it has {list(saved)}")
+    return directory / saved[max(saved) if step is None else step]
+
+
+def _leaf(name: str, record: Mapping[str, Any]) -> Leaf:
+    plain = {"role": name, "kind": "plain", "group": "", "owner": "", "within": name}
+    value = OnDisk(tuple(record["shape"]), jnp.dtype(record["dtype"]), record["array"])
+    return Leaf(name, value=value, **{k: record.get(k, default) for k, default in plain.items()})

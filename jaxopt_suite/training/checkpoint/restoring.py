@@ -1,0 +1,281 @@
+"""Filling a state from a checkpoint, when the code may have changed since it was saved."""
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_suite.arrays import storage
+from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.core.tree import PyTree, some
+from jaxopt_suite.training.checkpoint import arrays, settings
+from jaxopt_suite.training.checkpoint.errors import CheckpointError
+from jaxopt_suite.training.checkpoint.matching import match
+from jaxopt_suite.training.checkpoint.names import Leaf, named_leaves, rebuild
+from jaxopt_suite.training.checkpoint.reading import Saved
+from jaxopt_suite.wrappers.loss_scale import LossScale
+
+_ESSENTIAL = ("plain", "slots", "foreign")
+_START_AT_ZERO = ("accumulate", "skipped", "residual", "overridden", "count")
+_FEW = 64  # Counters and the like have no more values than this, even under `pmap`.
+
+
+class Restoring:
+    """One tree of a checkpoint, in the form of `like`.
+
+    Attributes:
+        tree: The result.
+        notes: A sentence for each way in which it is not what was saved.
+    """
+
+    def __init__(
+        self, saved: Saved, name: str, like: PyTree, opt: optax.GradientTransformation | None
+    ) -> None:
+        leaves = named_leaves(like)
+        self._wanted = {leaf.name: leaf for leaf in leaves if leaf.value is not None}
+        self._saved, self._absent = saved.leaves(name), saved.absent(name)
+        self._sources = match(list(self._wanted.values()), self._saved, self._absent)
+        self._stages = settings.stages(opt)
+        self._topics: dict[str, list[str]] = collections.defaultdict(list)
+        self._changes: dict[tuple[str, str], str] = {}
+        self._values: dict[str, Any] = {}
+        self._folder = saved.folder
+
+        self._check_fit()
+        self._read = saved.read(self._needed())
+        for leaf in self._wanted.values():
+            if leaf.name not in self._values:  # A slot sets its scales, and a value its flag.
+                self._values[leaf.name] = self._value(leaf)
+        self._note_dropped()
+        self._note_settings(saved.manifest["settings"], settings.settings_of(opt))
+        placed = {k: arrays.place(x, self._wanted[k].value) for k, x in self._values.items()}
+        self.tree = rebuild(like, [placed.get(leaf.name) for leaf in leaves])
+        topics = (f"{topic}: {some(names, 3)}" for topic, names in self._topics.items())
+        self.notes = [*self._changes.values(), *topics]
+
+    def _check_fit(self) -> None:
+        roles = {leaf.role for leaf in self._saved.values() if leaf.kind != "plain"}
+        missing = [
+            leaf.name
+            for leaf in self._wanted.values()
+            if leaf.kind in _ESSENTIAL
+            and leaf.name not in self._sources
+            and (leaf.kind == "plain" or leaf.role not in self._absent)
+            and leaf.role not in roles  # Else it is the count of a group that was frozen.
+        ]
+        problems = [f"it has no leaf {some(missing)}"] if missing else []
+        if extra := [leaf.name for leaf in self._unused() if leaf.kind == "plain"]:
+            problems.append(f"the state has no place for its {some(extra)}")
+        misfits = (
+            misfit(self._wanted[name], source, coded=source.kind == "slots")
+            for name, source in self._sources.items()
+        )
+        if problems := problems + [problem for problem in misfits if problem][:3]:
+            raise CheckpointError(
+                f"the checkpoint {self._folder} does not fit this state: {'; '.join(problems)}. "
+                "To take only its weights, use js.checkpoint.restore_params."
+            )
+
+    def _unused(self) -> list[Leaf]:
+        used = {source.name for source in self._sources.values()}
+        return [leaf for leaf in self._saved.values() if leaf.name not in used]
+
+    def _needed(self) -> dict[str, Any]:
+        """What to read. Only an array that is taken as it is goes straight to its shards."""
+        whole = [
+            x
+            for x in self._saved.values()
+            if math.prod(x.value.shape) <= _FEW or x.kind == "scales"
+        ]
+        needed = {}
+        uses = collections.Counter(source.name for source in self._sources.values())
+        for name, source in self._sources.items():
+            like = self._wanted[name].value
+            dtype = like_dtype(like)
+            if uses[source.name] == 1 and dtype is not None and dtype == source.value.dtype:
+                needed[source.name] = (source.value, arrays.split_sharding(like))
+            else:
+                whole.append(source)
+        for leaf in self._wanted.values():
+            if leaf.kind == "average_weights" and leaf.name not in self._sources:
+                whole += self._weights_for(leaf)
+        return needed | {leaf.name: (leaf.value, None) for leaf in whole}
+
+    def _value(self, leaf: Leaf) -> Any:
+        source = self._sources.get(leaf.name)
+        if leaf.kind == "hyperparams":
+            return self._hyperparam(leaf, source)
+        if source is None:
+            return self._fresh(leaf)
+        if leaf.role.endswith("loss_scale/scale") and leaf.kind == "loss_scale":
+            for _, stage in self._stages:
+                if isinstance(stage, LossScale) and stage.mode == "fixed":
+                    return np.full(source.value.shape, stage.initial, leaf.value.dtype)
+        value, old, new = self._read[source.name], source.value.dtype, like_dtype(leaf.value)
+        if new is None or new == old:
+            return value
+        if leaf.kind != "slots":
+            self._topics[f"converted from {old} to {new}"].append(leaf.name)
+            return value.astype(new)
+        topic = f"converted from {old} to {new}, as the state_dtype is now"
+        self._topics[topic].append(leaf.name)
+        stored = storage.Stored(value, self._read.get(source.sibling("scales")))
+        data, scales = jax.device_get(_recoded(stored, new))
+        if scales is not None:
+            self._values[leaf.sibling("scales")] = scales
+        return data
+
+    def _fresh(self, leaf: Leaf) -> Any:
+        """The value of a leaf that the checkpoint has nothing for."""
+        if leaf.kind == "average_weights":
+            if weights := self._weights_for(leaf):
+                return self._read[weights[0].name].astype(leaf.value.dtype)
+            self._topics["no average or weight was saved, so it starts anew"].append(leaf.name)
+        elif leaf.kind in _ESSENTIAL:
+            self._topics["not trained before, so starting anew"].append(leaf.name)
+        elif leaf.kind == "residual":
+            self._topics["compensated rounding starts with no residual"].append(leaf.name)
+        elif leaf.kind == "accumulate" and self._window_is_open():
+            self._topics["missing from the open accumulation window"].append(leaf.name)
+        elif leaf.kind == "count" and not leaf.group:
+            self._topics["no count of updates was saved, so it starts from 0"].append(leaf.name)
+        if leaf.kind in _START_AT_ZERO:
+            return np.zeros(*arrays.describe(leaf.value))
+        if not arrays.has_data(leaf.value):
+            raise CheckpointError(
+                f"the checkpoint {self._folder} has no leaf {leaf.name!r}, and the given state has "
+                "no data to start it from. Pass a state fresh from init."
+            )
+        return jnp.copy(leaf.value) if isinstance(leaf.value, jax.Array) else leaf.value
+
+    def _hyperparam(self, leaf: Leaf, source: Leaf | None) -> Any:
+        """The code's value, unless `set_hyperparams` wrote the saved one. Sets the flag too."""
+        name, flag = leaf.within, self._wanted.get(leaf.sibling("overridden"))
+        scheduled, ours = flag is None, self._own_value(leaf, flag)
+        if flag is not None:
+            given = arrays.has_data(flag.value)
+            self._values[flag.name] = np.array(flag.value) if given else self._fresh(flag)
+        if source is None:
+            if any(x.kind == "hyperparams" and x.group == leaf.group for x in self._saved.values()):
+                self._changed(leaf.group, name, None, "a schedule" if scheduled else ours)
+            return np.full(leaf.value.shape, np.nan if ours is None else ours, leaf.value.dtype)
+        old = self._read[source.name].astype(leaf.value.dtype)
+        was_set = self._read.get(source.sibling("overridden"))
+        if flag is not None and was_set is not None and was_set.any():
+            self._values[flag.name] = was_set
+            return old
+        if scheduled and was_set is not None:
+            self._changed(leaf.group, name, old, "a schedule")
+            return np.full_like(old, np.nan if ours is None else ours)
+        if not scheduled and was_set is None:
+            self._changed(leaf.group, name, "a schedule", old if ours is None else ours)
+        elif ours is None or np.allclose(old, ours, 1e-4 if scheduled else 0, 1e-12 * scheduled):
+            return old  # Outside the compiled step, a schedule may round another way.
+        elif not np.isnan(old).any():
+            self._changed(leaf.group, name, old, ours)
+        return old if ours is None else np.full_like(old, ours)
+
+    def _own_value(self, leaf: Leaf, flag: Leaf | None) -> np.ndarray | None:
+        """What the code gives a hyperparameter at the restored count, if that can be told."""
+        if flag is not None and arrays.has_data(leaf.value):
+            return np.array(leaf.value)
+        rules = [s for group, s in self._stages if group == leaf.group and isinstance(s, Rule)]
+        if not rules or (own := rules[0].hyperparams.get(leaf.within)) is None:
+            return None
+        count = self._values[leaf._replace(within="").sibling("count")].max()
+        return np.asarray(own(jnp.asarray(count)) if callable(own) else own, leaf.value.dtype)
+
+    def _weights_for(self, average: Leaf) -> list[Leaf]:
+        """The one saved weight that a new average is to start from, if it can be told."""
+        if weight := self._saved.get(f"params/{average.within}".rstrip("/")):
+            return [weight] if weight.value.shape == average.value.shape else []
+        weights = [
+            x
+            for x in self._saved.values()
+            if x.kind == "plain"
+            and f"/{x.name}".endswith(f"/{average.within}")
+            and x.value.shape == average.value.shape
+        ]
+        return weights if len(weights) == 1 else []
+
+    def _window_is_open(self) -> bool:
+        weights = (x for x in self._saved.values() if x.role.endswith("accumulate/weight"))
+        return any(x.kind == "accumulate" and self._read[x.name].any() for x in weights)
+
+    def _note_dropped(self) -> None:
+        taken = collections.defaultdict(list)
+        for source in self._sources.values():
+            taken[source.role].append(source.name)
+        for leaf in self._unused():
+            value = self._read.get(leaf.name)
+            repeats = value is not None and any(
+                np.array_equal(value, self._read[other]) for other in taken[leaf.role]
+            )
+            if repeats or leaf.kind in ("scales", "overridden"):
+                continue
+            if leaf.kind == "hyperparams":
+                rival = self._read[taken[leaf.role][0]] if taken[leaf.role] else None
+                self._changed(leaf.group, leaf.within, value, rival)
+            elif leaf.kind == "accumulate":
+                if self._window_is_open():
+                    self._topics["dropped from a half-full accumulation window"].append(leaf.name)
+            elif leaf.kind == "residual":
+                self._topics["dropped, as rounding is no longer compensated"].append(leaf.name)
+            elif leaf.kind == "skipped":
+                if not taken[leaf.role] and np.any(value):
+                    self._topics["dropped, having no place in this optimizer"].append(leaf.name)
+            elif leaf.kind != "count" or taken[leaf.role]:
+                self._topics["dropped, having no place in this optimizer"].append(leaf.name)
+
+    def _note_settings(self, old: settings.Settings, new: settings.Settings) -> None:
+        pinned = {
+            (leaf.group, leaf.within)
+            for leaf in self._wanted.values()
+            if leaf.kind == "overridden" and self._values[leaf.name].any()
+        }
+        for group, arguments in new.items():
+            for name, before, now in settings.changes(old, arguments, group):
+                self._changed(group, name, before, now)
+                if (group, name) in pinned:
+                    self._changes[group, name] += ", but the value from set_hyperparams still holds"
+
+    def _changed(self, group: str, name: str, old: Any, new: Any) -> None:
+        where = f" in the group {group!r}" if group else ""
+        old, new = (x[()] if isinstance(x, np.ndarray) else x for x in (old, new))
+        self._changes[group, name] = f"{name}{where} was {old!s} and is now {new!s}"
+
+
+def like_dtype(like: Any) -> np.dtype | None:
+    """The dtype that a leaf must get. A Python number takes any, and a key's data keep theirs."""
+    return None if arrays.is_key(like) or not hasattr(like, "dtype") else np.dtype(like.dtype)
+
+
+def misfit(leaf: Leaf, source: Leaf, *, coded: bool = False) -> str | None:
+    """Why `source` cannot fill `leaf`, if it cannot. A `coded` slot may be integers or floats."""
+    (shape, dtype), saved = arrays.describe(leaf.value), source.value
+    if shape != saved.shape:
+        return f"the leaf {leaf.name!r} has shape {saved.shape} there but {shape} here"
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    old, new = ([jnp.issubdtype(d, kind) for kind in kinds] for d in (saved.dtype, dtype))
+    if coded:
+        old, new = old[-1:], new[-1:]
+    if old != new and hasattr(leaf.value, "dtype"):
+        return f"the leaf {leaf.name!r} is {saved.dtype} there but {dtype} here"
+    return None
+
+
+def _recode(stored: storage.Stored, dtype: np.dtype) -> storage.Stored:
+    return storage.encode(storage.decode(stored), dtype)
+
+
+_recoded = jax.jit(_recode, static_argnums=1)
+
+
+def report(folder: Any, notes: Iterable[str]) -> str:
+    lines = "".join(f"\n- {note}" for note in notes)
+    return f"the checkpoint {folder} differs from the code, which is followed:{lines}"

@@ -1,0 +1,74 @@
+"""Taking only the weights from a checkpoint."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxopt_suite.core.tree import PyTree, some
+from jaxopt_suite.training.checkpoint import arrays
+from jaxopt_suite.training.checkpoint.errors import CheckpointError
+from jaxopt_suite.training.checkpoint.names import Leaf, named_leaves, rebuild
+from jaxopt_suite.training.checkpoint.reading import Saved
+from jaxopt_suite.training.checkpoint.restoring import like_dtype, misfit
+from jaxopt_suite.training.checkpoint.writing import STATE
+
+
+def as_dicts(saved: Saved) -> PyTree:
+    """The weights in nested dicts, one level for each part of their names."""
+    weights = _weights(saved)
+    values = saved.read({name: (leaf.value, None) for name, leaf in weights.items()})
+    if list(values) == [""]:
+        return jnp.array(values[""])
+    tree: dict[str, Any] = {}
+    for name, value in values.items():
+        *parents, last = name.split("/")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = jnp.array(value)
+    return tree
+
+
+def shaped_like(saved: Saved, like: PyTree, *, strict: bool) -> tuple[PyTree, list[str]]:
+    """The weights in the form of `like`, and a sentence for each way in which they differ."""
+    leaves, weights = named_leaves(like), _weights(saved)
+    sources, problems = {}, []
+    for leaf in (leaf for leaf in leaves if leaf.value is not None):
+        # Flax's variables, saved bare, have a level named "params" of their own.
+        source = weights.get(leaf.name) or weights.get(leaf.name.removeprefix("params/"))
+        if source is None:
+            problems.append(f"it has no weight {leaf.name!r}")
+        elif problem := misfit(leaf, source):
+            problems.append(problem)
+        else:
+            sources[leaf.name] = source.value
+    if problems and (strict or not sources):
+        more = f" and {len(problems) - 3} more" if len(problems) > 3 else ""
+        hint = " With strict=False, such leaves keep the values given." if sources else ""
+        raise CheckpointError(
+            f"the checkpoint {saved.folder} does not fit these weights: "
+            f"{'; '.join(problems[:3])}{more}. It has {some(weights)}.{hint}"
+        )
+    likes = {leaf.name: leaf.value for leaf in leaves}
+    shardings = {
+        k: None if arrays.is_key(x) else arrays.split_sharding(x) for k, x in likes.items()
+    }
+    values = saved.read({name: (source, shardings[name]) for name, source in sources.items()})
+    converted = []
+    for name, value in values.items():
+        if (dtype := like_dtype(likes[name])) is not None and dtype != value.dtype:
+            converted.append(name)
+            value = value.astype(dtype)
+        likes[name] = arrays.place(value, likes[name])
+    notes = [f"{problem}, so it keeps the value given" for problem in problems]
+    notes += [f"converted to the dtype given: {some(converted)}"] if converted else []
+    return rebuild(like, list(likes.values())), notes
+
+
+def _weights(saved: Saved) -> dict[str, Leaf]:
+    """What lies under `params`, or if nothing does, all that is outside an optimizer."""
+    plain = {name: x for name, x in saved.leaves(STATE).items() if x.kind == "plain"}
+    inside = {k[len("params/") :]: x for k, x in plain.items() if k.split("/")[0] == "params"}
+    if not plain:
+        raise CheckpointError(f"the checkpoint {saved.folder} holds no weights")
+    return inside or plain

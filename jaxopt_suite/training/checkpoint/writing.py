@@ -1,0 +1,168 @@
+"""Saving a checkpoint in the background."""
+
+import errno
+import json
+import math
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxopt_suite.config import to_config
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.training.checkpoint import arrays, folders, together
+from jaxopt_suite.training.checkpoint.names import named_leaves
+from jaxopt_suite.training.checkpoint.settings import settings_of
+
+STATE = "state"
+_POLL_SECONDS = 0.01
+
+
+class Saving:
+    """A save in progress. Once this is made, the trees' arrays may be donated.
+
+    Args:
+        trees: The state, under the name `STATE`, and whatever goes with it.
+        notes: JSON-ready entries for the manifest.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        step: int,
+        trees: Mapping[str, PyTree],
+        opt: optax.GradientTransformation | None,
+        notes: Mapping[str, Any],
+        keep: int | None,
+    ) -> None:
+        arrays.orbax()
+        self._directory, self._step, self._keep = directory, step, keep
+        values: dict[str, Any] = {}
+        manifest = {
+            "format": "jaxopt_suite checkpoint",
+            "version": folders.VERSION,
+            "step": step,
+            "optimizer": _config(opt),
+            "settings": settings_of(opt),
+            "trees": {name: _index(tree, values) for name, tree in trees.items()},
+            **notes,
+        }
+        self._manifest = json.dumps(manifest, default=_listed)
+        self._error: Exception | None = None
+        try:
+            self._partial = directory / together.on_first(lambda: folders.begin(directory, step))
+            together.on_each(lambda: self._start(values))
+        except OSError as error:
+            raise cannot_save(directory, error) from error
+        self._thread = threading.Thread(target=self._finish, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def join(self) -> None:
+        """Let the save end, however it does, without a word to the other processes."""
+        self._thread.join()
+
+    def wait(self) -> None:
+        """Return once the checkpoint is whole and on disk, or raise in every process."""
+        together.on_each(self._outcome)
+
+    def _outcome(self) -> None:
+        self.join()
+        if self._error is not None:
+            raise cannot_save(self._directory, self._error) from self._error
+
+    def _start(self, values: Mapping[str, Any]) -> None:
+        if not self._partial.is_dir():
+            raise OSError(f"process {jax.process_index()} does not see what process 0 writes there")
+        # Each process's mark is made now and only renamed later, which a full disk allows.
+        self._mark(jax.process_index(), "writing").touch()
+        self._writing = arrays.Writing(self._partial, values)
+
+    def _finish(self) -> None:
+        process = jax.process_index()
+        try:
+            self._writing.wait()
+        except Exception as error:
+            self._error = error
+        try:
+            outcome = "failed" if self.failed else "done"
+            self._mark(process, "writing").rename(self._mark(process, outcome))
+            if process == 0 and self._all_are_done():
+                self._writing.finalize()
+                folders.commit(self._partial, self._step, self._manifest)
+                folders.prune(self._directory, self._keep)
+        except Exception as error:
+            self._error = self._error or error
+        if process == 0:
+            shutil.rmtree(self._partial, ignore_errors=True)
+
+    def _all_are_done(self) -> bool:
+        while True:
+            marks = [p for p in self._partial.iterdir() if p.suffix in (".done", ".failed")]
+            if len(marks) == jax.process_count():
+                break
+            time.sleep(_POLL_SECONDS)
+        for mark in marks:
+            mark.unlink()
+        return all(mark.suffix == ".done" for mark in marks)
+
+    def _mark(self, process: int, stage: str) -> Path:
+        return self._partial / f"{process}.{stage}"
+
+
+def cannot_save(directory: Path, error: Exception) -> OSError:
+    """One clear error for the many ways in which the layers below report a refused write."""
+    number = getattr(error, "errno", None)
+    if number is None and (code := re.search(r"os_error_code='([0-9]+)'", str(error))):
+        number = int(code[1])
+    reason = os.strerror(number) if number else str(error)
+    return OSError(
+        number or errno.EIO,
+        f"cannot save a checkpoint in {directory}: {reason}. Earlier checkpoints are untouched.",
+    )
+
+
+def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
+    """The manifest's record of a tree. Its arrays go into `values`, under the keys recorded."""
+    leaves, absent = {}, {}
+    for leaf in named_leaves(tree):
+        if leaf.value is None:
+            absent[leaf.role] = None
+            continue
+        if not arrays.has_data(leaf.value):
+            raise ValueError(
+                f"the leaf {leaf.name!r} has no data to save. If this state was passed to a step, "
+                "it was donated: save the one that the step returned."
+            )
+        shape, dtype = arrays.describe(leaf.value)
+        record = leaves[leaf.name] = {"shape": shape, "dtype": dtype.name, "array": None}
+        if math.prod(shape):  # Orbax refuses an empty array.
+            record["array"] = key = str(len(values))
+            values[key] = leaf.value
+        if leaf.kind != "plain":
+            record |= {k: getattr(leaf, k) for k in ("role", "kind", "group", "owner", "within")}
+    return {"leaves": leaves, "absent": list(absent)}
+
+
+def _config(opt: optax.GradientTransformation | None) -> dict[str, Any] | None:
+    try:
+        return None if opt is None else to_config(opt)
+    except (TypeError, ValueError):  # It holds a function, or another library's transformation.
+        return None
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"extra must be JSON data, but it holds a {type(value).__name__}")
