@@ -8,6 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 _EXPONENT = 0x7F800000
+_GOLDEN_RATIO = 0x9E3779B9
 _RESIDUAL_STEPS = 2.0**16
 
 
@@ -34,14 +35,14 @@ def random_bits(
     So every device, every sharding and a resumed run all draw the same bits. If the array is
     some `rows` of a table, they get the bits that they would have had in it.
     """
-    position = jnp.zeros(shape, jnp.uint32)
-    for axis in range(len(shape)):
-        if axis == 0 and rows is not None:
-            index = lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,))
-        else:
-            index = lax.broadcasted_iota(jnp.uint32, shape, axis)
-        position += index * jnp.uint32(math.prod(shape[axis + 1 :]) * 0x9E3779B9 % 2**32)
-    return mix(position + seed)
+    counter = seed  # Added first, so that no large part is a constant for the compiler to store.
+    for axis, length in enumerate(shape):
+        index = jnp.arange(length) if axis or rows is None else rows
+        stride = jnp.uint32(math.prod(shape[axis + 1 :]) * _GOLDEN_RATIO % 2**32)
+        counter = (
+            counter[..., None] + lax.expand_dims(index.astype(jnp.uint32), range(axis)) * stride
+        )
+    return mix(counter)
 
 
 def round_nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite.arrays.dtypes import is_narrow, wide_dtype
@@ -98,7 +99,7 @@ def _encode_blocks(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None) -> St
     blocks = _to_blocks(x)
     finite = jnp.isfinite(blocks)
     magnitude = jnp.where(finite, jnp.abs(blocks), 0)
-    scales = jnp.minimum(magnitude.max(-1) / (1 - offset), 2.0**126)
+    scales = jnp.minimum(_largest(magnitude) / (1 - offset), 2.0**126)
     level = magnitude / jnp.maximum(scales, jnp.finfo(jnp.float32).tiny)[..., None] + offset
     if bits is None:
         noise = jnp.uint32(1 << (_DROPPED_BITS - 1))
@@ -110,6 +111,20 @@ def _encode_blocks(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None) -> St
     else:  # Rules divide by these values, so only a true zero may be stored as one.
         codes = jnp.where(finite, jnp.maximum(codes, magnitude > 0), _INFINITE_CODE)
     return Stored(_from_blocks(codes.astype(dtype), x.shape), scales)
+
+
+def _largest(magnitudes: jax.Array) -> jax.Array:
+    """The maximum along the last axis, of finite values that are not negative.
+
+    Their bits are in the same order, and XLA:CPU vectorises the integer maximum. It also stores
+    the whole operand of a reduction, unless that has two results: hence the needless minimum.
+    """
+
+    def extremes(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return lax.max(a[0], b[0]), lax.min(a[1], b[1])
+
+    bits, start = to_bits(magnitudes), (np.uint32(0), ~np.uint32(0))
+    return from_bits(lax.max(*lax.reduce((bits, bits), start, extremes, (bits.ndim - 1,))))
 
 
 def _to_blocks(x: jax.Array) -> jax.Array:

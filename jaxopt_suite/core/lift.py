@@ -7,6 +7,7 @@ without knowing of them.
 
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,14 +15,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays import rounding, sparse, storage
-from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, widen
+from jaxopt_suite.arrays import rounding, scratch, sparse, storage
+from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, wide_dtype, widen
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core.call import missing_params
+from jaxopt_suite.core.rows import Gathered, Masked, Rows
 from jaxopt_suite.core.values import ByValue
 
 Slots = dict[str, jax.Array]
+
+_LARGE_LEAF = 2**16
 
 
 class Context:
@@ -97,63 +101,28 @@ class LeafState(NamedTuple):
     residual: jax.Array | None
 
 
-class _Rows:
-    """The part of a leaf that an update reads and writes: by default, all of it."""
+class _Given(NamedTuple):
+    """What one leaf's update reads and does not replace."""
 
-    indices: jax.Array | None = None
-    present: jax.Array | None = None
-
-    def take(self, whole: jax.Array) -> jax.Array:
-        return whole
-
-    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return part.astype(whole.dtype)
-
-    def as_update(self, part: jax.Array) -> Any:
-        return part
-
-
-class _GatheredRows(_Rows):
-    indices: jax.Array
-
-    def __init__(self, grad: SparseRows) -> None:
-        self.indices, self.present, self._shape = grad.indices, sparse.is_real_row(grad), grad.shape
-
-    def take(self, whole: jax.Array) -> jax.Array:
-        return sparse.take_rows(whole, self.indices)
-
-    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return sparse.put_rows(whole, self.indices, part)
-
-    def as_update(self, part: jax.Array) -> SparseRows:
-        return SparseRows(self.indices, part, self._shape)
-
-
-class _MaskedRows(_Rows):
-    present: jax.Array
-
-    def __init__(self, grad: MaskedRows) -> None:
-        self.present = grad.touched
-
-    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return jnp.where(sparse.per_row(self.present, part.ndim), part.astype(whole.dtype), whole)
-
-    def as_update(self, part: jax.Array) -> jax.Array:
-        return self.put(jnp.zeros_like(part), part)
+    grad: Gradient
+    factor: jax.Array | None
+    hyperparams: Mapping[str, jax.Array]
+    step: jax.Array
+    leaf_id: jax.Array
 
 
 def _blocks_span_rows(stored: Stored) -> bool:
     return stored.scales is not None and stored.data.ndim == 1
 
 
-def _locate(grad: Gradient, state: LeafState, lazy: bool) -> tuple[_Rows, jax.Array]:
+def _locate(grad: Gradient, state: LeafState, lazy: bool) -> tuple[Rows, jax.Array]:
     """The rows to update, and the gradient for them."""
     if not lazy or not isinstance(grad, SparseRows | MaskedRows):
-        return _Rows(), sparse.dense(grad)
+        return Rows(), sparse.dense(grad)
     if isinstance(grad, SparseRows) and not any(map(_blocks_span_rows, state.slots.values())):
-        return _GatheredRows(grad), grad.values
+        return Gathered(grad), grad.values
     masked = MaskedRows(sparse.dense(grad), sparse.touched_rows(grad))
-    return _MaskedRows(masked), masked.values
+    return Masked(masked), masked.values
 
 
 def name_hash(name: str) -> jax.Array:
@@ -173,6 +142,28 @@ def lift(
     leaf_id: jax.Array,
 ) -> tuple[Any, LeafState]:
     """Run a rule on one leaf. Returns the new weight, or the update, and the leaf's new state."""
+    given = _Given(grad, factor, hyperparams, step, leaf_id)
+    if not _has_large_temporaries(recipe, grad, state):
+        return _run(recipe, given, param, state)
+    if recipe.applying:
+        return scratch.in_turn(lambda c, x: _run(recipe, x, *c), (param, state), given, step > 0)
+    blank = jnp.zeros(grad.shape, wide_dtype(grad.dtype))
+    return scratch.in_turn(
+        lambda c, x: _run(recipe, *x, c[1]), (blank, state), (given, param), step > 0
+    )
+
+
+def _has_large_temporaries(recipe: Recipe, grad: Gradient, state: LeafState) -> bool:
+    """Wide slots are updated in place. Narrow ones are read twice, and so copied or decoded."""
+    narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(state))
+    few_rows = recipe.lazy and isinstance(grad, SparseRows)
+    return narrow and not few_rows and math.prod(grad.shape) >= _LARGE_LEAF
+
+
+def _run(
+    recipe: Recipe, given: _Given, param: jax.Array | None, state: LeafState
+) -> tuple[Any, LeafState]:
+    grad, factor, hyperparams, step, leaf_id = given
     rows, g = _locate(grad, state, recipe.lazy)
     g = times(g, factor)
     real = real_dtype(g.dtype)
@@ -185,8 +176,8 @@ def lift(
         key = jax.random.key(recipe.options.get("seed", 0))
         return jax.random.fold_in(jax.random.fold_in(key, leaf_id), step)
 
-    def rows_of(name: str) -> _Rows:
-        return _Rows() if name in recipe.scalar_slots else rows
+    def rows_of(name: str) -> Rows:
+        return Rows() if name in recipe.scalar_slots else rows
 
     def decode(name: str) -> jax.Array:
         value = storage.decode(jax.tree.map(rows_of(name).take, state.slots[name]))
@@ -195,7 +186,7 @@ def lift(
     def encode(name: str) -> Stored:
         old, where, value = state.slots[name], rows_of(name), new_slots[name]
         if _blocks_span_rows(old):
-            where, value = _Rows(), where.put(slots[name], value)
+            where, value = Rows(), where.put(slots[name], value)
         narrow = old.data.dtype.itemsize < 4
         new = storage.encode(value, old.data.dtype, random_bits(name) if narrow else None)
         return jax.tree.map(where.put, old, new)

@@ -1,0 +1,49 @@
+"""Making computations take turns with their temporary memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+Carry = TypeVar("Carry")
+
+
+def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: jax.Array) -> Carry:
+    """`run(carry, inputs)`, in place, with temporaries that no other such call overlaps.
+
+    XLA:CPU schedules independent work breadth first, whatever barriers it is given, so every
+    leaf's temporaries would be alive at once. But it cannot interleave two loops, and it updates
+    a loop's carry in place. So on one CPU device `run` is the body of a loop of one turn.
+
+    Args:
+        run: Returns a new carry of the same types. It closes over no array.
+        carry: What `run` replaces.
+        inputs: What it only reads.
+        yes: A boolean that holds, but not so evidently that the compiler can tell.
+    """
+    if any(jax.typeof(x).sharding.mesh.size > 1 for x in jax.tree.leaves((carry, inputs))):
+        return run(carry, inputs)
+    return _on_platform(run, carry, inputs, yes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _on_platform(run: Callable[..., Any], carry: Any, inputs: Any, yes: jax.Array) -> Any:
+    once = jax.jit(run)  # Traced once for both platforms.
+
+    def turn(loop: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        # Tied to the loop's flag, work on the inputs cannot be hoisted out of the loop.
+        going, tied = lax.optimization_barrier((loop[0], inputs))
+        return ~going, once(loop[1], tied)
+
+    return lax.platform_dependent(
+        cpu=lambda: lax.while_loop(lambda loop: loop[0], turn, (yes, carry))[1],
+        default=lambda: once(carry, inputs),
+    )
+
+
+@_on_platform.defjvp
+def _without_the_loop(run: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """A `while_loop` has no reverse derivative."""
+    return jax.jvp(run, primals[:2], tangents[:2])
