@@ -151,7 +151,9 @@ def other_ways(task: Task) -> Sequence[Contender]:
         trainer(task),
         trainer(task, "float16, 4 micro-batches", compute_dtype=jnp.float16, microbatches=4),
         by_hand(task, "update, js.apply_updates", opt, differentiate, js.apply_updates, CALLS),
-        by_hand(task, "update, optax.apply_updates", opt, differentiate, optax.apply_updates, CALLS),
+        by_hand(
+            task, "update, optax.apply_updates", opt, differentiate, optax.apply_updates, CALLS
+        ),
     ]
 
 

@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays.dtypes import widen
+from jaxopt_suite.arrays.scatter import set_rows
 
 
 def per_row(flags: jax.Array, ndim: int) -> jax.Array:
@@ -78,7 +79,7 @@ class SparseRows:
 
     def to_dense(self) -> jax.Array:
         """The whole table's gradient, with zeros in the absent rows."""
-        return (jnp.zeros(self.shape, self.dtype) + coalesce(self)).astype(self.dtype)
+        return dense(coalesce(self)).astype(self.dtype)
 
     def __radd__(self, table: ArrayLike) -> jax.Array:
         """`table + rows`, which is how `optax.apply_updates` applies a sparse update."""
@@ -86,7 +87,7 @@ class SparseRows:
         if table.shape != self.shape:
             raise ValueError(f"cannot add rows of a {self.shape} table to shape {table.shape}")
         rows = coalesce(self)
-        return put_rows(table, rows.indices, widen(take_rows(table, rows.indices)) + rows.values)
+        return set_rows(table, rows.indices, widen(take_rows(table, rows.indices)) + rows.values)
 
     def __repr__(self) -> str:
         return f"SparseRows(indices={self.indices!r}, values={self.values!r}, shape={self.shape})"
@@ -157,11 +158,6 @@ def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     return table.at[indices].get(mode="fill", fill_value=0)
 
 
-def put_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    """`table` with its rows at coalesced indices replaced."""
-    return table.at[indices].set(rows.astype(table.dtype), mode="drop")
-
-
 def values_of(grad: Gradient) -> jax.Array:
     """The numbers that a gradient holds, whatever its kind."""
     return grad.values if isinstance(grad, SparseRows | MaskedRows) else grad
@@ -182,7 +178,7 @@ def map_values(fn: Callable[[jax.Array], jax.Array], grad: Gradient) -> Gradient
 def dense(grad: Gradient) -> jax.Array:
     """A gradient as one array of its leaf's shape."""
     if isinstance(grad, SparseRows):
-        return put_rows(jnp.zeros(grad.shape, grad.dtype), grad.indices, grad.values)
+        return set_rows(jnp.zeros(grad.shape, grad.dtype), grad.indices, grad.values)
     return values_of(grad)
 
 

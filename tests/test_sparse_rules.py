@@ -1,0 +1,157 @@
+"""Every rule with sparse gradients: seeded random ids, with repeats and padding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_suite as js
+from tests.sparse_support import (
+    SHAPE,
+    TOUCHED,
+    lazy_step,
+    random_rows,
+    random_table,
+    summed,
+    touched_by,
+)
+from tests.support import RULES, assert_close, assert_equal, train
+
+STEPS = 8
+VARIANTS = {name: (name, {}) for name in RULES} | {
+    "nesterov": ("sgd", dict(momentum=0.9, nesterov=True, decay_mode="coupled")),
+    "centered": ("rmsprop", dict(centered=True, momentum=0.9, decay_mode="before")),
+    "scheduled nadam": ("nadam", dict(momentum_decay=4e-3)),
+    "ftrl with l1": ("ftrl", dict(l1=0.5, l2=0.1)),
+}
+every_rule = pytest.mark.parametrize("variant", VARIANTS)
+
+
+def make(variant, **more):
+    name, options = VARIANTS[variant]
+    return RULES[name](0.1, weight_decay=0.05, **options, **more)
+
+
+@every_rule
+def test_without_lazy_a_sparse_gradient_is_the_dense_one(variant):
+    rng = np.random.default_rng(0)
+    opt, table = make(variant, lazy=False), random_table(rng)
+    gradients = [random_rows(rng) for _ in range(STEPS)]
+    assert_close(train(opt, table, gradients), train(opt, table, map(summed, gradients)))
+
+
+@every_rule
+def test_a_lazy_step_is_a_dense_step_on_the_touched_rows(variant):
+    rng = np.random.default_rng(1)
+    opt, table = make(variant), random_table(rng)
+    actual = expected = table, opt.init(table)
+    for _ in range(STEPS):
+        rows = random_rows(rng)
+        before, actual = actual, opt.apply(rows, *actual[::-1])
+        expected = lazy_step(opt, summed(rows), touched_by(rows), *expected[::-1])
+        assert_close(actual, expected)
+        absent = np.setdiff1d(range(SHAPE[0]), touched_by(rows))
+        assert_equal(actual[0][absent], before[0][absent])
+
+
+@every_rule
+def test_accumulate_is_lazy_over_the_rows_of_its_window(variant):
+    rng = np.random.default_rng(2)
+    rule, table = make(variant), random_table(rng)
+    opt = js.accumulate(rule, 2)
+    state, expected = opt.init(table), (table, rule.init(table))
+    for _ in range(STEPS // 2):
+        touched = rng.choice(SHAPE[0], TOUCHED, replace=False)
+        window = [random_rows(rng, touched[:2]), random_rows(rng, touched[1:])]
+        table, state = train(opt, table, window, state)
+        expected = lazy_step(rule, sum(map(summed, window)) / 2, touched, *expected[::-1])
+        assert_close((table, state.inner), expected)
+
+
+def test_lazy_adamw_against_its_equations():
+    rng = np.random.default_rng(3)
+    table, gradients = random_table(rng), [random_rows(rng) for _ in range(20)]
+    w, m, v = table.astype(float), np.zeros(SHAPE), np.zeros(SHAPE)
+    for t, rows in enumerate(gradients, 1):
+        i, g = touched_by(rows), summed(rows)
+        m[i], v[i] = 0.9 * m[i] + 0.1 * g[i], 0.999 * v[i] + 0.001 * g[i] ** 2
+        w[i] -= 0.1 * (m[i] / (1 - 0.9**t) / (np.sqrt(v[i] / (1 - 0.999**t)) + 1e-8) + 0.05 * w[i])
+    assert_close(train(make("adamw"), table, gradients)[0], w, atol=1e-5)
+
+
+@pytest.mark.parametrize(("lazy", "expected"), [(True, -0.1), (False, -0.537)])
+def test_a_row_touched_once_and_then_absent(lazy, expected):
+    gradients = [js.SparseRows([row], [1.0], (2,)) for row in [0] + [1] * 20]
+    table, _ = train(js.adam(0.1, lazy=lazy), jnp.zeros(2), gradients)
+    assert table[0] == pytest.approx(expected, abs=5e-4)
+
+
+def test_a_row_with_a_zero_gradient_is_touched():
+    rows = js.SparseRows([0, 0], [1.0, -1.0], (2,))
+    table, _ = train(js.sgd(0.5, weight_decay=1.0), jnp.ones(2), [rows])
+    assert table.tolist() == [0.5, 1.0]
+
+
+def test_lazy_sgld_adds_noise_to_the_touched_rows_only():
+    rows = js.SparseRows([1, 3], jnp.zeros((2, 4)), (5, 4))
+    table, _ = train(js.sgld(0.1, burnin=0), jnp.zeros((5, 4)), [rows] * 2)
+    assert np.all(table != 0, axis=1).tolist() == [False, True, False, True, False]
+    assert not np.allclose(table[1], table[3])
+
+
+@pytest.mark.parametrize("apply_updates", [js.apply_updates, optax.apply_updates])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_update_then_apply_updates_is_apply(apply_updates, dtype):
+    rng = np.random.default_rng(4)
+    opt = js.skip_nonfinite(js.adamw(0.01))
+    params = {"table": jnp.asarray(random_table(rng), dtype), "bias": jnp.ones(2)}
+    state = opt.init(params)
+    for bias in (1.0, np.nan, 2.0):
+        grads = {"table": random_rows(rng), "bias": jnp.full(2, bias)}
+        expected = opt.apply(grads, state, params)
+        updates, state = opt.update(grads, state, params)
+        assert isinstance(updates["table"], js.SparseRows)
+        params = apply_updates(params, updates)
+        assert params["table"].dtype == dtype
+        assert_close((params, state), expected, rtol=1e-6)
+
+
+def test_update_needs_no_weights():
+    rows, opt = random_rows(np.random.default_rng(5)), js.sgd(0.5)
+    updates, _ = opt.update(rows, opt.init(jnp.zeros(SHAPE)))
+    assert_close(updates.to_dense(), -0.5 * summed(rows))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rounding", ["compensated", "stochastic"])
+def test_steps_too_small_for_a_16_bit_table_add_up(dtype, rounding):
+    opt, table = js.adam(1e-4, rounding=rounding), jnp.ones((3, 256), dtype)
+    rows = js.SparseRows([1, 3], jnp.ones((2, 256), dtype), table.shape)
+    table, _ = jax.lax.fori_loop(
+        0, 1000, lambda _, carry: opt.apply(rows, *carry[::-1]), (table, opt.init(table))
+    )
+    assert table.dtype == dtype
+    assert_close(np.asarray(table, float).mean(1), np.array([1, 0.9, 1]), atol=5e-3)
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (4096,)])
+@pytest.mark.parametrize(("state_dtype", "error"), [("bfloat16", 0.01), ("int8", 0.1)])
+def test_small_state_follows_wide_state(state_dtype, error, shape):
+    rng = np.random.default_rng(6)
+    touched = np.arange(1, 8)
+    gradients = [js.SparseRows(touched, random_table(rng, (7, *shape[1:])), shape) for _ in "1234"]
+    table, state = train(js.adam(0.1, state_dtype=state_dtype), jnp.zeros(shape), gradients)
+    expected, _ = train(js.adam(0.1), jnp.zeros(shape), gradients)
+    assert np.linalg.norm(table - expected) < error * np.linalg.norm(expected)
+    for x in (table, *js.slots(state).values()):
+        assert not np.delete(x, touched, axis=0).any()
+
+
+def test_complex_table():
+    rng = np.random.default_rng(7)
+    real = random_rows(rng)
+    rows = js.SparseRows(real.indices, real.values * (1 + 2j), SHAPE)
+    opt, table = js.adam(0.1), (random_table(rng) * 1j).astype(np.complex64)
+    expected = lazy_step(opt, summed(rows), touched_by(rows), opt.init(table), table)
+    assert_close(train(opt, table, [rows]), expected)
