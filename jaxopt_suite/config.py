@@ -307,15 +307,15 @@ def _check_keys(
     owner: str, given: Collection[str], known: Collection[str], required: Collection[str] = ()
 ) -> None:
     if unknown := [key for key in given if key not in known]:
-        listed = ", ".join(dict.fromkeys(known))
+        listed = ", ".join(known)
         raise ValueError(f"{owner} has no key {reprlib.repr(unknown[0])}; its keys are {listed}")
     if missing := [key for key in required if key not in given]:
         raise ValueError(f"{owner} needs the key {missing[0]!r}")
 
 
 def _call(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
-    named, required, is_rule = _keywords(make)
-    _check_keys(name, arguments, [*named, *(_COMMON if is_rule else ())], required)
+    named, required, _ = _keywords(make)
+    _check_keys(name, arguments, named, required)
     return make(**arguments)
 
 

@@ -74,9 +74,11 @@ def test_every_rule_with_every_option(make):
     common = dict(decay_mode="before", lazy=False, state_dtype="int8", rounding="stochastic")
     assert_round_trip(make(SCHEDULES[1], weight_decay=SCHEDULES[0], mask="kernel", **common))
     assert_round_trip(make(0.1, weight_decay=None))
-    for name, parameter in list(inspect.signature(make).parameters.items())[1:-1]:
+    for name, parameter in list(inspect.signature(make).parameters.items())[1:]:
         default = parameter.default
-        if name.endswith("mask"):
+        if name in common:
+            value = common[name]
+        elif name.endswith("mask"):
             value = {"w": True, "b": False}
         elif name.endswith("dtype"):
             value = jnp.bfloat16
@@ -84,7 +86,8 @@ def test_every_rule_with_every_option(make):
             value = not default
         else:
             value = default + 1 if isinstance(default, int) else (default or 0.5) / 2
-        assert_round_trip(make(0.1, **{name: value}))
+        needs = {"momentum": 0.9} if name == "dampening" else {}
+        assert_round_trip(make(0.1, **needs, **{name: value}))
 
 
 def test_every_schedule_and_wrapper_is_covered():

@@ -226,6 +226,10 @@ def _to_numpy(tensor: Any) -> np.ndarray:
 
 def _step(rule: RuleState, parameters: Collection[_Parameter]) -> int:
     steps = {p.step: p.name for p in parameters if p.step is not None}
+    # Only SGD, whose one entry is the momentum buffer, keeps no step.
+    for p in parameters:
+        if p.step is None and p.tensors.keys() != {"momentum_buffer"}:
+            raise _error(f"{p.name!r} has no 'step'; pass step=")
     if len(steps) > 1:
         listed = ", ".join(f"{name!r} is at {step}" for step, name in list(steps.items())[:3])
         raise _error(

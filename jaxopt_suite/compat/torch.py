@@ -81,7 +81,7 @@ def SGD(
     if nesterov and (mu is None or unless_zero(dampening) is not None):
         raise ValueError("SGD: nesterov=True needs a momentum and no dampening")
     options = _options("SGD", ours, maximize, weight_decay, lazy=mu is None)
-    return sgd.sgd(lr, mu, nesterov, dampening=dampening, **options)
+    return sgd.sgd(lr, mu, nesterov, dampening=0 if mu is None else dampening, **options)
 
 
 def RMSprop(
@@ -138,7 +138,7 @@ def AdamW(
     decoupled_weight_decay: bool = True,
     **ours: Any,
 ) -> Optimizer:
-    """`Adam` with decoupled weight decay, a key for which is in PyTorch's `defaults` too."""
+    """`Adam` with decoupled weight decay. The last flag lets `AdamW(**optimizer.defaults)` work."""
     options = _options("AdamW", ours, maximize, weight_decay, decoupled=decoupled_weight_decay)
     return adam_family(amsgrad)(lr, *_betas("AdamW", betas), eps, **options)
 

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 BUNDLED = Path(__file__).parent
-FOLDER = Path(os.environ.get("JAXOPT_SUITE_RECORDINGS") or BUNDLED)
+CHOSEN = os.environ.get("JAXOPT_SUITE_RECORDINGS")
+FOLDER = Path(CHOSEN or BUNDLED)
 
 
 def load(name):
@@ -15,6 +16,11 @@ def load(name):
     """
     cases = _read(FOLDER, name)
     return cases if FOLDER == BUNDLED else {key: cases[key] for key in _read(BUNDLED, name)}
+
+
+def load_bundled(name):
+    """The cases of a recording that has no seed, such as "takeover"."""
+    return _read(BUNDLED, name)
 
 
 def _read(folder, name):
