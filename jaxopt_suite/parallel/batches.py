@@ -1,7 +1,5 @@
 """Splitting a batch over devices."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
@@ -30,7 +28,7 @@ def shard_batch(batch: PyTree, mesh: Mesh) -> PyTree:
     check_divides("shard_batch", sum(sizes), mesh.shape[AXIS])
     if len(set(sizes)) == 1 and processes.local_shards(mesh):
         return from_parts(batch, sharding)
-    return from_whole(processes.joined(batch, sizes, mesh), sharding)
+    return meshes.put(processes.joined(batch, sizes, mesh), sharding)
 
 
 def batch_size(batch: PyTree, *, may_be_empty: bool = False) -> int:
@@ -67,7 +65,7 @@ def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
     """Whether `batch` is only this process's part, rather than the whole."""
     if not processes.spans_processes(mesh):
         return False
-    local = {_is_local(x) for x in jax.tree.leaves(batch)}
+    local = {meshes.is_local(x) for x in jax.tree.leaves(batch)}
     if len(local) > 1:
         raise ValueError(
             "the batch mixes arrays of this process alone with arrays that span the processes. "
@@ -79,18 +77,3 @@ def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
 def from_parts(part: PyTree, sharding: NamedSharding) -> PyTree:
     """Arrays that span the processes, of which each gives an equal part. Nothing is exchanged."""
     return jax.make_array_from_process_local_data(sharding, jax.device_get(part))
-
-
-def from_whole(batch: PyTree, sharding: NamedSharding) -> PyTree:
-    """Arrays with `sharding`, of which every process holds the whole. Nothing is exchanged."""
-    if sharding.is_fully_addressable:
-        return jax.device_put(batch, sharding)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), batch
-    )
-
-
-def _is_local(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer):
-        return False
-    return not isinstance(x, jax.Array) or x.is_fully_addressable

@@ -12,8 +12,16 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.tree import PyTree, check_arrays
-from jaxopt_suite.parallel import meshes
+from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, axes_of
+
+
+def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
+    """`tree`, whole on every device of `mesh`. Every process must pass the same values."""
+    meshes.check_mesh("replicate", mesh, needs_axis=False)
+    check_arrays(tree, "replicate")
+    processes.check_same("replicate", tree, mesh)
+    return meshes.put(tree, NamedSharding(mesh, P()))
 
 
 def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: Mesh) -> optax.OptState:
@@ -23,7 +31,8 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: Mesh) 
     sharding that its weight has over the mesh's other axes.
 
     Example:
-        >>> state = js.parallel.init_sharded(js.adam(0.1), jnp.ones((7, 8)), js.parallel.data_mesh())
+        >>> mesh = js.parallel.data_mesh()
+        >>> state = js.parallel.init_sharded(js.adam(0.1), jnp.ones((7, 8)), mesh)
         >>> js.slots(state)["momentum"].addressable_shards[0].data.shape
         (7, 2)
     """
@@ -34,6 +43,7 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: Mesh) 
     state = jax.eval_shape(opt.init, shapes_of(params))
     specs = divided(state_specs(state, params, own, mesh), state, mesh)
     if not meshes.is_traced(params):
+        processes.check_same("init_sharded", params, mesh)
         params = meshes.put(params, meshes.shardings(mesh, divided(own, params, mesh)))
     return meshes.compiled(opt.init, mesh, specs)(params)
 
@@ -98,10 +108,10 @@ def state_specs(state: PyTree, params: PyTree, specs: PyTree, mesh: AnyMesh) -> 
 
 def divided(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:
     """`specs`, with each leaf of `tree` also split over `"data"` if some dimension divides."""
-    return jax.tree.map(lambda spec, x: _divided(spec, np.shape(x), mesh), specs, tree)
+    return jax.tree.map(lambda spec, x: divided_spec(spec, np.shape(x), mesh), specs, tree)
 
 
-def _divided(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
+def divided_spec(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
     entries = [(*axes_of(entry), AXIS) for entry in spec]
     fitting = [i for i, size in enumerate(shape) if _divides(entries[i], size, mesh)]
     if not fitting:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxopt_suite.core.tree import PyTree, check_arrays
+from jaxopt_suite.core.tree import PyTree
 
 AXIS = "data"
 
@@ -33,13 +33,6 @@ def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     return Mesh(flat, (AXIS,))
 
 
-def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
-    """`tree`, whole on every device of `mesh`. Every process must pass the same values."""
-    check_arrays(tree, "replicate")
-    whole = NamedSharding(check_mesh("replicate", mesh, needs_axis=False), P())
-    return put(tree, jax.tree.map(lambda _: whole, tree))
-
-
 def check_mesh(owner: str, mesh: Any, needs_axis: bool = True) -> Any:
     if not isinstance(mesh, AnyMesh):
         raise TypeError(
@@ -58,16 +51,27 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
+def is_local(x: Any) -> bool:
+    """Whether `x` belongs to this process alone."""
+    if isinstance(x, jax.core.Tracer):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable
+
+
 def put(tree: PyTree, shardings: PyTree) -> PyTree:
-    """Each leaf with its sharding, wherever it was. One that lay in one process is in them all."""
+    """`tree` with `shardings`, a prefix of it.
 
-    def movable(x: Any, sharding: NamedSharding) -> Any:
-        local = isinstance(x, jax.Array) and not is_traced(x) and x.is_fully_addressable
-        if not local or sharding.is_fully_addressable or not x.committed:
-            return x
-        return jax.device_get(x)  # JAX spreads only an uncommitted array over processes.
+    Of a leaf that every process holds whole, each keeps its own shards. `jax.device_put` would
+    first gather all the copies to compare them, and wait for that.
+    """
 
-    return jax.device_put(jax.tree.map(movable, tree, shardings), shardings)
+    def place(sharding: NamedSharding, x: Any) -> jax.Array:
+        if sharding.is_fully_addressable or not is_local(x):
+            return jax.device_put(x, sharding)
+        x = x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+    return jax.tree.map(place, jax.tree.broadcast(shardings, tree), tree)
 
 
 def axes_of(entry: Any) -> tuple[Hashable, ...]:

@@ -1,12 +1,12 @@
 """Helpers for `jax.pmap`, whose arrays have a leading axis with one entry per local device."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.core.tree import PyTree, check_arrays, leaves_with_paths, show
@@ -16,21 +16,29 @@ from jaxopt_suite.parallel.meshes import AXIS, data_mesh
 __all__ = ["replicate", "split_batch", "unreplicate"]
 
 
-def replicate(tree: PyTree, devices: Sequence[Any] | None = None) -> PyTree:
+def replicate(
+    tree: PyTree, devices: Sequence[Any] | None = None, *, axis_name: Hashable = AXIS
+) -> PyTree:
     """A copy of `tree` on each of `devices`, by default this process's, along a new leading axis.
+
+    Give the `axis_name` of your `pmap`: its results carry that name, so with another it would
+    compile again at the second step.
 
     Example:
         >>> js.parallel.pmap.replicate({"w": jnp.ones(3)})["w"].shape
         (4, 3)
     """
     check_arrays(tree, "pmap.replicate")
-    mesh = data_mesh(jax.local_devices() if devices is None else devices)
+    mesh = Mesh(
+        data_mesh(jax.local_devices() if devices is None else devices).devices, (axis_name,)
+    )
+    sharding = NamedSharding(mesh, P(axis_name))
 
     def copies(x: Any) -> jax.Array:
         one = jnp.asarray(x)[None]
         shards = [jax.device_put(one, device, may_alias=False) for device in mesh.devices]
         shape = (mesh.size, *one.shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, P(AXIS)), shards)
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
     return jax.tree.map(copies, tree)
 

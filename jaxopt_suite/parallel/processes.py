@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, compiled
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, compiled, is_local
 
 FINISHED = -1
 """The size that a process announces when it has no more batches."""
@@ -47,6 +47,10 @@ def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
             f"{purpose}: the processes are out of step, for another is making a different call. "
             "Each must make the same calls in the same order, so each needs as many batches."
         )
+    if len(set(kinds)) > 1 and _checksum({}) in kinds:
+        raise ValueError(
+            f"{purpose}: one process has batches, but another process has no batches at all"
+        )
     if len(set(kinds)) > 1:
         raise ValueError(
             f"{purpose}: the processes' parts of the batch may differ only in length, but they "
@@ -54,6 +58,20 @@ def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
             f"one example is {kind}. Pad every process's sequences to the same length."
         )
     return sizes.tolist()
+
+
+def check_same(owner: str, tree: PyTree, mesh: AnyMesh) -> None:
+    """Raise if the arrays that each process holds whole, and should hold alike, differ."""
+    leaves = leaves_with_paths(tree) if spans_processes(mesh) else []
+    if local := {show(path): x for path, x in leaves if x is not None and is_local(x)}:
+        assert isinstance(mesh, Mesh)
+        sums = from_each(np.array([*map(_content, local.values())], np.int32), mesh)
+        for name, found in zip(local, sums.T, strict=True):
+            if len(set(found)) > 1:
+                raise ValueError(
+                    f"{owner}: the leaf {name!r} differs between the processes. Each must make it "
+                    "in the same way, from the same seed."
+                )
 
 
 def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
@@ -81,6 +99,12 @@ def _exchange(mesh: Mesh) -> tuple[NamedSharding, Any, np.ndarray]:
     """A sharding with a row per device, a program that gathers it, and one row of each process."""
     _, leaders = np.unique([d.process_index for d in mesh.devices.flat], return_index=True)
     return NamedSharding(mesh, P(mesh.axis_names)), compiled(lambda x: x, mesh, P()), leaders
+
+
+def _content(x: Any) -> int:
+    if jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
+    return zlib.crc32(np.asarray(x).tobytes()) >> 1
 
 
 def _checksum(value: object) -> int:

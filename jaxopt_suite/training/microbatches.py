@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
-from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.arrays.sparse import SparseRows, map_values
 from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.batches import batch_size
 
@@ -120,15 +120,15 @@ def from_sums(weight: jax.Array, sums: PyTree, model_state: PyTree) -> Totals:
 
 
 def weighted(means: PyTree, weight: jax.Array) -> PyTree:
-    """`means` times `weight`. At weight 0 that is nothing at all, even if a mean is 0/0."""
+    """`means` times `weight`. At weight 0 that is zero, even if a mean is 0/0.
 
-    def weigh(mean: jax.Array | SparseRows | None) -> Any:
-        if isinstance(mean, SparseRows):
-            indices = jnp.where(weight == 0, mean.shape[0], mean.indices)
-            return SparseRows(indices, times(mean.values, weight), mean.shape)
-        return None if mean is None else jnp.where(weight == 0, 0, times(mean, weight))
+    Sparse rows then stay touched, as they would be in a batch that was not cut up.
+    """
 
-    return _map(weigh, means)
+    def weigh(x: jax.Array) -> jax.Array:
+        return jnp.where(weight == 0, 0, times(x, weight))
+
+    return _map(lambda mean: None if mean is None else map_values(weigh, mean), means)
 
 
 def joined(*parts: SparseRows) -> SparseRows:

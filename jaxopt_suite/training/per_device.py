@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core.tree import PyTree, is_leaf
+from jaxopt_suite.parallel.layout import divided_spec
 from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.training import microbatches
 from jaxopt_suite.training.microbatches import Microbatches, Piece, PieceFn, Totals
@@ -22,11 +23,18 @@ Share = Callable[[PyTree, PyTree], PyTree]
 
 
 def sum_over(
-    fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree, *, whole_weights: bool
+    fn: PieceFn,
+    shared: PyTree,
+    batch: Microbatches,
+    model_state: PyTree,
+    *,
+    whole_weights: bool,
+    scatter: bool,
 ) -> Totals:
     """Like `microbatches.sum_over`, but `fn` sees one device's examples, under the axis name.
 
-    `whole_weights` says whether each device may hold all of `shared`.
+    `whole_weights` says whether each device may hold all of `shared`, and `scatter` whether each
+    needs only its part of the sums, which halves what is sent.
     """
     devices = jax.sharding.get_abstract_mesh().shape[AXIS]
 
@@ -47,7 +55,7 @@ def sum_over(
         weights, sums, states = on_each(share, (shared, model_state), batch.stacked)
         totals = microbatches.from_sums(
             weights.sum(),
-            jax.tree.map(_summed, sums, is_leaf=is_leaf),
+            jax.tree.map(functools.partial(_summed, scatter), sums, is_leaf=is_leaf),
             jax.tree.map(functools.partial(_merged, weights), states),
         )
     return microbatches.with_remainder(totals, as_one_device, shared, batch, model_state)
@@ -95,10 +103,20 @@ def _with_vmap(share: Share, common: PyTree, stacked: PyTree) -> PyTree:
     return jax.tree.map(pinned, mapped(common, jax.tree.map(by_device, stacked)))
 
 
-def _summed(stacked: jax.Array | SparseRows | None) -> jax.Array | SparseRows | None:
+def _summed(scatter: bool, stacked: jax.Array | SparseRows | None) -> Any:
     if isinstance(stacked, SparseRows):
         return microbatches.joined(stacked)
-    return None if stacked is None else stacked.sum(0)
+    if stacked is None:
+        return None
+    mesh = jax.sharding.get_abstract_mesh()
+    spec = divided_spec(P(*[None] * (stacked.ndim - 1)), stacked.shape[1:], mesh)
+    if not scatter or AXIS not in spec or mesh.size > mesh.shape[AXIS]:
+        return stacked.sum(0)
+
+    def own_part(x: jax.Array) -> jax.Array:
+        return lax.psum_scatter(x[0], AXIS, scatter_dimension=[*spec].index(AXIS), tiled=True)
+
+    return jax.shard_map(own_part, in_specs=P(AXIS), out_specs=spec)(stacked)
 
 
 def _merged(weights: jax.Array, stacked: jax.Array) -> jax.Array:

@@ -14,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
-from jaxopt_suite.parallel import batches, layout, meshes
+from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
 from jaxopt_suite.training import microbatches, per_device
-from jaxopt_suite.training.feeding import Feeder, Part
+from jaxopt_suite.training.mesh_batches import Feeder, Part
 from jaxopt_suite.training.microbatches import Microbatches, PieceFn, Totals
 from jaxopt_suite.training.objective import Inputs
 from jaxopt_suite.training.state import TrainState
@@ -66,7 +66,7 @@ class OneDevice:
     def run(
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
     ) -> Any:
-        """Run `fn`, compiled. One that `updates` returns a new state first, and is given the old."""
+        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
         if fn not in self._programs:
 
             def program(state: TrainState, batch: PyTree, *args: Any) -> Any:
@@ -99,7 +99,14 @@ class MeshPlan(Plan):
         if not self.per_device:
             return super().sum_over(fn, inputs, batch, state)
         inputs = inputs._replace(params=lax.with_sharding_constraint(inputs.params, self.gathered))
-        return per_device.sum_over(fn, inputs, batch, state, whole_weights=self.whole_weights)
+        return per_device.sum_over(
+            fn,
+            inputs,
+            batch,
+            state,
+            whole_weights=self.whole_weights,
+            scatter=any(map(any, jax.tree.leaves(self.updating))),
+        )
 
     def micro_gradient(self, grads: PyTree) -> PyTree:
         return grads if self.per_device else self._pin_dense(grads, grads)
@@ -152,6 +159,8 @@ class OnMesh:
             params = jax.jit(meshes.within(self._mesh, params), out_shardings=shardings.params)()
         given = (params, model_state, key)
         if not meshes.is_traced(given):
+            for tree in (params, {"model_state": model_state, "key": key}):
+                processes.check_same("Trainer.init", tree, self._mesh)
             given = meshes.put(given, (shardings.params, shardings.model_state, shardings.key))
 
         def init(*given: PyTree) -> TrainState:
@@ -163,7 +172,7 @@ class OnMesh:
     def run(
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
     ) -> Any:
-        """Run `fn`, compiled. One that `updates` returns a new state first, and is given the old."""
+        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
         batch = self.place(batch)
         if isinstance(batch, Part) and meshes.is_traced(state):
             raise ValueError(

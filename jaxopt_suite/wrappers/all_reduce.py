@@ -26,7 +26,7 @@ class AllReduce(Wrapper):
     dtype: str | None
 
     def step(self, call: Call, state: State) -> Result:
-        device = lax.axis_index(self.axis_name)
+        device = self._device()
         self._check_local(call, device)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
         total = lax.psum(vary_like(weight, device), self.axis_name)
@@ -38,8 +38,21 @@ class AllReduce(Wrapper):
         ]
         call = call.with_grads(grads)
         if call.weight is not None:
-            call = call.replace(weight=total, live=total > 0)
+            # A sum has used its weights up, so an `accumulate` further in counts it once per call.
+            passed = total if self.reduce == "mean" else jnp.where(total > 0, call.calls, 0.0)
+            extra = {**call.extra, "weight": passed} if "weight" in call.extra else call.extra
+            call = call.replace(weight=passed, live=total > 0, extra=extra)
         return self.inner.step(call, state)
+
+    def _device(self) -> jax.Array:
+        try:
+            return lax.axis_index(self.axis_name)
+        except NameError:
+            raise ValueError(
+                f"all_reduce: there is no axis {self.axis_name!r} here. Call update or apply "
+                "inside a pmap or shard_map with that axis name. Under plain jit, gradients of a "
+                "sharded batch are already combined, so leave all_reduce out."
+            ) from None
 
     def _sum(self, grad: Gradient, counts: jax.Array, device: jax.Array) -> Gradient:
         values = jnp.where(counts, sparse.values_of(grad), 0)
@@ -47,24 +60,25 @@ class AllReduce(Wrapper):
             values if self.dtype is None or jnp.iscomplexobj(values) else values.astype(self.dtype)
         )
         if isinstance(grad, SparseRows):
-            indices = vary_like(jnp.where(counts, grad.indices, -1), device)
-            gathered = (self._gather(x, device) for x in (indices, sent))
-            rows = SparseRows(next(gathered), next(gathered).astype(values.dtype), grad.shape)
-            return sparse.coalesce(rows)
-        summed = lax.psum(sent, self.axis_name).astype(values.dtype)
+            indices = self._gather(jnp.where(counts, grad.indices, grad.shape[0]), device)
+            rows = self._gather(sent, device).astype(values.dtype)
+            return sparse.coalesce(SparseRows(indices, rows, grad.shape))
+        summed = lax.psum(vary_like(sent, device), self.axis_name).astype(values.dtype)
         if isinstance(grad, MaskedRows):
             touched = vary_like((grad.touched & counts).astype(jnp.int32), device)
             return MaskedRows(summed, lax.psum(touched, self.axis_name) > 0)
         return summed
 
     def _gather(self, x: jax.Array, device: jax.Array) -> jax.Array:
-        """Every device's `x`. Unlike `all_gather`'s, the result is typed as the same on all."""
-        places = jnp.zeros_like(x, shape=(lax.axis_size(self.axis_name), *x.shape))
-        return lax.psum(vary_like(places, device).at[device].set(x), self.axis_name)
+        """Every device's `x`, typed as the same on all of them."""
+        if varying_axes(device):
+            return lax.all_gather(vary_like(x, device), self.axis_name, to="invarying")
+        return lax.all_gather(x, self.axis_name)
 
     def _check_local(self, call: Call, device: jax.Array) -> None:
         for name, grad in zip(call.tree.names, call.grads, strict=True):
-            if grad is not None and varying_axes(device) - varying_axes(sparse.values_of(grad)):
+            values = None if grad is None else sparse.values_of(grad)
+            if values is not None and values.size and varying_axes(device) - varying_axes(values):
                 raise ValueError(
                     f"all_reduce: the gradient of {name!r} does not vary over {self.axis_name!r}. "
                     "Inside shard_map, jax.grad of replicated weights is already summed over the "
@@ -91,6 +105,13 @@ def all_reduce(
         axis_name: The axis of the surrounding `pmap`, `shard_map` or `vmap`, or a tuple of axes.
         reduce: `"mean"` gives Σwg / Σw, and `"sum"` gives Σwg.
         dtype: `"bfloat16"` or `"float16"` halves what is sent, at that precision.
+
+    Example:
+        >>> opt, w = js.all_reduce(js.sgd(1.0), "i"), jnp.zeros(())
+        >>> def step(grad, tokens):
+        ...     return opt.apply(grad, opt.init(w), w, weight=tokens)[0]
+        >>> jax.pmap(step, "i")(jnp.array([1.0, 5.0]), jnp.array([3, 1])).tolist()
+        [-2.0, -2.0]
     """
     inner = stage_of("all_reduce", opt)
     reduce = checks.choice("all_reduce", "reduce", reduce, ("mean", "sum"))

@@ -78,7 +78,7 @@ class Feeder:
         return all(isinstance(s, NamedSharding) and s.mesh == self._mesh for s in found)
 
     def _place_whole(self, batch: PyTree) -> Microbatches:
-        return Microbatches(*map(batches.from_whole, self._cut(batch), self._shardings))
+        return meshes.put(self._cut(batch), self._shardings)
 
     def _place_part(self, part: PyTree) -> Part:
         size, shards = batch_size(part, may_be_empty=True), processes.local_shards(self._mesh)

@@ -1,0 +1,106 @@
+"""One of two processes with two devices each, which `test_parallel_processes.py` starts."""
+
+import sys
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import jaxopt_suite as js
+from jaxopt_suite import parallel
+from tests import parallel_support as checks
+from tests.parallel_support import PARAMS, by_hand, fetched, loss_fn, make_batch, own
+from tests.support import assert_close, assert_equal
+
+SGD = js.sgd(0.1)
+
+
+def part(batch, first_has):
+    rows = slice(first_has) if jax.process_index() == 0 else slice(first_has, None)
+    return jax.tree.map(lambda x: x[rows], batch)
+
+
+def combinations(mesh):
+    for combination in checks.COMBINATIONS:
+        checks.check_equals_one_device(mesh, *combination)
+
+
+def guards_and_state(mesh):
+    for per_device in (False, True):
+        checks.check_an_inf_on_one_device_skips_on_all(mesh, per_device)
+        checks.check_dropout_masks_differ(mesh, per_device)
+    checks.check_batch_norm(mesh, per_device=False)
+    checks.check_readers_and_setters(mesh)
+    for shard in ("optimizer", "parameters"):
+        checks.check_memory(mesh, js.adam(0.1), shard, "float32")
+
+
+def parts(mesh):
+    trainer = js.Trainer(loss_fn, SGD, mesh=mesh, shard="parameters", sparse="table")
+    batch, expected = make_batch(8), by_hand(SGD, (8,))[0]
+    committed = jax.device_put(PARAMS, jax.local_devices()[1])
+    forms = [part(batch, first_has) for first_has in (4, 2, 3, 0)]
+    forms += [parallel.shard_batch(form, mesh) for form in forms]
+    assert_equal(fetched(forms[-4:], mesh), [batch] * 4)
+    for form in (*forms, jax.device_put(own(batch))):
+        state, _ = trainer.step(trainer.init(committed), form)
+        assert_close(fetched(state.params, mesh), expected)
+
+    restored = jax.device_get(parallel.replicate(trainer.init(PARAMS), mesh))
+    state, _ = jax.jit(trainer.step)(trainer.init(PARAMS), forms[-1])
+    for result in (state, trainer.step(restored, own(batch))[0]):
+        assert_close(fetched(result.params, mesh), expected)
+
+    # One process has two batches to evaluate, and the other one.
+    state, first = trainer.init(PARAMS), jax.process_index() == 0
+    cuts = [slice(0, 2), slice(4, 8)] if first else [slice(2, 4)]
+    result = trainer.evaluate(state, [{k: x[cut] for k, x in batch.items()} for cut in cuts])
+    assert_close(result, {"loss": by_hand(SGD, (8,))[1]})
+
+    # Each shard of the batch lies in both processes.
+    crossed = Mesh(np.reshape(jax.devices(), (2, 2)).T, ("data", "model"))
+    trainer = js.Trainer(loss_fn, SGD, mesh=crossed)
+    assert_close(trainer.step(trainer.init(PARAMS), own(batch))[0].params, expected)
+
+
+def mistakes(mesh):
+    trainer, first = js.Trainer(loss_fn, SGD, mesh=mesh), jax.process_index() == 0
+    state, batch = trainer.init(PARAMS), own(make_batch(8))
+    with pytest.raises(ValueError, match="may differ only in length"):
+        trainer.step(state, {**batch, "ids": batch["ids"][:, : 2 if first else 3]})
+    with pytest.raises(RuntimeError, match="out of step"):
+        trainer.step(state, batch) if first else trainer.evaluate(state, [batch])
+    with pytest.raises(ValueError, match="the batch is empty"):
+        trainer.step(state, jax.tree.map(lambda x: x[:0], batch))
+    with pytest.raises(ValueError, match="another process has no batches at all"):
+        trainer.evaluate(state, [batch] if first else [])
+    with pytest.raises(ValueError, match="there are no batches"):
+        trainer.evaluate(state, [])
+    with pytest.raises(ValueError, match="5 examples does not divide"):
+        parallel.shard_batch(np.ones(2 if first else 3), mesh)
+    with pytest.raises(ValueError, match="mixes arrays"):
+        trainer.step(state, {**batch, "ids": parallel.shard_batch(batch["ids"], mesh)})
+    with pytest.raises(ValueError, match="inside jit"):
+        jax.jit(lambda state: trainer.step(state, batch))(state)
+    with pytest.raises(ValueError, match="'bias' differs between the processes"):
+        trainer.init({**PARAMS, "bias": PARAMS["bias"] + jax.process_index()})
+
+
+if __name__ == "__main__":
+    address, index, *names = sys.argv[1:]
+    warnings.simplefilter("error")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address,
+        2,
+        int(index),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=30,
+        shutdown_timeout_seconds=20,
+    )
+    for name in names:
+        globals()[name](parallel.data_mesh())
+        print("passed", name, flush=True)
