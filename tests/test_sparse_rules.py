@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests import numpy_reference
 from tests.sparse_support import (
     SHAPE,
     TOUCHED,
@@ -69,15 +70,16 @@ def test_accumulate_is_lazy_over_the_rows_of_its_window(variant):
         assert_close((table, state.inner), expected)
 
 
-def test_lazy_adamw_against_its_equations():
+@pytest.mark.parametrize("name", RULES)
+def test_lazy_steps_against_the_equations_in_numpy(name):
     rng = np.random.default_rng(3)
     table, gradients = random_table(rng), [random_rows(rng) for _ in range(20)]
-    w, m, v = table.astype(float), np.zeros(SHAPE), np.zeros(SHAPE)
-    for t, rows in enumerate(gradients, 1):
-        i, g = touched_by(rows), summed(rows)
-        m[i], v[i] = 0.9 * m[i] + 0.1 * g[i], 0.999 * v[i] + 0.001 * g[i] ** 2
-        w[i] -= 0.1 * (m[i] / (1 - 0.9**t) / (np.sqrt(v[i] / (1 - 0.999**t)) + 1e-8) + 0.05 * w[i])
-    assert_close(train(make("adamw"), table, gradients)[0], w, atol=1e-5)
+    reference, expected = numpy_reference.Rule(name, 0.1), {"table": table.astype(float)}
+    for rows in gradients:
+        touched = {"table": np.isin(range(SHAPE[0]), rows.indices)}
+        reference.step(expected, {"table": summed(rows).astype(float)}, touched, 1, False)
+    actual, _ = train(RULES[name](0.1), table, gradients)
+    assert_close(actual - table, expected["table"] - table, rtol=1e-3, atol=2e-6)
 
 
 @pytest.mark.parametrize(("lazy", "expected"), [(True, -0.1), (False, -0.537)])
