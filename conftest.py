@@ -1,5 +1,7 @@
 """What every test and doctest runs with."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,3 +18,13 @@ def _doctest_names(doctest_namespace: dict[str, object]) -> None:
     import jaxopt_suite as js
 
     doctest_namespace.update(js=js, jax=jax, jnp=jnp, np=np, optax=optax)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run every Nth test only")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Sample within each file, so that a quick pass still visits them all."""
+    by_file = itertools.groupby(items, key=lambda item: item.path)
+    items[:] = [item for _, group in by_file for item in list(group)[:: config.option.sample]]

@@ -1,68 +1,58 @@
 """Euclidean norms that neither overflow nor underflow, at the cost of one pass."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_suite.arrays.dtypes import abs_square, widen
-
-# Below this, a sum of float32 squares may have lost a noticeable part to underflow.
-_SMALLEST_TRUSTED_SUM = 1e-24
+from jaxopt_suite.arrays.dtypes import abs_square, times
 
 
 def norms(arrays: Sequence[jax.Array | None]) -> jax.Array:
     """The norm of each array, or 0 for `None`. It is finite exactly when the array is.
 
-    The plain sum of squares nearly always serves. One `cond` covers the whole list, because
-    each costs a round trip to the host on a GPU.
+    The plain sum of squares nearly always serves, so the second pass is under a `cond`. One covers
+    the whole list, because each costs a round trip to the host on a GPU.
     """
     if not arrays:
         return jnp.zeros(0, jnp.float32)
     zero = jnp.zeros((), jnp.float32)
-    squares = jnp.stack([zero if x is None else _sum_of_squares(x) for x in arrays])
-    total = squares.sum()
+    squares = [zero if x is None else _sum_of_squares(x) for x in arrays]
+    stacked = jnp.stack(squares)
 
     def rescaled() -> jax.Array:
-        return jnp.stack([zero if x is None else _rescaled_norm(x) for x in arrays])
+        pairs = zip(arrays, squares, strict=True)
+        return jnp.stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
 
-    trusted = jnp.isfinite(total) & (total > _SMALLEST_TRUSTED_SUM)
-    return lax.cond(trusted, lambda: jnp.sqrt(squares), rescaled)
+    return lax.cond(_shift(stacked.sum()) == 1, lambda: jnp.sqrt(stacked), rescaled)
 
 
 def norm(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
-    """The norm over `axes`, which are kept, or over everything. It takes two passes."""
-    magnitude, keep = jnp.abs(widen(x)), axes is not None
-    peak = jnp.max(magnitude, axes, keepdims=keep, initial=0)
-    limits = jnp.finfo(peak.dtype)
-    unit = jnp.clip(peak, limits.tiny, 1 / limits.tiny)  # Its reciprocal must be normal too.
-    return _saturating_product(unit, jnp.sum((magnitude / unit) ** 2, axes, keepdims=keep))
+    """The norm over `axes`, which are kept, or over everything. It always takes two passes."""
+    return _rescaled_norm(x, _sum_of_squares(x, axes=axes), axes=axes)
 
 
-@jax.jit
-def _sum_of_squares(x: jax.Array) -> jax.Array:
-    return jnp.sum(abs_square(widen(x)))
+@jax.jit(static_argnames="axes")
+def _sum_of_squares(
+    x: jax.Array, factor: jax.Array | None = None, axes: tuple[int, ...] | None = None
+) -> jax.Array:
+    return jnp.sum(abs_square(times(x, factor)), axes, keepdims=axes is not None)
 
 
-@jax.jit
-def _rescaled_norm(x: jax.Array) -> jax.Array:
-    """One pass that sums the squares at three scales, then takes the first that is in range."""
-    magnitude = jnp.abs(widen(x))
-    shift = 2.0 ** (jnp.finfo(magnitude.dtype).maxexp * 11 // 16)
-    units = (1 / shift, 1.0, shift)
-    squares = tuple((magnitude / unit) ** 2 for unit in units)
-    # A variadic reduction consumes its operands as they are computed, so it needs no scratch.
-    add = functools.partial(jax.tree.map, jnp.add)
-    sums = lax.reduce(squares, (jnp.zeros((), magnitude.dtype),) * 3, add, range(x.ndim)[-1:])
-    small, plain, large = (
-        _saturating_product(unit, part.sum()) for unit, part in zip(units, sums, strict=True)
-    )
-    return jnp.where(jnp.isfinite(small), small, jnp.where(jnp.isfinite(plain), plain, large))
+@jax.jit(static_argnames="axes")
+def _rescaled_norm(
+    x: jax.Array, plain: jax.Array, axes: tuple[int, ...] | None = None
+) -> jax.Array:
+    shift = _shift(plain)
+    root = jnp.sqrt(_sum_of_squares(x, shift, axes))
+    return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, jnp.finfo(root.dtype).max), root)
 
 
-def _saturating_product(unit: jax.Array | float, sum_of_squares: jax.Array) -> jax.Array:
-    """`unit * sqrt(sum_of_squares)`, kept finite if the sum is."""
-    root = jnp.sqrt(sum_of_squares)
-    return jnp.where(jnp.isfinite(root), jnp.minimum(unit * root, jnp.finfo(root.dtype).max), root)
+def _shift(sum_of_squares: jax.Array) -> jax.Array:
+    """A power of two by which to multiply an array so that its sum of squares is in range."""
+    limits = jnp.finfo(sum_of_squares.dtype)
+    large = 2.0 ** (limits.maxexp * 11 // 16)
+    underflowed = sum_of_squares < float(limits.tiny) ** (2 / 3)
+    shift = jnp.where(jnp.isfinite(sum_of_squares), jnp.where(underflowed, large, 1), 1 / large)
+    return shift.astype(sum_of_squares.dtype)

@@ -102,8 +102,6 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         [0.5, 0.0]
     """
 
-    __slots__ = ()
-
     def apply(
         self, grads: PyTree, state: State, params: PyTree, **extra: Any
     ) -> tuple[PyTree, State]:
@@ -113,6 +111,9 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         stage = own_stage(self)
         assert stage is not None
         return _dispatch(_apply, stage, grads, state, params, extra)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("an Optimizer is immutable; make another, or use set_hyperparams")
 
     def __repr__(self) -> str:
         return f"Optimizer({own_stage(self)!r})"
@@ -173,6 +174,7 @@ def _no_update(leaf: Any) -> Any:
 def _serve(
     stage: Stage,
     static: tuple[tuple[str, Any], ...],
+    tracers: Sequence[jax.Array],
     grads: PyTree,
     state: State,
     params: PyTree | None,
@@ -180,7 +182,8 @@ def _serve(
     *,
     applying: bool,
 ) -> tuple[PyTree, State]:
-    return run(stage, Call.begin(grads, params, extra | dict(static), applying=applying), state)
+    call = Call.begin(grads, params, extra | dict(static), applying=applying)
+    return run(stage.with_tracers(tracers), call, state)
 
 
 _update = jax.jit(functools.partial(_serve, applying=False), static_argnums=(0, 1))
@@ -199,8 +202,9 @@ def _dispatch(
         checks.number("update", "weight", extra["weight"], checks.NON_NEGATIVE)
     # Line searches, for one, are handed the loss function itself.
     static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
+    stage, tracers = stage.without_tracers
     try:
-        return compiled(stage, static, grads, state, params, extra)
+        return compiled(stage, static, tracers, grads, state, params, extra)
     except TypeError:  # Looking for the cause only now keeps it off the path of every step.
         check_arrays(params, "the parameters")
         check_arrays(grads, "the gradients")

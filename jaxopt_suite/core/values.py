@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -25,6 +26,42 @@ class ByValue:
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    @functools.cached_property
+    def without_tracers(self) -> tuple[Self, list[jax.Array]]:
+        """A copy with numbered holes where this holds tracers, and those tracers.
+
+        `jit` keeps its static arguments in a cache, where a tracer would outlive its trace.
+        """
+        tracers: list[jax.Array] = []
+
+        def extract(tracer: jax.Array) -> _Hole:
+            tracers.append(tracer)
+            return _Hole(len(tracers) - 1)
+
+        return _substitute(self, jax.core.Tracer, extract), tracers
+
+    def with_tracers(self, tracers: Sequence[jax.Array]) -> Self:
+        """The inverse of `without_tracers`."""
+        return _substitute(self, _Hole, lambda hole: tracers[hole.index])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hole:
+    index: int
+
+
+def _substitute(value: Any, kind: type, fn: Callable[[Any], Any]) -> Any:
+    """`value` with `fn` applied to each `kind` at any depth; itself if it holds none."""
+    if isinstance(value, kind):
+        return fn(value)
+    if isinstance(value, ByValue):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}  # type: ignore[arg-type]
+        changed = _substitute(fields, kind, fn)
+        return value if changed is fields else type(value)(**changed)
+    leaves, structure = jax.tree.flatten(value)
+    new = [_substitute(x, kind, fn) if isinstance(x, kind | ByValue) else x for x in leaves]
+    return value if all(map(operator.is_, leaves, new)) else jax.tree.unflatten(structure, new)
 
 
 class _Identity:
