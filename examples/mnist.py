@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import jax
 import mnist_data
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from mnist_model import init_params, loss_fn
@@ -81,14 +82,14 @@ def plot(history: dict[str, Any], steps_per_epoch: int, title: str, path: Path) 
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(title)
     loss, accuracy = figure.subplots(1, 2)
-    curves = {
-        "train": {"label": "training, with dropout", "linewidth": 1, "marker": ".", "ms": 2},
-        "eval": {"label": "test", "marker": "o"},
-    }
+    train, test = (np.array(history[table]["step"]) for table in ("train", "eval"))
+    # A row is a mean over the steps since the one before. Pool the rows, up to four at a time.
+    sizes, pools = np.diff(train, prepend=0), np.arange(0, len(train), min(4, 1 + len(train) // 40))
+    pooled = np.add.reduceat(sizes, pools)
     for axes, metric in ((loss, "loss"), (accuracy, "accuracy")):
-        for table, style in curves.items():
-            epochs = [step / steps_per_epoch for step in history[table]["step"]]
-            axes.plot(epochs, history[table][metric], **style)
+        means = np.add.reduceat(sizes * history["train"][metric], pools) / pooled
+        axes.plot(pooled.cumsum() / steps_per_epoch, means, ".-", label="training, with dropout")
+        axes.plot(test / steps_per_epoch, history["eval"][metric], "o-", label="test")
         axes.set(xlabel="epochs", xlim=0)
         axes.grid(alpha=0.3)
         axes.legend()
@@ -120,6 +121,7 @@ def train(args: argparse.Namespace) -> None:
         state,
         batches,
         steps=steps,
+        epochs=None if args.steps else args.epochs,
         eval_data=js.batches(data.test, 250),
         checkpoint_dir=args.checkpoint_dir,
         log_dir=args.log_dir,

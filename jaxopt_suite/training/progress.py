@@ -1,5 +1,7 @@
 """Showing a run's progress: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
+import contextlib
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -24,7 +26,7 @@ class Progress:
         self._bar = None
         if shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             layout = _BAR if total else _COUNTER
-            self._bar = tqdm(total=total, initial=step, bar_format=layout, dynamic_ncols=True)
+            self._bar = tqdm(total=total, initial=step, bar_format=layout, **_size())
 
     def advance(self) -> None:
         if self._bar is not None:
@@ -76,6 +78,14 @@ class Progress:
 
     def _place(self, row: Mapping[str, Any]) -> str:
         return f"{self._epoch(row)}, step {_out_of(row['step'], self._total)}"
+
+
+def _size() -> dict[str, Any]:
+    """Some terminals, as in a container, say that they have no rows, and tqdm then draws none."""
+    with contextlib.suppress(OSError, ValueError):
+        if all(os.get_terminal_size(sys.stderr.fileno())):
+            return {"dynamic_ncols": True}
+    return {"ncols": 110, "nrows": 24}
 
 
 def _out_of(count: int, total: int | None) -> str:

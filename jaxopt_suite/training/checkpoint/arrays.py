@@ -2,6 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import glob
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -89,8 +92,17 @@ class Writing:
 
     def finalize(self) -> None:
         """Join the processes' shares. One of them calls this, after all have waited."""
-        if self._futures:
-            self._handler.finalize(self._path)
+        if not self._futures:
+            return
+        with contextlib.ExitStack() as stack:
+            path = self._path
+            if glob.escape(str(path)) != str(path):  # Orbax would take it for a pattern.
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "link")
+                link.symlink_to(path.parent)
+                path = _orbax_path(link)
+            self._handler.finalize(path)
+        if not (self._path / "manifest.ocdbt").exists():  # It only logs that it found no shares.
+            raise OSError("Orbax did not find the arrays that it wrote")
 
 
 def _detached(value: Any) -> Any:

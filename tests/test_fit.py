@@ -1,0 +1,313 @@
+"""The loop, apart from checkpoints."""
+
+import io
+import itertools
+import json
+import subprocess
+import sys
+import weakref
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from tests.fit_support import (
+    ARRAYS,
+    DATA,
+    POISON,
+    TRAINER,
+    WHOLE,
+    On,
+    bits,
+    by_hand,
+    fit,
+    fresh,
+    logged,
+    loss_fn,
+)
+from tests.support import compilations
+
+
+def test_it_is_the_bare_loop_with_means_of_its_metrics():
+    state, history = fit(epochs=2, log_every=4, eval_data=WHOLE)
+    expected, metrics = by_hand([*DATA.epoch(0), *DATA.epoch(1)])
+    assert bits(state) == bits(expected)
+    train = history["train"]
+    assert (train["step"], train["epoch"]) == ([4, 6, 8, 12], [1, 1, 2, 2])
+    for name in ("loss", "error", "grad_norm", "learning_rate"):
+        parts = np.split(np.array([m[name] for m in metrics], np.float64), [4, 6, 8])
+        assert train[name] == pytest.approx([part.mean() for part in parts], rel=1e-12)
+    assert history["eval"]["step"] == [6, 12]
+    assert history["eval"]["error"][-1] == TRAINER.evaluate(expected, WHOLE)["error"]
+    assert json.loads(json.dumps(history)) == history
+
+
+@pytest.mark.parametrize(
+    ("arguments", "evaluated", "epochs"),
+    [
+        ({}, [5], [1]),
+        ({"steps": 12}, [5, 10, 12], [1, 2, 3]),
+        ({"steps": 12, "epochs": 1}, [5], [1]),
+        ({"steps": 3, "epochs": 9}, [3], [1]),
+        ({"steps": 0}, [0], [0]),
+        ({"epochs": 2, "eval_every": 4}, [4, 8, 10], [1, 2, 2]),
+        ({"epochs": 3, "steps_per_epoch": 4}, [4, 8, 12], [1, 2, 3]),
+        ({"epochs": 1, "steps_per_epoch": 7}, [7], [1]),
+    ],
+)
+def test_steps_and_epochs(arguments, evaluated, epochs):
+    state, history = fit(WHOLE, eval_data=WHOLE, **arguments)
+    assert (history["eval"]["step"], history["eval"]["epoch"]) == (evaluated, epochs)
+    assert bits(state) == bits(by_hand((WHOLE * 3)[: evaluated[-1]])[0])
+
+
+@pytest.mark.parametrize("make", [lambda: DATA, lambda: WHOLE, lambda: itertools.cycle(WHOLE)])
+def test_totals_count_what_the_state_has_seen(make):
+    data = make()
+    state, _ = fit(data, steps=8)
+    state, history = js.fit(TRAINER, state, data, steps=14, progress=False)
+    assert bits(state) == bits(fit(make(), steps=14)[0])
+    assert history["train"]["step"][0] == 10
+    with pytest.warns(UserWarning, match="nothing to do.*seen 14 batches"):
+        js.fit(TRAINER, state, data, steps=14, progress=False)
+
+
+def test_a_generator_gives_one_epoch_and_no_more():
+    assert fit(iter(WHOLE))[1]["train"]["step"] == [5]
+    assert fit(iter(WHOLE), epochs=2, steps_per_epoch=2)[1]["train"]["step"] == [2, 4]
+    with pytest.raises(ValueError, match=r"only once.*cannot give 2 epochs"):
+        fit((batch for batch in WHOLE), epochs=2)
+    with pytest.raises(ValueError, match=r"only once.*ran out"):
+        fit(iter(WHOLE), steps=6)
+
+    class AroundAGenerator:
+        batches = iter(WHOLE)
+
+        def __iter__(self):
+            return self.batches
+
+    with pytest.raises(ValueError, match=r"only once.*ran out"):
+        fit(AroundAGenerator(), epochs=2)
+
+
+def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
+    from jaxopt_suite.training import loop
+
+    taken, lags, on_host = [], [], loop.on_host
+
+    def stream():
+        for _ in range(30):
+            taken.append(weakref.ref(y := WHOLE[0]["y"].copy()))
+            yield {"x": WHOLE[0]["x"], "y": y}
+
+    def read(metrics):
+        lags.append(len(taken) - len(lags) - 1)
+        assert sum(ref() is not None for ref in taken) < 12
+        return on_host(metrics)
+
+    monkeypatch.setattr(loop, "on_host", read)
+    fit(stream(), log_every=2)
+    assert min(lags[:-4]) >= 3
+
+
+def test_callbacks_hear_each_event_in_order():
+    heard = []
+
+    def hear(event):
+        return lambda run, *rows: heard.append((event, run.epoch, int(run.state.batches_seen)))
+
+    events = ("start", "epoch_start", "log", "eval", "epoch_end", "end")
+    fit(
+        WHOLE, steps=6, log_every=3, eval_data=WHOLE, callbacks=[On(**{e: hear(e) for e in events})]
+    )
+    assert heard == [
+        ("start", 0, 0), ("epoch_start", 1, 0), ("log", 1, 3), ("log", 1, 5), ("eval", 1, 5),
+        ("epoch_end", 1, 5), ("epoch_start", 2, 5), ("log", 2, 6), ("eval", 2, 6), ("end", 2, 6),
+    ]  # fmt: skip
+
+
+def test_a_callback_replaces_the_state_or_stops():
+    def halt(run, row):
+        run.state = js.set_hyperparams(run.state, learning_rate=0.0)
+
+    state, history = fit(WHOLE, steps=8, log_every=2, callbacks=[On(log=halt)])
+    assert bits(state.params) == bits(by_hand(WHOLE[:2])[0].params)
+    assert history["train"]["learning_rate"][1:] == [0, 0, 0, 0]
+    stop = On(epoch_start=lambda run: run.stop() if run.epoch == 2 else None)
+    assert fit(WHOLE, epochs=9, callbacks=[stop])[0].batches_seen == 5
+    with pytest.raises(TypeError, match=r"assign it to run\.state"):
+        fit(callbacks=[On(start=lambda run: run.state)])
+
+
+def play(callback, losses, state):
+    """The run after each of these evaluations."""
+    run = js.callbacks.Run(TRAINER, state, 0, 0, {}, True, callback.init(state))
+    callback.on_start(run)
+    for loss in losses:
+        callback.on_eval(run, {"loss": float(loss), "accuracy": -float(loss)})
+        yield run
+
+
+@pytest.mark.parametrize("monitor", ["loss", "accuracy"])
+def test_early_stopping_counts_evaluations_without_enough_gain(monitor):
+    callback = js.callbacks.EarlyStopping(monitor, patience=2, min_delta=0.5)
+    runs = play(callback, [5, 6, 4, 3.75, np.nan], fresh())
+    assert [run.stopping is not None for run in runs] == [False, False, False, False, True]
+
+
+def test_early_stopping_ends_with_the_best_weights():
+    far = [{**WHOLE[0], "y": WHOLE[0]["x"].sum(1)}]  # The first weights fit these exactly.
+    stopper = js.callbacks.EarlyStopping(patience=2, restore_best=True)
+    for epochs, steps in ((9, 15), (2, 10)):
+        state, _ = fit(WHOLE, epochs=epochs, eval_data=far, callbacks=[stopper])
+        assert state.batches_seen == steps
+        assert bits(state.params) == bits(by_hand(WHOLE)[0].params)
+
+
+def test_a_plateau_lowers_every_group_down_to_the_minimum():
+    opt = js.partition({"a": ("w", js.sgd(1.0)), "b": (True, js.sgd(0.0625))})
+    callback = js.callbacks.ReduceOnPlateau(patience=1, factor=0.5, minimum=0.125, cooldown=1)
+    rates = [
+        [float(js.hyperparams(run.state, group=g)["learning_rate"]) for g in "ab"]
+        for run in play(callback, [3, 2, 2, 2, 2, 2, 2, 2, 2], fresh(js.Trainer(loss_fn, opt)))
+    ]
+    assert [a for a, _ in rates] == [1, 1, 0.5, 0.5, 0.25, 0.25, 0.125, 0.125, 0.125]
+    assert {b for _, b in rates} == {0.0625}
+
+
+def test_a_plateau_compiles_no_new_step():
+    plateau = js.callbacks.ReduceOnPlateau(patience=1, min_delta=99)
+    fit(WHOLE, epochs=1, eval_data=WHOLE, callbacks=[plateau])
+    with compilations() as events:
+        _, history = fit(WHOLE, epochs=3, eval_data=WHOLE, callbacks=[plateau])
+    assert history["train"]["learning_rate"] == pytest.approx([0.05, 0.05, 0.005])
+    assert not events
+
+
+def test_stock_callbacks_say_what_they_lack():
+    stock = js.callbacks
+    with pytest.raises(ValueError, match="give fit some eval_data"):
+        fit(callbacks=[stock.EarlyStopping()])
+    with pytest.raises(ValueError, match=r"no scalar metric 'val_loss'; it has \['loss', 'error'"):
+        fit(WHOLE, eval_data=WHOLE, callbacks=[stock.EarlyStopping("val_loss")])
+    with pytest.raises(ValueError, match="which way 'error' improves"):
+        stock.EarlyStopping("error")
+    with pytest.raises(ValueError, match="factor must be in"):
+        stock.ReduceOnPlateau(factor=2)
+    scheduled = js.Trainer(loss_fn, js.sgd(js.schedules.cosine(0.1, 9)))
+    with pytest.raises(ValueError, match=r"cannot lower this rate.*follows a schedule"):
+        fit(trainer=scheduled, eval_data=WHOLE, callbacks=[stock.ReduceOnPlateau()])
+
+
+def test_scattered_nonfinite_steps_are_counted_and_left_out_of_the_means():
+    data = [WHOLE[0], POISON, POISON, WHOLE[1], POISON, POISON]
+    train = fit(data, max_nonfinite=3, log_every=4)[1]["train"]
+    metrics = by_hand(data)[1]
+    assert train["skipped"] == [2, 2]
+    assert train["loss"][0] == pytest.approx((metrics[0]["loss"] + metrics[3]["loss"]) / 2)
+    assert np.isnan(train["loss"][1])
+
+
+def test_a_run_of_nonfinite_steps_names_the_leaf_and_the_source():
+    message = r"last 3 steps, up to step 4,.*gradient is 'b' \(and 1 more\).*in the batch, at 'x'"
+    with pytest.raises(FloatingPointError, match=message):
+        fit([WHOLE[0], *[POISON] * 3, *WHOLE], max_nonfinite=3)
+    assert js.skipped_count(fit([POISON], steps=60, max_nonfinite=None)[0]) == 60
+
+
+def test_by_default_it_stops_before_200_nan_steps_under_a_loss_scale():
+    def loss(params, batch):
+        return params["fine"] + jnp.sqrt(params["root"] - batch.sum())
+
+    trainer = js.Trainer(loss, js.loss_scale(js.sgd(0.1)))
+    state = trainer.init({"fine": 0.0, "root": 0.0})
+    with pytest.raises(FloatingPointError, match=r"last 50 steps.*gradient is 'root'\."):
+        js.fit(trainer, state, [np.ones(1, np.float32)], steps=200, progress=False)
+
+
+def test_nested_and_array_metrics_reach_the_history_and_scalars_the_logs(tmp_path):
+    def loss(w, batch):
+        return js.Loss(w * batch.mean(), metrics={"a": {"mean": batch.mean()}, "row": batch[0]})
+
+    trainer, data = js.Trainer(loss, js.sgd(0.0)), [np.array([[1, 3]], np.float32)]
+    _, history = js.fit(trainer, trainer.init(1.0), data, eval_data=data, log_dir=tmp_path)
+    for table in history.values():
+        assert (table["a/mean"], table["row"]) == ([2], [[1, 3]])
+    scalars = logged(tmp_path)
+    assert scalars["train/a/mean"] == scalars["eval/a/mean"] == [(1, 2)]
+    assert "train/row" not in scalars
+    assert scalars["train/examples_per_second"][0][1] > 0
+
+
+def test_without_a_terminal_progress_is_plain_lines(capsys):
+    fit(WHOLE, epochs=2, eval_data=WHOLE, progress=True)
+    out, err = capsys.readouterr()
+    assert (out, "\r" in err) == ("", False)
+    *_, trained, evaluated = err.splitlines()
+    assert trained.startswith("epoch 2/2, step 10/10: loss ")
+    assert ", rate 0.05, " in trained
+    assert trained.endswith(" examples/s")
+    assert evaluated.startswith("epoch 2/2, step 10/10: eval loss ")
+    fit(WHOLE)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_on_a_terminal_progress_is_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    fit(WHOLE, js.Trainer(loss_fn, js.loss_scale(js.sgd(0.05), initial=8)), progress=True)
+    last = sys.stderr.getvalue().split("\r")[-1]
+    for part in ("epoch 1/1: 100%|", "| 5/5 [", "loss ", "rate 0.05", "scale 8", "examples/s"):
+        assert part in last
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": ARRAYS}, r"not the arrays themselves. Pass js\.batches"),
+        ({"data": (ARRAYS["x"], ARRAYS["y"])}, "not the arrays themselves"),
+        ({"data": lambda: WHOLE}, "call it first"),
+        ({"data": []}, "holds no batches"),
+        ({"eval_data": iter(WHOLE)}, "eval_data is an iterator"),
+        ({"eval_data": ARRAYS}, "eval_data must be an iterable of batches"),
+        ({"eval_every": 2}, "eval_every needs eval_data"),
+        ({"checkpoint_every": 2}, "checkpoint_every needs checkpoint_dir"),
+        ({"checkpoint_dir": "gs://bucket/run"}, "is a URL"),
+        ({"log_dir": ""}, "path of a folder"),
+        ({"steps": -1}, "steps must be a whole number"),
+        ({"epochs": 1.5}, "epochs must be a whole number"),
+        ({"log_every": 0}, "log_every must be a whole number"),
+        ({"callbacks": [print]}, "subclass of js.callbacks.Callback"),
+        ({"callbacks": On()}, "callbacks must be a list"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(**arguments)
+
+
+def test_a_donated_state_is_refused():
+    js.fit(TRAINER, state := fresh(), WHOLE, progress=False)
+    with pytest.raises(ValueError, match="it was donated"):
+        js.fit(TRAINER, state, WHOLE)
+
+
+def test_the_train_extra_is_not_imported_with_the_package():
+    code = "import sys, jaxopt_suite; print([m for m in ('orbax', 'tensorboardX') if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "argument"),
+    [("orbax.checkpoint", "checkpoint_dir"), ("tensorboardX.record_writer", "log_dir")],
+)
+def test_without_the_train_extra_the_error_says_how_to_get_it(
+    module, argument, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=r"pip install 'jaxopt_suite\[train\]'"):
+        fit(**{argument: tmp_path})
