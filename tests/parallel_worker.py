@@ -1,4 +1,4 @@
-"""One of two processes with two devices each, which `test_parallel_processes.py` starts."""
+"""One of the two processes that `test_parallel_processes.py` starts."""
 
 import sys
 import warnings
@@ -89,9 +89,10 @@ def mistakes(mesh):
 
 
 if __name__ == "__main__":
-    address, index, *names = sys.argv[1:]
+    address, index, devices, *names = sys.argv[1:]
     warnings.simplefilter("error")
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", int(devices))
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         address,
         2,

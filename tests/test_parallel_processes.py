@@ -10,22 +10,19 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("checks", ["combinations", "guards_and_state", "parts mistakes"])
-def test_two_processes(checks, tmp_path):
+@pytest.mark.parametrize(
+    ("devices", "checks"),
+    [("1", "combinations"), ("1", "guards_and_state"), ("2", "parts mistakes")],
+)
+def test_two_processes(devices, checks, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.parallel_worker", address]
     logs, workers = [tmp_path / f"{index}.log" for index in range(2)], []
     with contextlib.ExitStack() as stack:
         for index, log in enumerate(logs):
             worker = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "tests.parallel_worker",
-                    address,
-                    str(index),
-                    *checks.split(),
-                ],
+                [*command, str(index), devices, *checks.split()],
                 cwd=Path(__file__).parents[1],
                 env={**os.environ, "JAX_PLATFORMS": "cpu"},
                 stdout=stack.enter_context(log.open("w")),

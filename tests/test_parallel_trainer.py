@@ -270,3 +270,33 @@ def test_mistakes():
         trainer.mesh = None
     with pytest.raises(ValueError, match="'x' has 8 examples but 'y' has 4"):
         trainer.place({"x": np.ones(8), "y": np.ones(4)})
+
+
+def test_a_state_from_a_checkpoint_does_not_compile_again(tmp_path, caplog):
+    trainer = js.Trainer(loss_fn, SGD, mesh=MESH, shard="parameters")
+    state, _ = trained(trainer, (8,))
+    js.checkpoint.save(tmp_path, state)
+    restored = js.checkpoint.restore(tmp_path, trainer.init(jax.eval_shape(lambda: PARAMS)))
+    assert checks.share(restored.params["table"]) == 1 / 4
+    with jax.log_compiles():
+        assert_equal(*(trainer.step(s, make_batch(8)) for s in (restored, state)))
+    assert "jit(_step)" not in caplog.text
+
+
+@BOTH_MODES
+def test_every_kind_of_leaf(per_device):
+    params = {"z": np.arange(4) * (1 + 1j), "ids": np.arange(4), "none": None, "frozen": np.ones(4)}
+
+    def pulled(params, batch, model_state):
+        errors = jnp.abs(params["z"] * params["frozen"] - batch["x"][:, None]) ** 2
+        new = {"key": jax.random.split(model_state["key"])[0]}
+        return js.Loss(errors.mean(), metrics={"each": errors.mean(0)}, model_state=new)
+
+    results, batch = [], {"x": np.arange(8.0), "none": None}
+    for options in ({}, dict(mesh=MESH, shard="parameters", per_device=per_device)):
+        opt = js.freeze(js.loss_scale(js.adam(0.1), initial=4), "frozen")
+        trainer = js.Trainer(pulled, opt, compute_dtype="float16", microbatches=2, **options)
+        state = trainer.init(params, model_state={"key": jax.random.key(0)})
+        state, metrics = trainer.step(state, batch)
+        results.append((state.params, jax.random.key_data(state.model_state["key"]), metrics))
+    assert_close(*results)
