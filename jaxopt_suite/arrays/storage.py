@@ -12,6 +12,7 @@ offset gives zero a code and makes the lowest binade linear. Between two codes t
 so adding random bits before truncating is exactly unbiased.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -58,16 +59,16 @@ def full_like(param: jax.Array, value: ArrayLike, dtype: DTypeLike) -> Stored:
     """A slot for `param` that holds `value` everywhere, made without its wide form."""
     if not is_coded(dtype):
         return Stored(jnp.full_like(param, value, dtype))
-    code, scale = _encode_blocks(jnp.full(1, value, jnp.float32), dtype, None)
+    code, scale = _encode_blocks(jnp.full(1, value, jnp.float32), np.dtype(dtype), None)
     assert scale is not None
     data = jnp.full_like(param, code[0], dtype)
-    return Stored(data, jnp.full_like(data[..., ::BLOCK], scale[0], jnp.float32))
+    return Stored(data, jnp.full_like(_to_blocks(data)[..., 0], scale[0], jnp.float32))
 
 
 def encode(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None = None) -> Stored:
     """Store `x` as `dtype`: without bias given random `bits`, or else to the nearest value."""
     if is_coded(dtype):
-        return _encode_blocks(x.astype(jnp.float32), dtype, bits)
+        return _encode_blocks(x.astype(jnp.float32), np.dtype(dtype), bits)
     if is_narrow(dtype) and bits is not None:
         x = round_stochastically(x.astype(jnp.float32), dtype, bits)
     return Stored(x.astype(dtype))
@@ -78,13 +79,18 @@ def decode(stored: Stored) -> jax.Array:
     data, scales = stored
     if scales is None:
         return data.astype(wide_dtype(data.dtype))
+    return _decode_blocks(data, scales)
+
+
+@jax.jit
+def _decode_blocks(data: jax.Array, scales: jax.Array) -> jax.Array:
     _, zero, offset = _code(data.dtype)
     codes = _to_blocks(data).astype(jnp.int32)
     level = from_bits((jnp.abs(codes).astype(jnp.uint32) << _DROPPED_BITS) + zero) - offset
     x = level * scales[..., None]
     if data.dtype == jnp.int8:
-        return _from_blocks(jnp.where(codes < 0, -x, x), data.shape)
-    return _from_blocks(jnp.where(codes == _INFINITE_CODE, jnp.inf, x), data.shape)
+        return _from_blocks(jnp.where(codes < 0, -x, x), data)
+    return _from_blocks(jnp.where(codes == _INFINITE_CODE, jnp.inf, x), data)
 
 
 def _code(dtype: DTypeLike) -> tuple[int, np.uint32, float]:
@@ -94,6 +100,7 @@ def _code(dtype: DTypeLike) -> tuple[int, np.uint32, float]:
     return top, zero, float(zero.view(np.float32))
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _encode_blocks(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None) -> Stored:
     top, zero, offset = _code(dtype)
     blocks = _to_blocks(x)
@@ -110,7 +117,7 @@ def _encode_blocks(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None) -> St
         codes = jnp.where(blocks < 0, -codes, codes)
     else:  # Rules divide by these values, so only a true zero may be stored as one.
         codes = jnp.where(finite, jnp.maximum(codes, magnitude > 0), _INFINITE_CODE)
-    return Stored(_from_blocks(codes.astype(dtype), x.shape), scales)
+    return Stored(_from_blocks(codes.astype(dtype), x), scales)
 
 
 def _largest(magnitudes: jax.Array) -> jax.Array:
@@ -131,11 +138,17 @@ def _to_blocks(x: jax.Array) -> jax.Array:
     *leading, length = x.shape
     size = min(BLOCK, length)
     count = -(-length // size)
+    sharding = jax.typeof(x).sharding
+    if (share := sharding.shard_shape(x.shape)[-1]) < length and share % BLOCK:
+        # An Explicit mesh axis cuts through blocks, and must be told to bring them together.
+        x = jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-1])))
     if padding := count * size - length:
         x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, padding)])
     return x.reshape(*leading, count, size)
 
 
-def _from_blocks(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _from_blocks(blocks: jax.Array, like: jax.Array) -> jax.Array:
     *leading, count, size = blocks.shape
-    return blocks.reshape(*leading, count * size)[..., : shape[-1]]
+    x = blocks.reshape(*leading, count * size)[..., : like.shape[-1]]
+    sharding = jax.typeof(like).sharding
+    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.sharding.reshard(x, sharding)
