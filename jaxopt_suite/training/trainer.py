@@ -228,7 +228,10 @@ class Trainer:
     ) -> Piece:
         """One micro-batch. Its means are its metrics and its scaled gradient."""
         keywords = {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
-        loss = functools.partial(self._loss, batch=batch, model_state=model_state, **keywords)
+
+        def loss(params: PyTree) -> Piece:
+            return self._loss(params, batch, model_state, **keywords)
+
         # Where devices exchange activations, each one's gradient holds terms of the others' losses.
         # Those must be weighted before they mix, which is in the backward pass.
         coupled = self._per_device and communicates(lambda: loss(inputs.params))
