@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
 import jaxopt_suite as js
 from benchmarks.harness import Contender, Race
@@ -63,6 +62,8 @@ class Memory(js.callbacks.Callback):
     """Prints the memory in use after each evaluation."""
 
     def on_eval(self, run: js.callbacks.Run, metrics: Any) -> None:
+        import psutil  # It comes with Orbax, which the races do not need.
+
         gc.collect()
         columns = [column for table in run.history.values() for column in table.values()]
         history = sum(sys.getsizeof(c) + sum(map(sys.getsizeof, c)) for c in columns)

@@ -1,5 +1,6 @@
 """Child processes that start at once, being forked from one that has imported everything."""
 
+import concurrent.futures
 import contextlib
 import multiprocessing
 import socket
@@ -52,8 +53,15 @@ def children(count, work, *arguments):
         ]
 
 
+def last_words(group):
+    """Each child's. They are heard at once, since none can end while another waits to be heard."""
+    with concurrent.futures.ThreadPoolExecutor(len(group)) as pool:
+        return list(pool.map(Child.last_word, group))
+
+
 def _main(work, pipe, arguments, cluster):
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)  # Each child compiles anew.
     address, count, index = cluster
     if count > 1:
         jax.distributed.initialize(

@@ -49,14 +49,14 @@ def train(send, folder, steps, pause):
         jax.config.update("jax_compilation_cache_dir", str(folder.parent / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     rng = np.random.RandomState(0)
-    arrays = {"x": rng.randn(43, 128).astype("f"), "y": rng.randn(43, 64).astype("f")}
+    arrays = {"x": rng.randn(40, 128).astype("f"), "y": rng.randn(40, 64).astype("f")}
     plateau = js.callbacks.ReduceOnPlateau(patience=2, factor=0.9, min_delta=0.1)
     saving = {"checkpoint_dir": folder / "saved", "checkpoint_every": 13} if folder else {}
     state, history = js.fit(
         *setup(),
         js.batches(arrays, 8, seed=0),
         steps=steps,
-        eval_data=js.batches(jax.tree.map(lambda x: x[:8], arrays), 8),
+        eval_data=js.batches(jax.tree.map(lambda x: x[:7], arrays), 8),
         log_dir=folder and folder / "logs",
         log_every=4,
         callbacks=[Reporter(send, pause), plateau],

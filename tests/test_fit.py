@@ -297,7 +297,7 @@ def test_a_donated_state_is_refused():
 
 
 def test_the_train_extra_is_not_imported_with_the_package():
-    code = "import sys, jaxopt_suite; print([m for m in ('orbax', 'tensorboardX') if m in sys.modules])"
+    code = "import sys, jaxopt_suite; print([*{'orbax', 'tensorboardX'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 

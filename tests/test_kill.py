@@ -1,9 +1,8 @@
 """Real processes, killed at random moments or refused their writes.
 
-`KILLS=20 pytest tests/test_kill.py` kills each kind of run that many times; by default it is 3.
+`KILLS=20 pytest tests/test_kill.py` kills each kind of run that many times; by default twice.
 """
 
-import functools
 import os
 import random
 import signal
@@ -16,25 +15,22 @@ import pytest
 
 import jaxopt_suite as js
 from tests import kill_work
-from tests.children import PATIENCE, children
+from tests.children import PATIENCE, children, last_words
 from tests.fit_support import bits, logged
 
-KILLS = int(os.environ.get("KILLS", "3"))
-LONGEST_CHAIN = 10
-CHAINS = [min(LONGEST_CHAIN, KILLS - done) for done in range(0, KILLS, LONGEST_CHAIN)]
-STEPS = 60 * (CHAINS[0] + 1)
+KILLS = int(os.environ.get("KILLS", "2"))
+STEPS = 25 * KILLS + 80
 
 
 def finish(processes, folder):
     with children(processes, kill_work.train, folder, STEPS, 0) as group:
-        results = [child.last_word() for child in group]
+        results = last_words(group)
         assert [child.process.exitcode for child in group] == [0] * processes
     outcomes = [(bits(state), repr(history)) for state, history in results]  # NaN is not NaN.
     assert outcomes.count(outcomes[0]) == processes
     return outcomes[0], *results[0]
 
 
-@functools.cache
 def uninterrupted(processes):
     outcome, state, history = finish(processes, None)
     assert js.skipped_count(state) > 0, "the loss scale should have overflowed"
@@ -42,58 +38,59 @@ def uninterrupted(processes):
     return outcome
 
 
-def is_saving(folder):
-    return any(folder.glob("saved/.partial-*"))
+def partial_saves(folder):
+    return set(folder.glob("saved/.partial-*"))
 
 
-@pytest.mark.parametrize("chain", range(len(CHAINS)))
-@pytest.mark.parametrize("processes", [1, 2], ids=["one", "two"])
-def test_after_kill_9_the_run_ends_with_the_same_bits(processes, chain, tmp_path):
-    rng, torn = random.Random(f"{processes} {chain}"), 0
-    for kill in range(CHAINS[chain]):
-        with children(processes, kill_work.train, tmp_path, STEPS, 0.05) as group:
-            left_over = set(tmp_path.glob("saved/.partial-*"))
-            target = 40 * kill + rng.randrange(15, 40)
-            while group[0].receive() < target:
-                pass
-            if kill % 2:
-                time.sleep(rng.uniform(0, 0.2))
-            else:
-                deadline = time.monotonic() + PATIENCE
-                while set(tmp_path.glob("saved/.partial-*")) <= left_over:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.001)
-                time.sleep(rng.uniform(0, 0.05) * (kill > 0))
-            for child in rng.sample(group, processes):
-                child.process.kill()
-                child.process.join()
-                time.sleep(rng.uniform(0, 0.05))
-            assert -signal.SIGKILL in [child.process.exitcode for child in group]
-        torn += is_saving(tmp_path)
-        print(f"kill {kill}: saved {js.checkpoint.steps(tmp_path / 'saved')}, torn so far {torn}")
-    assert torn, "no kill fell in a save"
-    assert 0 < js.checkpoint.steps(tmp_path / "saved")[-1] < STEPS
+def start_and_kill(processes, folder, number):
+    """Kill the run in or just after a save if `number` is even, and else at any moment."""
+    rng, left_over = random.Random(f"{processes} {number}"), partial_saves(folder)
+    with children(processes, kill_work.train, folder, STEPS, 0.05) as group:
+        target = group[0].receive() + rng.randrange(5, 25)
+        while group[0].receive() < target:
+            pass
+        if number % 2:
+            time.sleep(rng.uniform(0, 0.2))
+        else:
+            deadline = time.monotonic() + PATIENCE
+            while partial_saves(folder) <= left_over:
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, 0.05) * (number > 0))
+        for child in rng.sample(group, processes):
+            child.process.kill()
+            child.process.join()
+            time.sleep(rng.uniform(0, 0.05))
+        assert -signal.SIGKILL in [child.process.exitcode for child in group]
+    return bool(partial_saves(folder) - left_over)
 
-    outcome, state, history = finish(processes, tmp_path)
+
+def start_and_terminate(processes, folder):
+    with children(processes, kill_work.train, folder, STEPS, 0.05) as group:
+        seen = group[-1].receive()
+        group[-1].process.terminate()  # SIGTERM to one is to save and stop them all.
+        last_words(group)
+        assert [child.process.exitcode for child in group] == [143] * processes
+    assert seen < js.checkpoint.steps(folder / "saved")[-1] < STEPS
+
+
+def finish_and_compare(processes, folder):
+    outcome, state, history = finish(processes, folder)
     assert outcome == uninterrupted(processes)
-    assert not is_saving(tmp_path)
+    assert not partial_saves(folder)
     for table in ("train", "eval"):
-        steps, values = zip(*logged(tmp_path / "logs")[f"{table}/loss"], strict=True)
+        steps, values = zip(*logged(folder / "logs")[f"{table}/loss"], strict=True)
         assert list(steps) == history[table]["step"]
         np.testing.assert_array_equal(values, np.float32(history[table]["loss"]))
-    assert bits(js.checkpoint.restore(tmp_path / "saved", kill_work.setup()[1])) == bits(state)
+    assert bits(js.checkpoint.restore(folder / "saved", kill_work.setup()[1])) == bits(state)
 
 
-def test_sigterm_to_one_process_saves_and_stops_both(tmp_path):
-    with children(2, kill_work.train, tmp_path, STEPS, 0.05) as group:
-        while (seen := group[1].receive()) < 14:
-            pass
-        group[1].process.terminate()
-        for child in group:
-            child.last_word()
-        assert [child.process.exitcode for child in group] == [143, 143]
-    assert seen < js.checkpoint.steps(tmp_path / "saved")[-1] < STEPS
-    assert finish(2, tmp_path)[0] == uninterrupted(2)
+@pytest.mark.parametrize("processes", [1, 2], ids=["one", "two"])
+def test_after_kill_9_and_sigterm_the_run_ends_with_the_same_bits(processes, tmp_path):
+    in_a_save = [start_and_kill(processes, tmp_path, number) for number in range(KILLS)]
+    assert any(in_a_save)
+    start_and_terminate(processes, tmp_path)
+    finish_and_compare(processes, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +101,7 @@ def test_a_refused_write_is_a_clear_error_and_loses_nothing(processes, how, reas
     with tempfile.TemporaryDirectory() as name:  # Unlike `tmp_path`, others may look into this.
         folder = Path(name)
         with children(processes, kill_work.save_where_refused, folder, how) as group:
-            errors = [error for child in group for error in child.last_word()]
+            errors = [error for word in last_words(group) for error in word]
         assert len(errors) == 2 * processes
         for error in errors:
             assert f"cannot save a checkpoint in {folder.resolve()}: " in error

@@ -5,9 +5,10 @@ holds a mark: which file was open, and its length. Rewinding removes what came a
 ever meets a step twice.
 """
 
+import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,13 @@ class Logs:
     def __init__(self, directory: Path, run: str, step: int, mark: Mark | None) -> None:
         records = require("tensorboardX.record_writer", "TensorBoard logs")
         self._events = require("tensorboardX.proto.event_pb2", "TensorBoard logs")
-        try:
+        self._directory = directory
+        with self._explained():
             directory.mkdir(parents=True, exist_ok=True)
             self._number = _rewind(directory, run, mark)
             name = f"events.out.tfevents.{int(time.time())}.{run}.{self._number:06d}"
             self._path = directory / name
             self._writer = records.RecordWriter(str(self._path))
-        except OSError as error:
-            raise _cannot_write(directory, error) from error
         self._next_flush = 0.0
         self._write(file_version="brain.Event:2")
         if self._number:  # A TensorBoard that is running then forgets what was rewound.
@@ -49,24 +49,29 @@ class Logs:
         self._write(step=row["step"], summary={"value": values})
 
     def mark(self) -> Mark:
-        self._writer.flush()
-        return [self._number, self._path.stat().st_size]
+        with self._explained():
+            self._writer.flush()
+            return [self._number, self._path.stat().st_size]
 
     def close(self) -> None:
-        try:
+        with self._explained():
             self._writer.close()
-        except OSError as error:
-            raise _cannot_write(self._path.parent, error) from error
 
     def _write(self, **fields: Any) -> None:
         event = self._events.Event(wall_time=time.time(), **fields)
-        try:
+        with self._explained():
             self._writer.write(event.SerializeToString())
             if time.monotonic() >= self._next_flush:
                 self._writer.flush()
                 self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise _cannot_write(self._path.parent, error) from error
+            message = f"cannot write logs in {self._directory}: {error.strerror}"
+            raise OSError(error.errno, message) from error
 
 
 def _rewind(directory: Path, run: str, mark: Mark | None) -> int:
@@ -79,7 +84,3 @@ def _rewind(directory: Path, run: str, mark: Mark | None) -> int:
         elif number == marked and path.stat().st_size > length:
             os.truncate(path, length)
     return max([marked, *files]) + 1
-
-
-def _cannot_write(directory: Path, error: OSError) -> OSError:
-    return OSError(error.errno, f"cannot write logs in {directory}: {error.strerror}")

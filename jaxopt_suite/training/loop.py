@@ -18,6 +18,7 @@ import jax
 
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.training.callbacks import Run
+from jaxopt_suite.training.checkpoint import together
 from jaxopt_suite.training.feed import Feed
 from jaxopt_suite.training.history import History, Row, Window, append, on_host
 from jaxopt_suite.training.hooks import Hooks
@@ -64,6 +65,8 @@ class _Pending(NamedTuple):
 
 
 class Loop:
+    """One call of `fit`."""
+
     def __init__(
         self, trainer: Trainer, state: TrainState, feed: Feed, hooks: Hooks, plan: Plan
     ) -> None:
@@ -118,9 +121,8 @@ class Loop:
                 "state._replace(batches_seen=0 * state.batches_seen).",
                 stacklevel=4,
             )
-        if plan.log_dir is not None and leader:
-            self._logs = Logs(plan.log_dir, name, run.step, self._mark)
-            stack.callback(self._logs.close)
+        if (log_dir := plan.log_dir) is not None:
+            together.on_first(lambda: self._open_logs(log_dir, name, stack))
         self._progress = Progress(
             run.step, self._last_step(), plan.epochs, shown=plan.progress and leader
         )
@@ -130,10 +132,14 @@ class Loop:
         self._hooks.call("on_start", run)
         self._clock, self._examples = time.perf_counter(), 0
 
+    def _open_logs(self, directory: Path, name: str, stack: contextlib.ExitStack) -> None:
+        self._logs = Logs(directory, name, self._run.step, self._mark)
+        stack.callback(self._logs.close)
+
     def _resume(self) -> bool:
         """Take up the newest checkpoint if there is one, and put the data where the state is."""
         run = self._run
-        saved = self._store and self._store.resume(run.state, self._hooks.memories)
+        saved = self._store.resume(run.state, self._hooks.memories) if self._store else None
         if saved is not None:
             run.state, run.step = saved.state, int(saved.state.batches_seen)
         if saved is None or saved.loop is None:

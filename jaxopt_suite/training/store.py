@@ -1,5 +1,6 @@
 """A run's checkpoints: finding the one to resume from, and saving the next in the background."""
 
+import functools
 import tempfile
 import uuid
 import warnings
@@ -31,6 +32,8 @@ class Resumed(NamedTuple):
 
 
 class Store:
+    """The `checkpoint_dir` of one run. At most one save is in progress."""
+
     def __init__(
         self, directory: Path, opt: optax.GradientTransformation, keep: int | None
     ) -> None:
@@ -66,9 +69,9 @@ class Store:
                 damaged[name] = error
                 continue
             resumed = self._restore(saved, like, memories)
-            for error in damaged.values():
-                _warn(f"{error}. It is set aside, and the run resumes from {name}.")
-            together.on_first(lambda: [folders.set_aside(self._directory / x) for x in damaged])
+            for other, damage in damaged.items():
+                _warn(f"{damage}. It is set aside, and the run resumes from {name}.")
+                together.on_first(functools.partial(folders.set_aside, self._directory / other))
             return resumed
         if damaged:
             raise DamagedCheckpointError(

@@ -54,7 +54,8 @@ def place(value: Any, like: Any) -> Any:
             return np.array(value) if isinstance(like, np.ndarray) else np.asarray(value)[()]
         return np.asarray(value).item()
     if is_key(like):
-        keys = jax.random.wrap_key_data(value, dtype=like.dtype)
+        dtype: Any = like.dtype
+        keys = jax.random.wrap_key_data(value, dtype=dtype)
         return keys if _is_free(like) else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
     if isinstance(value, jax.Array):
         return value

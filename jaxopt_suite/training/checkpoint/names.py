@@ -81,7 +81,8 @@ def named_leaves(tree: PyTree) -> list[Leaf]:
 
 def rebuild(like: PyTree, values: Sequence[Any]) -> PyTree:
     old, structure = jax.tree.flatten(like, _is_gap)
-    return structure.unflatten(o if _is_gap(o) else v for o, v in zip(old, values, strict=True))
+    new = [gap if _is_gap(gap) else value for gap, value in zip(old, values, strict=True)]
+    return jax.tree.unflatten(structure, new)
 
 
 def _is_gap(node: Any) -> bool:

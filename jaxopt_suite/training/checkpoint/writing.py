@@ -135,10 +135,10 @@ def cannot_save(directory: Path, error: Exception) -> OSError:
 
 def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
     """The manifest's record of a tree. Its arrays go into `values`, under the keys recorded."""
-    leaves, absent = {}, {}
+    leaves, absent = {}, set()
     for leaf in named_leaves(tree):
         if leaf.value is None:
-            absent[leaf.role] = None
+            absent.add(leaf.role)
             continue
         if not arrays.has_data(leaf.value):
             raise ValueError(
@@ -152,7 +152,7 @@ def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
             values[key] = leaf.value
         if leaf.kind != "plain":
             record |= {k: getattr(leaf, k) for k in ("role", "kind", "group", "owner", "within")}
-    return {"leaves": leaves, "absent": list(absent)}
+    return {"leaves": leaves, "absent": sorted(absent)}
 
 
 def _config(opt: optax.GradientTransformation | None) -> dict[str, Any] | None:
