@@ -176,3 +176,9 @@ def test_a_rule_in_a_chain_in_a_wrapper_still_keeps_the_dropped_bits():
     opt = js.skip_nonfinite(optax.chain(optax.clip(1.0), js.sgd(1e-3)))
     w, _ = train(opt, jnp.ones(1, jnp.bfloat16), [jnp.ones(1)] * 100)
     assert_close(w, np.array([0.9]), rtol=2**-8)
+
+
+def test_a_rule_in_a_chain_sees_the_windows_weight_not_the_last_calls():
+    opt = js.accumulate(optax.chain(js.sgd(1.0)), 2)
+    w, state = train(opt, 0.0, [3.0], weight=2)
+    assert train(opt, w, [5.0], state, weight=0)[0] == -3

@@ -67,14 +67,17 @@ class SparseRows:
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the values."""
         return self.values.dtype
 
     @property
     def ndim(self) -> int:
+        """The rank of the whole table."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of entries in the whole table."""
         return math.prod(self.shape)
 
     def to_dense(self) -> jax.Array:

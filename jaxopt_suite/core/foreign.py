@@ -57,7 +57,8 @@ class Foreign(Stage):
             tree.unflatten(grads),
             state.inner,
             None if params is None else tree.unflatten(params),
-            **call.extra,
+            # The wrappers outside may have summed the weights of several calls or devices.
+            **{k: call.weight if k == "weight" else v for k, v in call.extra.items()},
         )
         inner = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), state.inner, inner)
         outputs = jax.tree.map(widen, only(tree.flatten(updates, "the updates"), present))
