@@ -32,11 +32,11 @@ def noise(count, shape=SHAPE, dtype=jnp.bfloat16):
 def test_a_slow_average_does_not_stick(state_dtype):
     opt, w = js.adam(1e-3, state_dtype=state_dtype), jnp.ones(SHAPE, jnp.bfloat16)
     sizes = np.linspace(1, 0.1, 64)  # Equal values would each be their block's exact maximum.
-    carry, expected = (w, opt.init(w)), []
+    carry, means = (w, opt.init(w)), []
     for gradient in (1.0, 0.01):
         carry = repeat(opt, 5000, jnp.broadcast_to(gradient * sizes, SHAPE), *carry)
-        expected.append(np.mean(js.slots(carry[1])["second_moment"] / sizes**2))
-    np.testing.assert_allclose(expected, [0.993, 0.0068], rtol=0.03)
+        means.append(np.mean(js.slots(carry[1])["second_moment"] / sizes**2))
+    np.testing.assert_allclose(means, [0.993, 0.0068], rtol=0.03)
 
 
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
@@ -157,3 +157,14 @@ def test_a_large_leaf_can_be_batched_and_differentiated():
     np.testing.assert_allclose(slopes, -np.sum(wide(grads) ** 2), rtol=1e-4)
     values = jax.jit(jax.vmap(moved))(jnp.array([0.1, 0.2]))
     np.testing.assert_allclose(np.diff(values), 0.1 * slopes[0], rtol=1e-3)
+
+
+def test_a_large_leaf_under_shard_map_on_one_device():
+    opt, (w, grads) = js.adam(1e-3, **SMALLEST), noise(2, LARGE)
+    step = jax.shard_map(
+        lambda grads, state, w: opt.apply(grads, state, w)[0],
+        mesh=js.parallel.data_mesh(jax.devices()[:1]),
+        in_specs=(jax.P("data"), jax.P(), jax.P()),
+        out_specs=jax.P("data"),
+    )
+    assert_equal(jax.jit(step)(grads, opt.init(w), w), train(opt, w, [grads])[0])

@@ -23,8 +23,9 @@ def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: 
         inputs: What it only reads.
         yes: A boolean that holds, but not so evidently that the compiler can tell.
     """
-    if any(jax.typeof(x).sharding.mesh.size > 1 for x in jax.tree.leaves((carry, inputs))):
-        return run(carry, inputs)
+    meshes = {jax.typeof(x).sharding.mesh for x in jax.tree.leaves((carry, inputs))}
+    if any(mesh.size > 1 or mesh.manual_axes or mesh.explicit_axes for mesh in meshes):
+        return run(carry, inputs)  # Such axes are part of a type, which `run` may change.
     return _on_platform(run, carry, inputs, yes)
 
 

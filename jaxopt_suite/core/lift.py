@@ -145,12 +145,18 @@ def lift(
     given = _Given(grad, factor, hyperparams, step, leaf_id)
     if not _has_large_temporaries(recipe, grad, state):
         return _run(recipe, given, param, state)
+
+    def applying(carry: tuple[Any, LeafState], given: _Given) -> tuple[Any, LeafState]:
+        return _run(recipe, given, *carry)
+
+    def updating(carry: tuple[Any, LeafState], inputs: Any) -> tuple[Any, LeafState]:
+        given, param = inputs
+        return _run(recipe, given, param, carry[1])
+
     if recipe.applying:
-        return scratch.in_turn(lambda c, x: _run(recipe, x, *c), (param, state), given, step > 0)
+        return scratch.in_turn(applying, (param, state), given, step > 0)
     blank = jnp.zeros(grad.shape, wide_dtype(grad.dtype))
-    return scratch.in_turn(
-        lambda c, x: _run(recipe, *x, c[1]), (blank, state), (given, param), step > 0
-    )
+    return scratch.in_turn(updating, (blank, state), (given, param), step > 0)
 
 
 def _has_large_temporaries(recipe: Recipe, grad: Gradient, state: LeafState) -> bool:
@@ -163,6 +169,7 @@ def _has_large_temporaries(recipe: Recipe, grad: Gradient, state: LeafState) -> 
 def _run(
     recipe: Recipe, given: _Given, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
+    """Gather, decode, run the rule, round, encode and scatter."""
     grad, factor, hyperparams, step, leaf_id = given
     rows, g = _locate(grad, state, recipe.lazy)
     g = times(g, factor)
