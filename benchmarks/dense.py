@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
 import optax
 from optax.experimental import aggregating
 
 import jaxopt_suite as js
-from benchmarks.harness import Contender, Race, applying, nbytes
+from benchmarks import pytorch
+from benchmarks.harness import Contender, Race, applying, nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes, weights_and_gradients
 
 WINDOW = 8
@@ -24,13 +27,39 @@ def twins(name: str, scale: int, **arguments: float) -> list[Contender]:
     return [
         applying("jaxopt_suite", getattr(js, name)(1e-3, **arguments), *tree),
         applying("optax", getattr(optax, name)(1e-3, **arguments), *tree, target=0.95),
+        *(pytorch.fused_adamw(*tree) if name == "adamw" else ()),
     ]
 
 
 def guarded(scale: int) -> list[Contender]:
     tree = weights_and_gradients(transformer_shapes(scale))
     ours, theirs = _guarded()
-    return [applying("jaxopt_suite", ours, *tree), applying("optax", theirs, *tree, target=2.2)]
+    return [
+        applying("jaxopt_suite", ours, *tree),
+        applying("optax", theirs, *tree, target=2.2),
+        *pytorch.fused_adamw(*tree, guarded=True),
+    ]
+
+
+def crossed(scale: int) -> list[Contender]:
+    """The guarded step, donating the state before the weights but returning the weights first."""
+    params, grads = weights_and_gradients(transformer_shapes(scale))
+
+    def enter(name: str, opt: optax.GradientTransformation) -> Contender:
+        step = jax.jit(
+            lambda carry, grads: optimizer_step(opt)(carry[::-1], grads), donate_argnums=0
+        )
+        carry = opt.init(params), jax.tree.map(jnp.copy, params)
+        compiled = step.lower(carry, grads).compile()
+
+        def run() -> None:
+            nonlocal carry
+            carry = jax.block_until_ready(compiled(carry, grads))[::-1]
+
+        memory = compiled.memory_analysis()
+        return Contender(name, run, scratch_bytes=memory and memory.temp_size_in_bytes)
+
+    return list(map(enter, ("jaxopt_suite", "optax"), _guarded()))
 
 
 def accumulated(scale: int) -> list[Contender]:
@@ -54,7 +83,10 @@ def accumulated(scale: int) -> list[Contender]:
 def races(scale: int) -> Iterator[Race]:
     yield Race("dense/adamw", lambda: twins("adamw", scale))
     yield Race("dense/skip, clip, adamw", lambda: guarded(scale))
-    yield Race(f"dense/the same, accumulated over {WINDOW}", lambda: accumulated(scale), rounds=5)
+    yield Race(
+        f"dense/skip, clip, adamw, accumulated over {WINDOW}", lambda: accumulated(scale), rounds=5
+    )
+    yield Race("dense/skip, clip, adamw, donated out of order", lambda: crossed(scale), rounds=5)
     yield Race("rules/sgd with momentum", lambda: twins("sgd", scale, momentum=0.9))
     names = "sgd rmsprop adam amsgrad nadam adamax adagrad adadelta lion lamb lars novograd"
     for name in names.split():

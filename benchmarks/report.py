@@ -1,4 +1,7 @@
-"""Printing results."""
+"""Printing and drawing results."""
+
+from collections.abc import Sequence
+from pathlib import Path
 
 from benchmarks.harness import Timing
 
@@ -24,3 +27,23 @@ def line(timing: Timing, copy_speed: float) -> str:
         f"{megabytes(timing.state_bytes):>11}{megabytes(timing.scratch_bytes):>11}"
         f"{bandwidth:>18}  {target}"
     ).rstrip()
+
+
+def chart(timings: Sequence[Timing], title: str, path: Path) -> None:
+    """A bar for each peer in each race: to the right where we are faster, to the left where not."""
+    from matplotlib.figure import Figure
+
+    rows = [(f"{t.race}  vs  {t.contender}", t.ratio) for t in timings if t.ratio is not None]
+    labels, ratios = [label for label, _ in rows], [ratio for _, ratio in rows]
+    figure = Figure((11, 1.2 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["tab:red" if r < 0.95 else "tab:blue" if r > 1.05 else "tab:gray" for r in ratios]
+    bars = axes.barh(range(len(rows)), [r - 1 for r in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{r:.3g}×" for r in ratios], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.set(xscale="log", xlabel="the peer's time over ours", ylim=(len(rows), -1))
+    axes.set_xlim(min(1, *ratios) / 2.5, max(1, *ratios) * 2.5)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=100)

@@ -7,6 +7,7 @@ import jax
 import optax
 
 import jaxopt_suite as js
+from benchmarks import pytorch
 from benchmarks.harness import Contender, PyTree, Race, applying, optimizer_step
 from benchmarks.workloads import small_leaf_shapes, weights_and_gradients
 
@@ -32,6 +33,8 @@ def stepping() -> list[Contender]:
         applying("jaxopt_suite", js.adamw(1e-3), *tree, calls=10),
         applying("optax", optax.adamw(1e-3), *tree, calls=10),
         applying("optax flatten", optax.flatten(optax.adamw(1e-3)), *tree, calls=10),
+        applying("ours inside optax.flatten", optax.flatten(js.adamw(1e-3)), *tree, calls=10),
+        *pytorch.fused_adamw(*tree, calls=10),
     ]
 
 

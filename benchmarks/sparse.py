@@ -160,8 +160,8 @@ def other_ways(task: Task) -> Sequence[Contender]:
 def races(scale: int) -> Iterator[Race]:
     million = 10**6 * scale
     yield Race(f"sparse/Embed {scale}M×64", lambda: against_peers(Task(million, 64), target=20))
-    yield Race("sparse/the same, by table size", lambda: against_a_small_table(Task(million, 64)))
-    yield Race("sparse/the same, in other ways", lambda: other_ways(Task(million, 64)))
+    yield Race("sparse/Embed, by table size", lambda: against_a_small_table(Task(million, 64)))
+    yield Race("sparse/Embed, in other ways", lambda: other_ways(Task(million, 64)))
     yield Race(
         f"sparse/Embed {10 * scale}M×16", lambda: against_peers(Task(10 * million, 16)), rounds=5
     )

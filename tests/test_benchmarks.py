@@ -1,0 +1,44 @@
+"""The benchmark command works. How fast anything is, it alone says."""
+
+import json
+
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import dense, harness
+
+
+def test_contenders_take_turns_and_the_median_counts(monkeypatch):
+    clock, order = [0.0], []
+    monkeypatch.setattr(harness.time, "perf_counter", lambda: clock[0])
+
+    def contender(name, durations, **facts):
+        def run():
+            order.append(name)
+            clock[0] += durations.pop(0)
+
+        return harness.Contender(name, run, **facts)
+
+    pair = [contender("a", [99, 1, 2, 50]), contender("b", [99, 12, 12, 12], calls=2, target=4)]
+    ours, peer = harness.time_race(harness.Race("race", lambda: pair), rounds=3)
+    assert "".join(order) == "baabbaab"
+    assert (ours.seconds, peer.seconds, peer.ratio, peer.missed) == (2, 6, 3, True)
+
+
+@pytest.mark.parametrize("race", [dense.guarded, dense.accumulated, dense.crossed])
+def test_dense_races_run(race, monkeypatch):
+    monkeypatch.setattr(dense, "transformer_shapes", lambda scale: {"w": (4, 4)})
+    timings = harness.time_race(harness.Race("race", lambda: race(1)), rounds=1)
+    assert [t.contender.split()[0] for t in timings[:2]] == ["jaxopt_suite", "optax"]
+
+
+def test_the_command_prints_writes_and_draws(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(dense, "transformer_shapes", lambda scale: {"w": (50, 20)})
+    data, png = tmp_path / "results.json", tmp_path / "results.png"
+    command.main(["--only=rules/adam$", "--rounds=1", f"--json={data}", f"--chart={png}"])
+    ours, theirs = json.loads(data.read_text())["races"]
+    assert theirs["ratio"] == theirs["seconds"] / ours["seconds"]
+    assert theirs["state_bytes"] == harness.nbytes(jnp.zeros(2001))
+    assert "rules/adam" in capsys.readouterr().out
+    assert png.read_bytes().startswith(b"\x89PNG")
