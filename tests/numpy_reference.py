@@ -191,7 +191,7 @@ class SkipNonfinite(Wrapper):
         if weight == 0 or all(np.isfinite(g).all() for g in grads.values()):
             self.inner.step(params, grads, rows, weight, flush)
         elif flush:
-            self.inner.step(params, grads, rows, 0, flush)
+            self.inner.step(params, {k: np.zeros_like(g) for k, g in grads.items()}, rows, 0, flush)
 
 
 class Accumulate(Wrapper):
@@ -218,6 +218,10 @@ class Freeze(Wrapper):
 
 class Partition(Wrapper):
     """`first` takes the leaves that match `pattern`, and `inner` the rest."""
+
+    @property
+    def count(self):
+        return max(self.first.count, self.inner.count)
 
     def step(self, params, grads, rows, weight, flush):
         taken = {k: g for k, g in grads.items() if re.search(self.pattern, k)}
