@@ -20,7 +20,7 @@ import jaxopt_suite as js
 from benchmarks.harness import Contender, Race
 
 BATCH = 64
-STEPS = 50
+STEPS = 100
 
 
 def _mnist() -> tuple[js.Trainer, Any, Any]:
@@ -77,7 +77,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.loop", description=__doc__)
     parser.add_argument("--steps", type=int, default=300, help="a tenth of the run (default: 300)")
     parser.add_argument("--batch-size", type=int, default=8, help="(default: 8)")
+    parser.add_argument("--saves", type=int, default=1, help="checkpoints in all (default: 1)")
     args = parser.parse_args()
+    if min(vars(args).values()) < 1:
+        parser.error("each number must be at least 1")
     trainer, init, arrays = _mnist()
     data = js.batches(arrays, args.batch_size, seed=0)
     print(f"{'step':>8} {'resident MB':>12} {'Python, new':>12} {'history':>12}")
@@ -90,7 +93,7 @@ def main() -> None:
             eval_data=[next(iter(data))],
             eval_every=args.steps,
             checkpoint_dir=folder,
-            checkpoint_every=max(1, args.steps // 2),
+            checkpoint_every=max(1, 10 * args.steps // args.saves),
             log_dir=folder,
             callbacks=[Memory()],
             progress=False,

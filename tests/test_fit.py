@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -29,7 +30,10 @@ from tests.fit_support import (
 from tests.support import compilations
 
 
-def test_it_is_the_bare_loop_with_means_of_its_metrics():
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_it_is_the_bare_loop_with_means_of_its_metrics(backend, monkeypatch):
+    fit(eval_data=WHOLE)  # All is compiled before the loop is told that batches need moving.
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     state, history = fit(epochs=2, log_every=4, eval_data=WHOLE)
     expected, metrics = by_hand([*DATA.epoch(0), *DATA.epoch(1)])
     assert bits(state) == bits(expected)
@@ -97,18 +101,18 @@ def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
     taken, lags, on_host = [], [], loop.on_host
 
     def stream():
-        for _ in range(30):
+        for _ in range(90):
             taken.append(weakref.ref(y := WHOLE[0]["y"].copy()))
             yield {"x": WHOLE[0]["x"], "y": y}
 
     def read(metrics):
         lags.append(len(taken) - len(lags) - 1)
-        assert sum(ref() is not None for ref in taken) < 12
+        assert sum(ref() is not None for ref in taken) < 30
         return on_host(metrics)
 
     monkeypatch.setattr(loop, "on_host", read)
     fit(stream(), log_every=2)
-    assert min(lags[:-4]) >= 3
+    assert min(lags[:70]) >= 3
 
 
 def test_callbacks_hear_each_event_in_order():
@@ -125,6 +129,13 @@ def test_callbacks_hear_each_event_in_order():
         ("start", 0, 0), ("epoch_start", 1, 0), ("log", 1, 3), ("log", 1, 5), ("eval", 1, 5),
         ("epoch_end", 1, 5), ("epoch_start", 2, 5), ("log", 2, 6), ("eval", 2, 6), ("end", 2, 6),
     ]  # fmt: skip
+
+
+def test_at_the_end_of_an_epoch_the_history_is_up_to_date():
+    seen = []
+    look = On(epoch_end=lambda run: seen.append(run.history["train"]["step"][-1:]))
+    fit(WHOLE, epochs=2, callbacks=[look])
+    assert seen == [[5], [10]]
 
 
 def test_a_callback_replaces_the_state_or_stops():

@@ -33,7 +33,7 @@ class Logs:
             name = f"events.out.tfevents.{int(time.time())}.{run}.{self._number:06d}"
             self._path = directory / name
             self._writer = records.RecordWriter(str(self._path))
-        self._next_flush = 0.0
+        self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
         self._write(file_version="brain.Event:2")
         if self._number:  # A TensorBoard that is running then forgets what was rewound.
             restart = self._events.SessionLog(status=self._events.SessionLog.START)

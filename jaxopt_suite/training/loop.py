@@ -33,6 +33,8 @@ from jaxopt_suite.training.trainer import Metrics, Trainer
 _AHEAD = 3
 """How many steps, each with its batch placed, wait on the device behind the one being read."""
 
+_BURST_SECONDS = 0.2
+_LONGEST_BURST = 16
 _LONGEST_UNSAVED = 1000
 
 
@@ -77,6 +79,8 @@ class Loop:
         self._run = Run(trainer, state, int(state.batches_seen), 0, history, evaluates, {})
         self._feed, self._hooks, self._plan = feed, hooks, plan
         self._pending: collections.deque[_Pending] = collections.deque()
+        self._burst, self._burst_time = 1, time.perf_counter()
+        self._off_host = jax.default_backend() != "cpu"  # Else there is no transfer to hide.
         self._window = Window()
         self._streak = 0  # Non-finite steps in a row.
         self._voted = 0  # A signal that some process has received.
@@ -130,7 +134,7 @@ class Loop:
         if resumed:
             self._progress.say(f"resumed from step {run.step} in {plan.checkpoint_dir}")
         self._hooks.call("on_start", run)
-        self._clock, self._examples = time.perf_counter(), 0
+        self._clock, self._examples, self._speed = time.perf_counter(), 0, 0.0
 
     def _open_logs(self, directory: Path, name: str, stack: contextlib.ExitStack) -> None:
         self._logs = Logs(directory, name, self._run.step, self._mark)
@@ -213,16 +217,20 @@ class Loop:
             if self._hooks.stopped:
                 return
         batch = feed.take()
-        run.state, metrics = run.trainer.step(run.state, run.trainer.place(batch))
+        placed = run.trainer.place(batch) if self._off_host else batch
+        run.state, metrics = run.trainer.step(run.state, placed)
         run.step += 1
-        for value in jax.tree.leaves(metrics):
-            value.copy_to_host_async()
+        if self._off_host:
+            jax.copy_to_host_async(metrics)
         # After the last step, a peek would cost an iterator a batch that its owner may want.
         ends_epoch = feed.end_epoch(peek=not (feed.one_shot and run.step == plan.steps))
         ends_row = ends_epoch or run.step % plan.log_every == 0
         vote = self._interrupts.vote()
         self._pending.append(_Pending(run.step, run.epoch, batch, metrics, vote, ends_row))
-        self._read(leaving=0 if ends_row and self._hooks.hears_logs else _AHEAD)
+        if (ends_row and self._hooks.hears_logs) or (ends_epoch and self._hooks.memories):
+            self._read(leaving=0)  # Callbacks see a history that is up to date.
+        elif len(self._pending) >= _AHEAD + self._burst:
+            self._read_burst()
 
         if run.evaluates and (run.step % plan.eval_every == 0 if plan.eval_every else ends_epoch):
             self._evaluate()
@@ -230,6 +238,15 @@ class Loop:
             self._hooks.call("on_epoch_end", run)
         if self._store is not None:
             self._save_if_due(self._store, ends_epoch)
+
+    def _read_burst(self) -> None:
+        """Read several quick steps in one go: waking for each would take time from a CPU's."""
+        self._pending[-_AHEAD - 1].metrics["loss"].block_until_ready()
+        self._read(leaving=_AHEAD)
+        if jax.process_count() == 1:  # Several must read each vote at the same step.
+            before, self._burst_time = self._burst_time, time.perf_counter()
+            fitting = self._burst * _BURST_SECONDS / max(self._burst_time - before, 1e-9)
+            self._burst = max(1, min(int(fitting), _LONGEST_BURST))
 
     def _read(self, leaving: int) -> None:
         """Take in the metrics of all but the last `leaving` steps."""
@@ -249,11 +266,12 @@ class Loop:
 
     def _log(self, step: int, epoch: int) -> None:
         row = {"step": step, "epoch": epoch, **self._window.row()}
-        now = time.perf_counter()
-        speed = self._examples / (now - self._clock)
-        self._window, self._clock, self._examples = Window(), now, 0
-        self._progress.trained(row, speed)
-        self._record("train", row, examples_per_second=speed)
+        now, self._window = time.perf_counter(), Window()
+        if not self._speed or now - self._clock > 5 * _BURST_SECONDS:  # Rows come in bursts too.
+            self._speed = self._examples / (now - self._clock)
+            self._clock, self._examples = now, 0
+        self._progress.trained(row, self._speed)
+        self._record("train", row, examples_per_second=self._speed)
         if self._hooks.hears_logs:
             self._hooks.call("on_log", self._run, row)
 
