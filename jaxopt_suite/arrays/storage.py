@@ -13,6 +13,7 @@ so adding random bits before truncating is exactly unbiased.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -139,7 +140,8 @@ def _to_blocks(x: jax.Array) -> jax.Array:
     size = min(BLOCK, length)
     count = -(-length // size)
     sharding = jax.typeof(x).sharding
-    if (share := sharding.shard_shape(x.shape)[-1]) < length and share % BLOCK:
+    shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
+    if shards > 1 and length % (shards * BLOCK):
         # An Explicit mesh axis cuts through blocks, and must be told to bring them together.
         x = jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-1])))
     if padding := count * size - length:
