@@ -201,7 +201,7 @@ def test_nonfinite_steps_do_not_push_out_the_last_good_checkpoint(tmp_path):
 def test_weights_that_overflowed_are_not_saved_but_a_mask_is(tmp_path):
     trainer = js.Trainer(lambda p, x: p["w"] * x.sum(), js.sgd(1e30))
     state = trainer.init({"mask": -jnp.inf, "w": 0.0})
-    data = [np.float32([1]), np.float32([1e10])]
+    data = [np.float32([1e-5]), np.float32([1e10])]
     with pytest.raises(FloatingPointError, match=r"by step 2 the weights.*first at 'w'"):
         js.fit(trainer, state, data, checkpoint_dir=tmp_path, checkpoint_every=1, progress=False)
     assert js.checkpoint.steps(tmp_path) == [1]
