@@ -74,7 +74,7 @@ class GPT2:
         path, unused = self.folder / "model.safetensors", (".attn.bias", ".masked_bias")
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                return {
+                params = {
                     name.removeprefix("transformer."): jnp.array(
                         file.get_tensor(name).astype(dtype)
                     )
@@ -83,6 +83,11 @@ class GPT2:
                 }
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is damaged: {error}") from error
+        try:
+            jax.eval_shape(self.logits, params, np.zeros((1, 1), np.int32))
+        except KeyError as error:
+            raise ValueError(f"{path} lacks the weight {error}") from None
+        return params
 
     def save(self, params: Params, folder: Path) -> None:
         """Write a folder that `open` reads, and so does the transformers library."""

@@ -16,6 +16,7 @@ import jaxopt_suite as js
 from tests import tiny_gpt2
 
 TEXT = "A naïve café owner’s note.\n\nIt has\ttwo paragraphs.\n"
+DEEPER = dict(n_layer=3, n_head=2, n_positions=32, layer_norm_epsilon=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -67,15 +68,16 @@ def test_it_learns_like_the_baseline_resumes_and_saves_its_model(file, tmp_path,
         assert "Sample: " in out
         return [float(x) for x in re.findall(r"Held-out loss \w+: (.*)", out)], out, err
 
-    losses("--steps=7")
-    (before, after), out, err = losses("--steps=20")
-    assert "resumed from step 7" in err
+    (before, after), out, _ = losses("--steps=20", "--checkpoint-every=7")
+    again, _, err = losses("--steps=20", "--checkpoint-every=7")
+    assert "resumed from step 20" in err
+    assert again == [before, after]
     expected, _, _ = losses("--steps=20", "--baseline")
     assert after < before - 1
     assert [before, after] == pytest.approx(expected, rel=0.01)
 
     (folder,) = (x for x in (tmp_path / "runs").iterdir() if str(x) in out)
-    assert js.checkpoint.steps(folder) == [7, 20]
+    assert js.checkpoint.steps(folder) == [14, 20]
     saved = GPT2.open(str(folder / "model")).load("bfloat16")
     jax.tree.map(np.testing.assert_array_equal, saved, js.checkpoint.restore_params(folder))
 
@@ -159,6 +161,7 @@ def test_an_unusable_text_gets_its_cause(data, flags, message, file, tiny):
         ("tokenizer.json", None, "lacks tokenizer.json"),
         ("config.json", json.dumps({"model_type": "bert"}), "must be 'gpt2', got 'bert'"),
         ("config.json", "{", "does not describe a GPT-2"),
+        ("config.json", json.dumps(DEEPER), "lacks the weight 'h.2.ln_1.weight'"),
         ("model.safetensors", "cut short", "is damaged"),
     ],
 )
