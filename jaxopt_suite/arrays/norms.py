@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_suite.arrays.dtypes import abs_square, times
+from jaxopt_suite.arrays.dtypes import abs_square, times, widen
 
 
 def norms(arrays: Sequence[jax.Array | None]) -> jax.Array:
@@ -34,19 +34,19 @@ def norm(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
 
 
 @jax.jit(static_argnames="axes")
-def _sum_of_squares(
-    x: jax.Array, factor: jax.Array | None = None, axes: tuple[int, ...] | None = None
-) -> jax.Array:
-    return jnp.sum(abs_square(times(x, factor)), axes, keepdims=axes is not None)
+def _sum_of_squares(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
+    return jnp.sum(abs_square(widen(x)), axes, keepdims=axes is not None)
 
 
 @jax.jit(static_argnames="axes")
 def _rescaled_norm(
     x: jax.Array, plain: jax.Array, axes: tuple[int, ...] | None = None
 ) -> jax.Array:
-    shift = _shift(plain)
-    root = jnp.sqrt(_sum_of_squares(x, shift, axes))
-    return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, jnp.finfo(root.dtype).max), root)
+    shift, largest = _shift(plain), jnp.finfo(plain.dtype).max
+    # The minimum changes no sum. It stops LLVM from turning (x·shift)² into x²·shift².
+    shifted = jnp.minimum(jnp.abs(times(x, shift)), largest)
+    root = jnp.sqrt(_sum_of_squares(shifted, axes))
+    return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, largest), root)
 
 
 def _shift(sum_of_squares: jax.Array) -> jax.Array:

@@ -1,0 +1,35 @@
+"""Norms at the ends of the range, compiled with every optimisation that users get."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from tests.support import assert_close
+
+OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (70, 70)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_grad_norm(shape, dtype):
+    trainer = js.Trainer(lambda p, x: (p["w"] * x[0]).real.sum(dtype="float32"), js.sgd(0.0))
+    state = trainer.init({"unused": 0.0, "w": np.zeros(shape, jax.numpy.dtype(dtype))})
+    step = jax.jit(trainer.step, compiler_options=OPTIMISED)
+    for entry in (0.0, 2.0**-100, 1.0, 2.0**70, 2.0**116, np.inf, np.nan):
+        _, metrics = step(state, np.float32([entry]))
+        assert metrics["skipped"] == (not np.isfinite(entry))
+        assert np.isfinite(metrics["grad_norm"]) == np.isfinite(entry)
+        if np.isfinite(entry):
+            assert_close(metrics["grad_norm"], entry * np.prod(shape) ** 0.5, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (70, 70)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64"])
+def test_one_bad_entry_is_found(shape, dtype):
+    opt, w = js.skip_nonfinite(js.sgd(1.0)), np.zeros(shape, jax.numpy.dtype(dtype))
+    update = jax.jit(opt.update, compiler_options=OPTIMISED)
+    for entry in (np.nan, np.inf, -np.inf):
+        grad = w.copy()
+        grad.flat[-1] = entry
+        assert js.skipped_count(update(grad, opt.init(w))[1]) == 1
