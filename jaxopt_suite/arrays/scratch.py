@@ -14,8 +14,9 @@ def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: 
     """`run(carry, inputs)`, in place, with temporaries that no other such call overlaps.
 
     XLA:CPU schedules independent work breadth first, whatever barriers it is given, so every
-    leaf's temporaries would be alive at once. But it cannot interleave two loops, and it updates
-    a loop's carry in place. So on one CPU device `run` is the body of a loop of one turn.
+    leaf's temporaries would be alive at once, and a leaf would leave the cache between its passes.
+    But it cannot interleave two loops, and it updates a loop's carry in place. So on one CPU device
+    `run` is the body of a loop of one turn.
 
     Args:
         run: Returns a new carry of the same types. It closes over no array.

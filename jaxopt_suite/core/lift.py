@@ -36,8 +36,6 @@ class Context:
 
     Attributes:
         step: The number of this update, from 1, as a float.
-        param: The weight, in float32 or wider. Reading it makes the rule need `params`.
-        key: A random key that differs between leaves, steps and values of the option `seed`.
     """
 
     def __init__(
@@ -62,12 +60,14 @@ class Context:
 
     @property
     def param(self) -> jax.Array:
+        """The weight, in float32 or wider. Reading it makes the rule need `params`."""
         if self._param is None:
             raise missing_params(self._rule)
         return self._param
 
     @property
     def key(self) -> jax.Array:
+        """A random key that differs between leaves, steps and values of the option `seed`."""
         return self._make_key()
 
     def norm(self, x: jax.Array) -> jax.Array:
@@ -109,6 +109,7 @@ class _Given(NamedTuple):
     hyperparams: Mapping[str, jax.Array]
     step: jax.Array
     leaf_id: jax.Array
+    traced_options: list[jax.Array]
 
 
 def _blocks_span_rows(stored: Stored) -> bool:
@@ -130,7 +131,6 @@ def name_hash(name: str) -> jax.Array:
     return jnp.uint32(zlib.crc32(name.encode()))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def lift(
     recipe: Recipe,
     grad: Gradient,
@@ -142,8 +142,15 @@ def lift(
     leaf_id: jax.Array,
 ) -> tuple[Any, LeafState]:
     """Run a rule on one leaf. Returns the new weight, or the update, and the leaf's new state."""
-    given = _Given(grad, factor, hyperparams, step, leaf_id)
-    if not _has_large_temporaries(recipe, grad, state):
+    recipe, tracers = recipe.without_tracers
+    return _lift(recipe, _Given(grad, factor, hyperparams, step, leaf_id, tracers), param, state)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _lift(
+    recipe: Recipe, given: _Given, param: jax.Array | None, state: LeafState
+) -> tuple[Any, LeafState]:
+    if not _has_large_temporaries(recipe, given.grad, state):
         return _run(recipe, given, param, state)
 
     def applying(carry: tuple[Any, LeafState], given: _Given) -> tuple[Any, LeafState]:
@@ -154,23 +161,35 @@ def lift(
         return _run(recipe, given, param, carry[1])
 
     if recipe.applying:
-        return scratch.in_turn(applying, (param, state), given, step > 0)
-    blank = jnp.zeros(grad.shape, wide_dtype(grad.dtype))
-    return scratch.in_turn(updating, (blank, state), (given, param), step > 0)
+        return scratch.in_turn(applying, (param, state), given, given.step > 0)
+    blank = jnp.zeros(given.grad.shape, wide_dtype(given.grad.dtype))
+    return scratch.in_turn(updating, (blank, state), (given, param), given.step > 0)
 
 
 def _has_large_temporaries(recipe: Recipe, grad: Gradient, state: LeafState) -> bool:
-    """Wide slots are updated in place. Narrow ones are read twice, and so copied or decoded."""
+    """Most rules update wide slots in place. Narrow ones are read twice, so copied or decoded.
+
+    Taking turns would speed the others up a little too, but only when their buffers are donated,
+    which cannot be known here; otherwise it costs a copy of each.
+    """
     narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(state))
+    marked = recipe.applying and getattr(recipe.rule, "needs_scratch", False)
     few_rows = recipe.lazy and isinstance(grad, SparseRows)
-    return narrow and not few_rows and math.prod(grad.shape) >= _LARGE_LEAF
+    return (narrow or marked) and not few_rows and math.prod(grad.shape) >= _LARGE_LEAF
+
+
+def needs_scratch(rule: RuleFn) -> RuleFn:
+    """Mark a rule that XLA cannot run in place: its update reads an old slot, or takes a norm."""
+    vars(rule)["needs_scratch"] = True
+    return rule
 
 
 def _run(
     recipe: Recipe, given: _Given, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     """Gather, decode, run the rule, round, encode and scatter."""
-    grad, factor, hyperparams, step, leaf_id = given
+    grad, factor, hyperparams, step, leaf_id, traced_options = given
+    recipe = recipe.with_tracers(traced_options)
     rows, g = _locate(grad, state, recipe.lazy)
     g = times(g, factor)
     real = real_dtype(g.dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.lift import Context, Slots, needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
@@ -19,6 +19,7 @@ from jaxopt_suite.optimizers._arguments import (
 from jaxopt_suite.optimizers._arithmetic import ema
 
 
+@needs_scratch
 def _adadelta(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad), h.rho)
     direction = jnp.sqrt((slots["update_second_moment"] + h.eps) / (v + h.eps)) * grad

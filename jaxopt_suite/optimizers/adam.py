@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core.from_rule import CommonOptions, RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Context, RuleFn, Slots
+from jaxopt_suite.core.lift import Context, RuleFn, Slots, needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
@@ -64,6 +64,7 @@ def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Arr
     return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
 
 
+@needs_scratch
 def _lamb(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     direction = _direction(_corrected(m, h.b1, h.step), _corrected(v, h.b2, h.step), h)

@@ -6,7 +6,7 @@ import jax
 
 from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.lift import Context, Slots, needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
@@ -18,6 +18,7 @@ from jaxopt_suite.optimizers._arguments import (
 from jaxopt_suite.optimizers._arithmetic import trust_ratio, with_momentum
 
 
+@needs_scratch
 def _lars(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     if h.trust_ratio_mask:
         grad *= trust_ratio(grad, h, h.trust_coefficient, h.eps)

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite.core.from_rule import CommonOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Context, Slots
+from jaxopt_suite.core.lift import Context, Slots, needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
@@ -19,6 +19,7 @@ from jaxopt_suite.optimizers._arguments import (
 from jaxopt_suite.optimizers._arithmetic import ema
 
 
+@needs_scratch
 def _lion(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     update = -h.learning_rate * jnp.sign(ema(slots["momentum"], grad, h.b1))
     return update, {"momentum": ema(slots["momentum"], grad, h.b2)}
