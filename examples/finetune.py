@@ -139,7 +139,7 @@ def run_folder(args: argparse.Namespace, tokens: np.ndarray, params: Params) -> 
     names = "baseline", "context", "batch_size", "learning_rate", "rounding", "seed"
     digest = hashlib.sha256(repr([getattr(args, name) for name in names]).encode())
     for array in jax.tree.leaves((tokens, params)):
-        digest.update(np.asarray(array).view(np.uint8))
+        digest.update(np.asarray(array).view(np.uint8).data)
     return args.runs / f"{args.file.stem}-{digest.hexdigest()[:8]}"
 
 

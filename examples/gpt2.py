@@ -105,7 +105,7 @@ class GPT2:
             return _product("bti,io->bto", x, params[f"{name}.weight"]) + params[f"{name}.bias"]
 
         def norm(name: str, x: jax.Array) -> jax.Array:
-            x = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")
+            x = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")  # type: ignore[call-arg]
             return x * params[f"{name}.weight"] + params[f"{name}.bias"]
 
         def attend(qkv: jax.Array) -> jax.Array:
