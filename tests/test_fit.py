@@ -320,5 +320,5 @@ def test_without_the_train_extra_the_error_says_how_to_get_it(
     module, argument, monkeypatch, tmp_path
 ):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r"pip install 'jaxopt_suite\[train\]'"):
+    with pytest.raises(ImportError, match="train extra: pip install orbax-checkpoint tensorboardX"):
         fit(**{argument: tmp_path})

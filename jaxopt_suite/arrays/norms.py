@@ -42,11 +42,11 @@ def _sum_of_squares(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Ar
 def _rescaled_norm(
     x: jax.Array, plain: jax.Array, axes: tuple[int, ...] | None = None
 ) -> jax.Array:
-    shift, largest = _shift(plain), jnp.finfo(plain.dtype).max
-    # The minimum changes no sum. It stops LLVM from turning (x·shift)² into x²·shift².
-    shifted = jnp.minimum(jnp.abs(times(x, shift)), largest)
+    shift, limits = _shift(plain), jnp.finfo(plain.dtype)
+    # The maximum changes no sum. It stops LLVM from turning (x·shift)² into x²·shift².
+    shifted = jnp.maximum(jnp.abs(times(x, shift)), limits.tiny)
     root = jnp.sqrt(_sum_of_squares(shifted, axes))
-    return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, largest), root)
+    return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, limits.max), root)
 
 
 def _shift(sum_of_squares: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ def require(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{purpose} need {module}, which comes with the train extra: "
-            "pip install 'jaxopt_suite[train]'",
+            f"{purpose} need {module}, which comes with jaxopt_suite's train extra: "
+            "pip install orbax-checkpoint tensorboardX",
             name=error.name,
         ) from error

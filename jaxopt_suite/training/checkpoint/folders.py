@@ -85,7 +85,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if newer:  # Asked first, since a later format may do its checksums otherwise.
         raise CheckpointError(
             f"the checkpoint {folder} has format version {manifest['version']}, but this "
-            f"jaxopt_suite reads up to version {VERSION}. Upgrade it: pip install -U jaxopt_suite"
+            f"jaxopt_suite reads up to version {VERSION}. Upgrade it to open this one."
         )
     verify(folder, slice(-1, None))
     return manifest
