@@ -1,6 +1,8 @@
 """What every test and doctest runs with."""
 
+import gc
 import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,10 @@ import numpy as np
 import optax
 import pytest
 
+from tests.compiler import QUICK
+
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000, 30, 100)  # Tracing makes many objects and little garbage.
 
 collect_ignore = ["tests/reference/record.py"]  # It needs TensorFlow, Keras and PyTorch.
 
@@ -22,6 +27,14 @@ def _doctest_names(doctest_namespace: dict[str, object]) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", type=int, default=1, metavar="N", help="run every Nth test only")
+    parser.addoption("--optimize", action="store_true", help="compile as users do, which is slower")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Set the flags in the environment, so that the processes which tests start get them too."""
+    if not config.option.optimize and not hasattr(config, "workerinput"):
+        flags = [f"--{name}={str(value).lower()}" for name, value in QUICK.items()]
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

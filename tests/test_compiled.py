@@ -9,6 +9,7 @@ import pytest
 import jaxopt_suite as js
 from benchmarks.harness import nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes
+from tests.compiler import FULL
 from tests.support import RULES
 
 ADAMW = js.adamw(1e-3)
@@ -34,7 +35,7 @@ def test_scratch_is_under_two_percent_of_the_weights(opt):
         is_leaf=lambda x: isinstance(x, tuple),
     )
     carry = params, jax.eval_shape(opt.init, params)
-    compiled = jax.jit(optimizer_step(opt), donate_argnums=0).lower(carry, params).compile()
+    compiled = jax.jit(optimizer_step(opt), donate_argnums=0).lower(carry, params).compile(FULL)
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < 0.02 * nbytes(params)
     assert memory.alias_size_in_bytes > 0.99 * nbytes(carry)

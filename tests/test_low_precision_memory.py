@@ -8,6 +8,7 @@ import pytest
 import jaxopt_suite as js
 from benchmarks.harness import nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes
+from tests.compiler import FULL
 
 
 def abstract(shapes, dtype):
@@ -26,7 +27,7 @@ def traced(opt, params, grads):
 
 
 def scratch_bytes(opt, params, grads):
-    return traced(opt, params, grads).lower().compile().memory_analysis().temp_size_in_bytes
+    return traced(opt, params, grads).lower().compile(FULL).memory_analysis().temp_size_in_bytes
 
 
 def guarded(opt):

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from tests.compiler import FULL
 from tests.support import assert_close
-
-OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (70, 70)])
@@ -15,7 +14,7 @@ OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_pa
 def test_grad_norm(shape, dtype):
     trainer = js.Trainer(lambda p, x: (p["w"] * x[0]).real.sum(dtype="float32"), js.sgd(0.0))
     state = trainer.init({"unused": 0.0, "w": np.zeros(shape, jax.numpy.dtype(dtype))})
-    step = jax.jit(trainer.step, compiler_options=OPTIMISED)
+    step = jax.jit(trainer.step, compiler_options=FULL)
     for entry in (0.0, 2.0**-100, 1.0, 2.0**70, 2.0**116, np.inf, np.nan):
         _, metrics = step(state, np.float32([entry]))
         assert metrics["skipped"] == (not np.isfinite(entry))
@@ -28,7 +27,7 @@ def test_grad_norm(shape, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64"])
 def test_one_bad_entry_is_found(shape, dtype):
     opt, w = js.skip_nonfinite(js.sgd(1.0)), np.zeros(shape, jax.numpy.dtype(dtype))
-    update = jax.jit(opt.update, compiler_options=OPTIMISED)
+    update = jax.jit(opt.update, compiler_options=FULL)
     for entry in (np.nan, np.inf, -np.inf):
         grad = w.copy()
         grad.flat[-1] = entry

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxopt_suite import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
+from tests.compiler import FULL
 
 ROWS = 7
 IDS = np.array([[1, 5, 1], [-2, 9, -30]], np.int32)
@@ -247,7 +248,7 @@ def test_casts_apply_to_the_rows(name):
 def test_no_table_sized_temporary(lookup):
     step = jax.jit(value_and_grad(lambda t, i: jnp.sum(lookup(t, i) ** 2), sparse=True))
     table = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
-    memory = step.lower(table, np.zeros(4096, np.int32)).compile().memory_analysis()
+    memory = step.lower(table, np.zeros(4096, np.int32)).compile(FULL).memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 8e6  # The table has 256e6.
 
 
@@ -359,7 +360,7 @@ def test_linen_embed_in_float16_never_casts_its_table():
     ids = np.zeros(4096, np.int32)
     params = jax.eval_shape(model.init, jax.random.key(0), ids)
     step = value_and_grad(lambda p, i: jnp.sum(model.apply(p, i) ** 2), sparse="embedding")
-    assert jax.jit(step).lower(params, ids).compile().memory_analysis().temp_size_in_bytes < 8e6
+    assert jax.jit(step).lower(params, ids).compile(FULL).memory_analysis().temp_size_in_bytes < 8e6
 
 
 def test_nnx_embed():

@@ -13,6 +13,7 @@ from flax import nnx
 from flax.training import train_state
 
 import jaxopt_suite as js
+from tests.compiler import FULL
 from tests.sparse_support import SHAPE, lazy_step, random_table
 from tests.support import RULES, assert_close, assert_equal
 
@@ -119,7 +120,7 @@ def compiled_step(opt=OPT, dtype="float32", **options):
     trainer = js.Trainer(loss_fn, opt, sparse="embedding", **options)
     params = {"embedding": jax.ShapeDtypeStruct((2**18, 16), dtype)}
     state = trainer.init(params) if "mesh" in options else jax.eval_shape(trainer.init, params)
-    return jax.jit(trainer.step, donate_argnums=0).lower(state, batches(64)[0]).compile()
+    return jax.jit(trainer.step, donate_argnums=0).lower(state, batches(64)[0]).compile(FULL)
 
 
 def assert_in_place(compiled, scratch=2**18):
