@@ -43,9 +43,10 @@ def _rescaled_norm(
     x: jax.Array, plain: jax.Array, axes: tuple[int, ...] | None = None
 ) -> jax.Array:
     shift, limits = _shift(plain), jnp.finfo(plain.dtype)
-    # The maximum changes no sum. It stops LLVM from turning (x·shift)² into x²·shift².
-    shifted = jnp.maximum(jnp.abs(times(x, shift)), limits.tiny)
-    root = jnp.sqrt(_sum_of_squares(shifted, axes))
+    # Adding this changes no sum, but stops LLVM from turning (x·shift)² into x²·shift². It is no
+    # constant, because XLA would store one that several leaves share at their full size.
+    nothing = jnp.minimum(shift, limits.tiny)
+    root = jnp.sqrt(_sum_of_squares(times(x, shift) + nothing, axes))
     return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, limits.max), root)
 
 
