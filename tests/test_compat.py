@@ -126,6 +126,7 @@ def test_keras3_warns_of_decay():
         (lambda: keras3.SGD(lr=0.1), "unexpected keyword argument 'lr'"),
         (lambda: keras3.SGD(gradient_accumulation_steps=2.5), "steps must be a whole number"),
         (lambda: keras3.SGD(is_legacy_optimizer=True), "use js.compat.keras2.SGD"),
+        (lambda: keras3.deserialize({"module": "keras.optimizers.legacy"}), "keras2.deserialize"),
         (lambda: keras3.LossScaleOptimizer(SGD, clipnorm=1), "does not take clipnorm=1"),
         (lambda: keras3.SGD.from_config("sgd"), "expected a dict"),
         (lambda: keras3.deserialize({"learning_rate": 0.1}), "the dict from Keras's serialize"),

@@ -139,3 +139,9 @@ def test_sgd_needs_a_step_only_under_a_schedule(momentum):
 def test_errors_name_the_entry(options, message):
     with pytest.raises(ValueError, match=message):
         load(**options)
+
+
+def test_strict_checks_a_rule_without_slots():
+    state_dict = {"state": {}, "param_groups": [{"lr": 0.5, "params": [0]}]}
+    with pytest.raises(ValueError, match=r"has learning_rate=0\.5, but this optimizer has 0\.1"):
+        torch.load_state_dict(torch.SGD(0.1).init(PARAMS), state_dict, names=["w"])

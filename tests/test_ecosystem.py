@@ -135,10 +135,10 @@ def test_tree_map_params(name):
     assert js.step_count(state) == 0
 
 
-def test_tree_map_params_reaches_residuals_and_scales():
-    opt, params = js.adam(0.1, state_dtype="int8"), {"w": jnp.ones((64, 64), jnp.bfloat16)}
-    state = optax.tree_map_params(opt, lambda x: "seen", opt.init(params))
-    assert state.residual == state.scales["momentum"] == state.slots["momentum"] == {"w": "seen"}
+def test_tree_map_params_reaches_scales_and_takes_a_second_tree():
+    opt, params = js.adam(0.1, state_dtype="int8"), {"w": jnp.ones((64, 64))}
+    state = optax.tree_map_params(opt, lambda _, x: x, opt.init(params), {"w": "seen"})
+    assert state.scales["momentum"] == state.slots["momentum"] == {"w": "seen"}
 
 
 FOREIGN = {
@@ -182,3 +182,30 @@ def test_a_rule_in_a_chain_sees_the_windows_weight_not_the_last_calls():
     opt = js.accumulate(optax.chain(js.sgd(1.0)), 2)
     w, state = train(opt, 0.0, [3.0], weight=2)
     assert train(opt, w, [5.0], state, weight=0)[0] == -3
+
+
+def test_inject_hyperparams(name):
+    static = ["burnin"] if name == "sgld" else []
+    injected = optax.inject_hyperparams(RULES[name], static_args=static)(learning_rate=0.1)
+    step = jax.jit(injected.update)(PARAMS, injected.init(PARAMS), PARAMS)[0]
+    opt = RULES[name](0.1)
+    assert_close(step, opt.update(PARAMS, opt.init(PARAMS), PARAMS)[0])
+
+
+def test_extra_arguments_pass_through_multisteps():
+    opt, w = js.skip_nonfinite(optax.MultiSteps(optax.polyak_sgd(), 1)), jnp.zeros(())
+    assert_close(opt.apply(jnp.array(-6.0), opt.init(w), w, value=9.0)[0], 1.5)
+
+
+def test_readers_and_setters_on_an_nnx_optimizer():
+    model = nnx_model()
+    optimizer = nnx.Optimizer(model, js.loss_scale(js.adam(0.1), initial=1), wrt=nnx.Param)
+    before = jax.tree.structure(optimizer.opt_state)
+    state = js.set_hyperparams(js.set_step_count(optimizer.opt_state, 7), learning_rate=0.5)
+    assert jax.tree.structure(state) == before
+    optimizer.opt_state = state
+    optimizer.update(model, nnx.state(model, nnx.Param))
+    read = [f(optimizer) for f in (js.step_count, js.current_loss_scale, js.skipped_count)]
+    read.append(js.hyperparams(optimizer)["learning_rate"])
+    assert read == [8, 1, 0, 0.5]
+    assert all(isinstance(x, jax.Array) for x in read)

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -11,6 +12,10 @@ from tests.support import RULES
 
 SGD = js.sgd(0.1)
 PARAMS = {"encoder": [{"kernel": jnp.ones((2, 3)), "bias": jnp.ones(3)}]}
+
+
+def mine(rule, **options):
+    return js.from_rule(rule, name="mine", hyperparams={"learning_rate": 1}, **options)
 
 
 def raises(message, kind=(ValueError, TypeError)):
@@ -74,6 +79,16 @@ def test_common_arguments(name, arguments, message):
         (lambda: js.skip_nonfinite(js.all_reduce(SGD, "i")), "Write all_reduce(skip_nonfinite("),
         (lambda: js.loss_scale(js.all_reduce(SGD, "i")), "Write all_reduce(loss_scale("),
         (lambda: js.Trainer(sum, js.all_reduce(SGD, "i")), "without all_reduce"),
+        (lambda: js.adam(0.1, b2=0.99999999), "float32 rounds 0.99999999 to 1"),
+        (lambda: js.sgld(0.1, seed=jax.random.key(0)), "seed must be an integer, not a key"),
+        (lambda: js.freeze(SGD, None), "is or returns None"),
+        (lambda: js.Trainer(sum, SGD, eval_fn=3), "eval_fn must be a function, got 3"),
+        (lambda: js.Slot(dtype="int8"), "dtype must be one of 'wide'"),
+        (lambda: mine(3), "the rule must be a function"),
+        (lambda: mine(sum, options={"step": 1}), "the name 'step' is taken"),
+        (lambda: mine(sum, options={"learning_rate": 1}), "the name 'learning_rate' is taken"),
+        (lambda: js.scale_loss(1.0, js.loss_scale(SGD)), "pass that, not the optimizer"),
+        (lambda: js.set_step_count(SGD.init(PARAMS), 2**31), "n must be in [0, 2.14748e+09)"),
     ],
 )
 def test_constructors(make, message):
@@ -94,6 +109,8 @@ def test_constructors(make, message):
         ),
         (js.freeze(SGD, {"encoder": False, "decoder": True}), "picks 'decoder', but the leaves"),
         (js.freeze(SGD, lambda params: params), "one concrete boolean per leaf"),
+        (js.freeze(SGD, lambda params: None), "is or returns None"),
+        (js.partition({"a": (True, SGD), "b": ("bias", SGD)}), "every leaf that 'b' selects"),
     ],
 )
 def test_selectors(opt, message):
@@ -146,7 +163,25 @@ def test_calls():
         SGD.apply(1j, SGD.init(1.0), 1.0)
 
 
-def test_a_rule_that_returns_the_wrong_shape():
-    opt = js.from_rule(lambda g, s, h: (g.sum(), s), name="mine", hyperparams={"learning_rate": 1})
+def test_a_loss_scale_hidden_in_a_chain():
+    hidden = optax.chain(js.loss_scale(SGD))
+    for owner in (js.loss_scale(hidden), js.clip(hidden, norm=1), js.Trainer(sum, hidden)):
+        with raises("Put it outside: js.loss_scale(optax.chain("):
+            owner.init(PARAMS)
+
+
+def test_a_state_made_for_other_weights():
+    narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), PARAMS)
+    for first, then in [(PARAMS, narrow), (narrow, PARAMS)]:
+        with raises("'encoder/0/bias' was made for another dtype"):
+            SGD.apply(then, SGD.init(first), then)
+    opt = js.accumulate(SGD, 2)
+    with raises("init made no state for the leaf 'encoder/0/bias'"):
+        opt.apply(PARAMS, js.freeze(opt, "bias").init(PARAMS), PARAMS)
+
+
+@pytest.mark.parametrize("rule", [lambda g, s, h: (g.sum(), s), lambda g, s, h: g])
+def test_a_rule_that_returns_the_wrong_thing(rule):
+    opt = mine(rule, weight_decay=0.1)
     with raises("mine must return (update, slots) of shapes"):
-        opt.update(PARAMS, opt.init(PARAMS))
+        opt.update(PARAMS, opt.init(PARAMS), PARAMS)

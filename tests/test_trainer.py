@@ -269,3 +269,33 @@ def test_bad_arguments():
         trainer.evaluate(trainer.init(W), data(3))
     with pytest.raises(ValueError, match="no batches"):
         trainer.evaluate(trainer.init(W), [])
+
+
+@pytest.mark.parametrize(("entry", "skipped"), [(2.0, False), (np.nan, True), (-np.inf, True)])
+def test_a_model_state_that_turns_nonfinite_skips_the_step(entry, skipped):
+    def loss_fn(w, x, model_state):
+        return js.Loss(w, model_state={"mean": x.mean(), "lowest": model_state["lowest"]})
+
+    trainer = js.Trainer(loss_fn, js.sgd(1.0))
+    state = trainer.init(0.0, model_state={"mean": 0.0, "lowest": np.inf})
+    state, metrics = trainer.step(state, np.float32([entry]))
+    assert metrics["skipped"] == skipped
+    assert (state.params, state.model_state["mean"]) == ((0, 0) if skipped else (-1, 2))
+
+
+def test_floats_are_not_truncated_into_an_integer_model_state():
+    trainer = js.Trainer(lambda w, x, model_state: js.Loss(w, model_state=x.mean()), js.sgd(1.0))
+    with pytest.raises(TypeError, match="began as int32"):
+        trainer.step(trainer.init(0.0, model_state=0), np.ones(2))
+
+
+def test_a_pair_of_arrays_is_not_taken_for_two_batches():
+    trainer = js.Trainer(lambda w, batch: w * batch[0].mean(), js.sgd(1.0))
+    with pytest.raises(TypeError, match=r"pass \[batch\]"):
+        trainer.evaluate(trainer.init(0.0), (np.ones((2, 2)), np.ones((2, 2))))
+
+
+def test_the_loss_reaches_a_transformation_that_needs_it():
+    trainer = js.Trainer(lambda w, x: jnp.mean((w - x) ** 2), optax.polyak_sgd(), microbatches=2)
+    state, _ = trainer.step(trainer.init(0.0), np.full(2, 3.0))
+    assert_close(state.params, 1.5)  # A rate of loss / |gradient|² = 9 / 36.

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxopt_suite as js
@@ -170,3 +171,31 @@ def test_nothing_to_train(params):
     new, state = train(opt, params, [params])
     assert_close(new, params)
     assert js.step_count(state) == 1
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("make", [js.adamw, optax.adamw])
+def test_a_window_keeps_the_sum_of_a_leaf_whose_last_gradient_is_none(make, shape):
+    params = dict.fromkeys(["early", "never"], jnp.ones(shape))
+    opt = js.accumulate(make(0.25, weight_decay=1.0), 2)
+    gradients = [{"early": jnp.ones(shape), "never": None}, dict.fromkeys(params)]
+    expected = {"early": np.full(shape, 0.5), "never": np.ones(shape)}
+    assert_close(train(opt, params, gradients)[0], expected)
+
+
+@pytest.mark.parametrize("weight", [-1.0, np.nan, np.inf])
+def test_an_impossible_weight_counts_as_none(weight):
+    opt, w = js.accumulate(js.sgd(1.0), 2), jnp.zeros(1)
+    w, state = opt.apply(jnp.ones(1), opt.init(w), w, weight=jnp.array(weight))
+    assert opt.apply(jnp.full(1, 3.0), state, w, weight=2)[0] == -3
+
+
+@pytest.mark.parametrize("limit", ["norm", "global_norm", "adaptive"])
+@pytest.mark.parametrize("scale", [0.0, 1.0])
+def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale):
+    opt, params = js.clip(js.sgd(0.5), **{limit: 100.0}), [jnp.ones(2), jnp.ones(2)]
+
+    def after(grads):
+        return sum(w.sum() for w in opt.apply(grads, opt.init(params), params)[0])
+
+    assert_close(jax.grad(after)([jnp.zeros(2), jnp.full(2, scale)]), [np.full(2, -0.5)] * 2)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+FLOAT_NAMES = ("bfloat16", "float16", "float32", "float64")
+
 
 def is_inexact(x: Any) -> bool:
     """Whether `x` holds floating or complex numbers. No other leaf is ever trained."""

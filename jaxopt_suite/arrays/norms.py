@@ -25,12 +25,21 @@ def norms(arrays: Sequence[jax.Array | None]) -> jax.Array:
         pairs = zip(arrays, squares, strict=True)
         return jnp.stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
 
-    return lax.cond(_shift(stacked.sum()) == 1, lambda: jnp.sqrt(stacked), rescaled)
+    return lax.cond(_shift(stacked.sum()) == 1, lambda: root(stacked), rescaled)
 
 
 def norm(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     """The norm over `axes`, which are kept, or over everything. It always takes two passes."""
     return _rescaled_norm(x, _sum_of_squares(x, axes=axes), axes=axes)
+
+
+@jax.custom_jvp
+def root(squares: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 at 0, so that meta-gradients survive a zero leaf."""
+    return jnp.sqrt(squares)
+
+
+root.defjvps(lambda tangent, y, _: tangent / jnp.where(y > 0, 2 * y, jnp.inf))
 
 
 @jax.jit(static_argnames="axes")
@@ -46,8 +55,8 @@ def _rescaled_norm(
     # Adding this changes no sum, but stops LLVM from turning (x·shift)² into x²·shift². It is no
     # constant, because XLA would store one that several leaves share at their full size.
     nothing = jnp.minimum(shift, limits.tiny)
-    root = jnp.sqrt(_sum_of_squares(times(x, shift) + nothing, axes))
-    return jnp.where(jnp.isfinite(root), jnp.minimum(root / shift, limits.max), root)
+    shifted = root(_sum_of_squares(times(x, shift) + nothing, axes))
+    return jnp.where(jnp.isfinite(shifted), jnp.minimum(shifted / shift, limits.max), shifted)
 
 
 def _shift(sum_of_squares: jax.Array) -> jax.Array:

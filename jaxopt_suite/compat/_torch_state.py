@@ -89,14 +89,15 @@ def load_state_dict(
     theirs = _parameters(state_dict, names, rename or {})
     unused = dict.fromkeys(path for path, parameter in theirs.items() if parameter.tensors)
     arrange = _arranger(state, transpose, convert)
+    alone = len(states.find(state, RuleState)) == 1 and not unused
 
     def load(rule: RuleState, _: states.Groups) -> RuleState:
         own = _own_parameters(rule, theirs)
         for path in own:
             unused.pop(path, None)
         rule = _with_slots(rule, own, arrange)
-        if strict:
-            _check_hyperparams(rule, own.values())
+        if strict:  # A rule without slots does not tell its leaves, unless it is the only one.
+            _check_hyperparams(rule, (theirs if alone and not rule.slots else own).values())
         count = _step(rule, own.values()) if step is None else step
         return readers.set_step_count(rule, count, opt=opt)
 

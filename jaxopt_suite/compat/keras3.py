@@ -297,4 +297,6 @@ def LossScaleOptimizer(
 
 def deserialize(config: Mapping[str, Any]) -> Optimizer:
     """The optimizer that `keras.optimizers.serialize` described in `config`."""
+    if isinstance(config, Mapping) and "legacy" in str(config.get("module")):
+        raise ValueError("this is a legacy Keras optimizer; use js.compat.keras2.deserialize")
     return deserialize_from(globals(), config)

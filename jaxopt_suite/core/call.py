@@ -76,7 +76,7 @@ class Call:
         call = cls(tree, leaves, weights, applying, extra=extra)
         if extra.get("weight") is not None:
             weight = _scalar("weight", extra["weight"], float)
-            call = call.replace(weight=weight, live=weight > 0)
+            call = call.replace(weight=weight, live=(weight > 0) & (weight < jnp.inf))
         if extra.get("flush") is not None:
             call = call.replace(flush=_scalar("flush", extra["flush"], bool))
         return call

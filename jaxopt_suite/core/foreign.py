@@ -1,8 +1,9 @@
 """Any optax transformation, as a stage that our wrappers can hold."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,8 @@ from jaxopt_suite.arrays.dtypes import is_narrow, widen
 from jaxopt_suite.arrays.sparse import dense
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
+from jaxopt_suite.core.states import ForeignState, LossScaleState, find
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
-
-
-class ForeignState(NamedTuple):
-    """A foreign transformation's state, and the count of updates that we keep for it."""
-
-    updates: jax.Array
-    inner: optax.OptState
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +25,12 @@ class Foreign(Stage):
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> ForeignState:
         state = self.transformation.init(tree.unflatten(params))
+        if find(state, LossScaleState):
+            raise ValueError(
+                "a loss_scale inside an optax transformation is hidden from the wrappers or the "
+                "Trainer around that, so it could not back off. Put it outside: "
+                "js.loss_scale(optax.chain(...))."
+            )
         if any(p is not None and is_narrow(p.dtype) for p in params):
             # Optax gives state the weights' dtype, in which averages stick. Take each array from
             # the state of float32 weights instead; any that only 16-bit weights need stay.
@@ -86,5 +87,7 @@ def stage_of(owner: str, opt: optax.GradientTransformation) -> Stage:
         hint = "; call it first, as in adam(1e-3)" if callable(opt) else ""
         raise TypeError(f"{owner}: expected an optimizer, ours or optax's, got {opt!r}{hint}")
     if not isinstance(opt, optax.GradientTransformation):  # optax.MultiSteps, for one.
-        opt = optax.GradientTransformation(opt.init, opt.update)
+        if inspect.getfullargspec(opt.update).varkw:
+            return Foreign(optax.GradientTransformationExtraArgs(opt.init, opt.update))
+        return Foreign(optax.GradientTransformation(opt.init, opt.update))
     return Foreign(opt)

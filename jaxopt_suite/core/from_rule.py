@@ -49,7 +49,6 @@ def from_rule(
     lazy: bool = True,
     state_dtype: DTypeLike | None = None,
     rounding: str = "compensated",
-    **unknown: Any,
 ) -> Optimizer:
     """Make an optimizer from a function that updates one array.
 
@@ -91,8 +90,9 @@ def from_rule(
         >>> opt.apply(jnp.array([3.0, -1.0]), opt.init(w), w)[0].tolist()
         [0.75, 1.25]
     """
-    if unknown:
-        raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
+    if not callable(rule):
+        raise TypeError(f"{name}: the rule must be a function (grad, slots, h), got {rule!r}")
+    _check_names(name, [*hyperparams, *(options or {}), *(selectors or {})])
     if "learning_rate" not in hyperparams:
         raise ValueError(f"{name}: hyperparams must include 'learning_rate', got {[*hyperparams]}")
     for slot_name, slot in (slots or {}).items():
@@ -118,3 +118,12 @@ def from_rule(
         ),
     )
     return optimizer_of(stage)
+
+
+def _check_names(rule: str, names: list[str]) -> None:
+    """The rule reads all its arguments as attributes of one `Context`."""
+    taken = {"step", "param", "key", "norm", "group", *RuleOptions.__annotations__}
+    for name in names:
+        if name in taken:
+            raise ValueError(f"{rule}: the name {name!r} is taken; call this argument otherwise")
+        taken.add(name)

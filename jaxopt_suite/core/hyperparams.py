@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_suite.core import checks
@@ -38,7 +39,11 @@ class Hyperparams(NamedTuple):
 
 
 def check_number(owner: str, name: str, value: Any) -> Any:
-    return checks.number(owner, name, value, _RANGES.get(name, checks.FINITE))
+    interval = _RANGES.get(name, checks.FINITE)
+    value = checks.number(owner, name, value, interval)
+    if interval is checks.DECAY and isinstance(value, float) and np.float32(value) == 1:
+        raise ValueError(f"{owner}: {name} must be below 1, but float32 rounds {value!r} to 1")
+    return value
 
 
 def check_hyperparam(owner: str, name: str, value: Any) -> Hyperparam:

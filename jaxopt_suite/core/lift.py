@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays import rounding, scratch, sparse, storage
+from jaxopt_suite.arrays import norms, rounding, scratch, sparse, storage
 from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, wide_dtype, widen
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.arrays.storage import Stored
@@ -74,7 +74,7 @@ class Context:
         """The norm of `x` over the whole leaf or, in a lazy update, over the touched rows."""
         if self._present is not None:
             x = jnp.where(sparse.per_row(self._present, x.ndim), x, 0)
-        return jnp.sqrt(jnp.sum(abs_square(x)))
+        return norms.root(jnp.sum(abs_square(x)))
 
 
 RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
@@ -228,7 +228,6 @@ def _run(
     arguments = {**recipe.options, **{name: x.astype(real) for name, x in hyperparams.items()}}
     context = Context(recipe.name, arguments, step.astype(real), master, rows.present, make_key)
     update, new_slots = _run_with_decay(recipe, g, slots, context)
-    _check_result(recipe.name, g, slots, update, new_slots)
     stored, residual = {name: encode(name) for name in slots}, state.residual
 
     if param is None or weight is None or master is None:
@@ -251,21 +250,27 @@ def _run_with_decay(
 ) -> tuple[jax.Array, Slots]:
     mode = recipe.decay_mode
     if mode == "inner":
-        return recipe.rule(grad, dict(slots), h)
+        return _run_checked(recipe, grad, slots, h)
     strength = h._arguments.get("weight_decay")
     h._arguments = {**h._arguments, "weight_decay": 0.0}  # The rule must not apply it again.
     if mode is None:
-        return recipe.rule(grad, dict(slots), h)
+        return _run_checked(recipe, grad, slots, h)
     if mode == "coupled":
-        return recipe.rule(grad + times(h.param, strength), dict(slots), h)
+        return _run_checked(recipe, grad + times(h.param, strength), slots, h)
     shrinkage = times(h.param, h.learning_rate * strength)
     if mode == "before":
         h._param = h.param - shrinkage
-    update, slots = recipe.rule(grad, dict(slots), h)
+    update, slots = _run_checked(recipe, grad, slots, h)
     return update - shrinkage, slots
 
 
-def _check_result(rule: str, grad: jax.Array, old: Slots, update: jax.Array, new: Slots) -> None:
-    expected, got = jax.tree.map(jnp.shape, ((grad, old), (update, dict(new))))
+def _run_checked(
+    recipe: Recipe, grad: jax.Array, slots: Slots, h: Context
+) -> tuple[jax.Array, Slots]:
+    result = recipe.rule(grad, dict(slots), h)
+    expected, got = jax.tree.map(jnp.shape, ((grad, slots), result))
     if got != expected:
-        raise ValueError(f"{rule} must return (update, slots) of shapes {expected}, got {got}")
+        raise ValueError(
+            f"{recipe.name} must return (update, slots) of shapes {expected}, got {got}"
+        )
+    return result

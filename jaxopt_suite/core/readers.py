@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays import storage
@@ -17,10 +18,10 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core import hyperparams as hyper
-from jaxopt_suite.core.foreign import ForeignState, stage_of
+from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, State
 from jaxopt_suite.core.rule import Rule, RuleState
-from jaxopt_suite.core.states import AverageState, Groups, LossScaleState, SkipState
+from jaxopt_suite.core.states import AverageState, ForeignState, Groups, LossScaleState, SkipState
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, some
 
 S = TypeVar("S")
@@ -34,7 +35,7 @@ def step_count(state: State, *, group: str | None = None) -> jax.Array:
     counts = _in_group("step_count", state, states.counts(state), group)
     if not counts:
         raise _not_ours("step_count")
-    return functools.reduce(jnp.maximum, counts)
+    return _largest(counts)
 
 
 def set_step_count(
@@ -47,6 +48,7 @@ def set_step_count(
     """
     if not isinstance(n, jax.core.Tracer):
         n = checks.count("set_step_count", "n", n, minimum=0)
+        checks.number("set_step_count", "n", n, checks.Interval(0, 2**31))
     step_count(state, group=group)
     rule = None if opt is None else states.sole_rule(stage_of("set_step_count", opt))
 
@@ -77,7 +79,8 @@ def _with_count(node: RuleState, n: ArrayLike, rule: Rule | None) -> RuleState:
 
 def hyperparams(state: State, *, group: str | None = None) -> dict[str, jax.Array]:
     """The values that the next update will use."""
-    return dict(_one_rule("hyperparams", state, group).hyperparams.values)
+    values = _one_rule("hyperparams", state, group).hyperparams.values
+    return {name: _unboxed(value) for name, value in values.items()}
 
 
 def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLike) -> S:
@@ -160,10 +163,12 @@ def _store(slot: str, leaf: str, old: Stored, value: ArrayLike | None) -> Stored
 
 def current_loss_scale(state: State, *, group: str | None = None) -> jax.Array:
     """The loss scale, or 1 if the state has none."""
+    if isinstance(state, optax.GradientTransformation):
+        raise TypeError("the loss scale is in the optimizer's state: pass that, not the optimizer")
     found = _in_group("current_loss_scale", state, states.find(state, LossScaleState), group)
     if len(found) > 1:
         raise ValueError("this state holds several loss scales: pass one optimizer's state")
-    return found[0].scale if found else jnp.ones((), jnp.float32)
+    return _unboxed(found[0].scale) if found else jnp.ones((), jnp.float32)
 
 
 def scale_loss(loss: ArrayLike, state: State) -> jax.Array:
@@ -176,7 +181,7 @@ def skipped_count(state: State, *, group: str | None = None) -> jax.Array:
     found = states.find(state, SkipState, LossScaleState, nested=True)
     # An inner guard also counts what an outer one dropped, so the largest count is the total.
     counts = [guard.skipped for guard in _in_group("skipped_count", state, found, group)]
-    return functools.reduce(jnp.maximum, counts) if counts else jnp.zeros((), jnp.int32)
+    return _largest(counts) if counts else jnp.zeros((), jnp.int32)
 
 
 def averaged_params(state: State, *, group: str | None = None) -> PyTree:
@@ -193,8 +198,17 @@ def averaged_params(state: State, *, group: str | None = None) -> PyTree:
 
 
 def _overwrite(old: jax.Array, new: ArrayLike) -> jax.Array:
-    """`new` with the shape, dtype and placement of `old`, so that nothing compiles again."""
-    return jnp.where(True, jnp.asarray(new).astype(old.dtype), old)
+    """`new` with the shape, dtype, placement and box of `old`, so that nothing compiles again."""
+    return jax.tree.map(lambda x: jnp.where(True, jnp.asarray(new).astype(x.dtype), x), old)
+
+
+def _unboxed(x: Any) -> jax.Array:
+    """An array, without the variable in which `nnx.Optimizer` holds it."""
+    return jax.tree.leaves(x)[0]
+
+
+def _largest(counts: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.maximum, map(_unboxed, counts))
 
 
 def _merge(trees: Sequence[PyTree]) -> PyTree:

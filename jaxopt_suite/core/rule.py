@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite.arrays import storage
-from jaxopt_suite.arrays.dtypes import is_narrow, real_dtype, wide_dtype
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_narrow, real_dtype, wide_dtype
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, hyperparams
 from jaxopt_suite.core.call import Call, Result
@@ -42,6 +42,8 @@ class Slot(ByValue):
 
     def __post_init__(self) -> None:
         checks.choice("Slot", "kind", self.kind, ("signed", "magnitude", "scalar"))
+        if self.dtype != "wide":
+            checks.dtype_name("Slot", "dtype", self.dtype, ("wide", *FLOAT_NAMES))
 
 
 class RuleState(NamedTuple):
@@ -151,9 +153,12 @@ class Rule(Stage):
         )
 
     def _init_leaf(self, param: jax.Array) -> LeafState:
-        compensated = self.rounding == "compensated" and is_narrow(param.dtype)
         slots = {name: self._init_slot(slot, param) for name, slot in self.slots.items()}
-        return LeafState(slots, jnp.zeros_like(param, jnp.int16) if compensated else None)
+        residual = jnp.zeros_like(param, jnp.int16) if self._compensates(param) else None
+        return LeafState(slots, residual)
+
+    def _compensates(self, param: jax.Array) -> bool:
+        return self.rounding == "compensated" and is_narrow(param.dtype)
 
     def _init_slot(self, slot: Slot, param: jax.Array) -> Stored:
         signed = slot.kind == "signed"
@@ -185,6 +190,13 @@ class Rule(Stage):
             stateless = any(stored.data is None for stored in slots.values())
             if stateless and call.params is not None and call.grads[i] is not None:
                 raise ValueError(f"{self.name}: init made no state for the leaf {tree.names[i]!r}")
+            param = None if call.params is None else call.params[i]
+            if param is not None and self._compensates(param) != (residual is not None):
+                raise ValueError(
+                    f"{self.name}: the state of the leaf {tree.names[i]!r} was made for another "
+                    f"dtype than {param.dtype}, or another rounding than {self.rounding!r}. Call "
+                    "init on the weights as they are now; js.set_slots carries slots over."
+                )
             leaves.append(None if stateless else LeafState(slots, residual))
         return leaves
 

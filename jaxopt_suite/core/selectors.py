@@ -63,6 +63,8 @@ def select(selector: Selector, tree: Tree, what: str) -> list[bool]:
 
 
 def _flags(what: str, mask: PyTree) -> dict[Path, bool]:
+    if mask is None:
+        raise TypeError(f"{what} is or returns None; to pick no leaf, use False")
     flags = {}
     for path, leaf in leaves_with_paths(mask):
         if not (leaf is None or _is_boolean(leaf)):

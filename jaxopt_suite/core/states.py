@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxopt_suite.core.foreign import ForeignState
 from jaxopt_suite.core.optimizer import Stage, State
 from jaxopt_suite.core.rule import Rule, RuleState
 from jaxopt_suite.core.tree import PyTree
+
+
+class ForeignState(NamedTuple):
+    """A foreign transformation's state, and the count of updates that we keep for it."""
+
+    updates: jax.Array
+    inner: State
 
 
 class AccumulateState(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec
 
 from jax.typing import DTypeLike
 
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.optimizer import Optimizer
@@ -44,7 +45,7 @@ def flags(owner: str, **values: bool) -> dict[str, bool]:
 
 
 def slot_dtype(owner: str, name: str, dtype: DTypeLike | None) -> str | None:
-    return checks.dtype_name(owner, name, dtype, ("bfloat16", "float16", "float32", "float64"))
+    return checks.dtype_name(owner, name, dtype, FLOAT_NAMES)
 
 
 def coupled_by_default(

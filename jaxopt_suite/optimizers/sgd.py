@@ -56,7 +56,7 @@ def sgd(
     hyperparams = {"learning_rate": learning_rate}
     if momentum is not None:
         hyperparams |= {"momentum": momentum, "dampening": dampening}
-    elif not isinstance(dampening, int | float) or dampening:
+    elif not isinstance(dampening, jax.core.Tracer) and dampening != 0:
         raise ValueError(f"sgd: dampening needs a momentum, got dampening={dampening!r} alone")
     return from_rule(
         _sgd,

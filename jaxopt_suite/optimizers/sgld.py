@@ -60,6 +60,8 @@ def sgld(
 
     Li et al., 2016.
     """
+    if jnp.ndim(seed) or jnp.issubdtype(getattr(seed, "dtype", int), jax.dtypes.prng_key):
+        raise TypeError("sgld: seed must be an integer, not a key")
     if not isinstance(seed, jax.core.Tracer):
         seed = checks.count("sgld", "seed", seed, minimum=0)
     return from_rule(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +35,10 @@ class Objective:
     name: str
     fn: LossFn
     compute_dtype: str | None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"Trainer: {self.name} must be a function, got {self.fn!r}")
 
     def accepts(self, keyword: str) -> bool:
         try:
@@ -75,6 +79,8 @@ class Objective:
         return _as_float(value)
 
     def _metrics(self, loss: Loss) -> dict[str, jax.Array]:
+        if not isinstance(loss.metrics, Mapping | None):
+            raise TypeError(f"{self.name}: metrics must be a dict by name, got {loss.metrics!r}")
         metrics = dict(loss.metrics or {})
         if taken := [name for name in metrics if name in _OWN_METRICS]:
             raise ValueError(
@@ -93,6 +99,12 @@ class Objective:
         tree = Tree(before, "the arrays given to init")
         after = tree.flatten(loss.model_state, "the arrays of the new model state")
         tree.check_shapes(after, "the new model state")
+        for name, old, new in zip(tree.names, tree.leaves, after, strict=True):
+            if is_inexact(new) and old is not None and not is_inexact(old):
+                raise TypeError(
+                    f"{self.name} returns floats for the model state's leaf {name!r}, which began "
+                    f"as {old.dtype} and would truncate them. Give init a float, such as 0.0."
+                )
         return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, loss.model_state)
 
 

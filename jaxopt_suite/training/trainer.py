@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import norms
-from jaxopt_suite.arrays.dtypes import times
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, times
 from jaxopt_suite.arrays.sparse import map_values
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.core import checks, states
@@ -35,8 +35,6 @@ from jaxopt_suite.wrappers.loss_scale import LossScale, loss_scale
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite, skip_nonfinite
 
 Metrics = dict[str, jax.Array]
-
-_COMPUTE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Trainer:
@@ -88,9 +86,7 @@ class Trainer:
         shard: Literal["optimizer", "parameters"] | None = None,
         per_device: bool = False,
     ) -> None:
-        if not callable(loss_fn):
-            raise TypeError(f"Trainer: loss_fn must be a function, got {loss_fn!r}")
-        dtype = checks.dtype_name("Trainer", "compute_dtype", compute_dtype, _COMPUTE_DTYPES)
+        dtype = checks.dtype_name("Trainer", "compute_dtype", compute_dtype, FLOAT_NAMES)
         self._loss = Objective("loss_fn", loss_fn, dtype)
         self._eval = self._loss if eval_fn is None else Objective("eval_fn", eval_fn, dtype)
         count = checks.count("Trainer", "microbatches", microbatches)
@@ -158,8 +154,8 @@ class Trainer:
 
     def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
         """The loss and the metrics of `eval_fn`, as weighted means over all of `batches`."""
-        if isinstance(batches, Mapping | jax.Array | np.ndarray):
-            raise TypeError("evaluate takes an iterable of batches; for just one, pass [batch]")
+        if _is_one_batch(batches):
+            raise TypeError("evaluate takes a list or iterator of batches; for one, pass [batch]")
         run, each = self._placement.run, self._placement.each("Trainer.evaluate", batches)
         results = jax.device_get([run(self._evaluate, _checked(state), batch) for batch in each])
         weights = np.array([weight for weight, _ in results], np.float64)
@@ -191,7 +187,8 @@ class Trainer:
         scale = current_loss_scale(state.opt_state)
         metrics["grad_norm"] = jnp.where(call.live, times(norms.norm(leaf_norms), 1 / scale), 0)
 
-        call = call.checked().dropped_unless(jnp.isfinite(metrics["loss"]))
+        finite = jnp.isfinite(metrics["loss"]) & _stays_finite(state.model_state, model_state)
+        call = call.checked().dropped_unless(finite)
         params, opt_state = run(self._stage, call, state.opt_state)
         metrics |= {"loss_scale": scale, "skipped": jnp.asarray(call.overflow)}
         if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
@@ -216,12 +213,14 @@ class Trainer:
         inputs = Inputs(state.params, current_loss_scale(state.opt_state), _step_key(state))
         piece = functools.partial(self._differentiate, plan)
         totals = plan.sum_over(piece, inputs, batch, state.model_state)
-        metrics, grads = totals.sums
+        sums, grads = totals.sums
+        metrics = _means(totals._replace(sums=sums))
         grads, params = plan.for_update(grads, state.params)
-        call = Call.begin(grads, params, {**extra, "weight": totals.weight}, applying=True)
-        # A negative or NaN weight is a fault to report, not a batch of padding.
-        call = call.replace(overflow=~(totals.weight >= 0)).scaled(totals.factor)
-        return call, _means(totals._replace(sums=metrics)), totals.model_state
+        extra = {"value": metrics["loss"], **extra, "weight": totals.weight}
+        call = Call.begin(grads, params, extra, applying=True)
+        # A negative or non-finite weight is a fault to report, not a batch of padding.
+        call = call.replace(overflow=~call.live & (totals.weight != 0)).scaled(totals.factor)
+        return call, metrics, totals.model_state
 
     def _differentiate(
         self, plan: Plan, inputs: Inputs, batch: PyTree, model_state: PyTree, index: jax.Array
@@ -293,10 +292,22 @@ def _needed(stage: Stage, tree: Tree) -> list[bool]:
     return needed
 
 
+def _stays_finite(before: PyTree, after: PyTree) -> jax.Array:
+    """Whether no entry has become an inf or a NaN. A running minimum may start at inf."""
+    pairs = zip(*map(jax.tree.leaves, (before, after)), strict=True)
+    kept = [(jnp.isfinite(y) | ~jnp.isfinite(x)).all() for x, y in pairs if is_inexact(x)]
+    return jnp.array(kept, bool).all()
+
+
 def _means(totals: Totals) -> Metrics:
     return jax.tree.map(
         lambda x: jnp.where(totals.weight == 0, 0, times(x, totals.factor)), totals.sums
     )
+
+
+def _is_one_batch(data: Any) -> bool:
+    parts = data if isinstance(data, tuple) and data else (data,)
+    return isinstance(data, Mapping) or all(isinstance(x, jax.Array | np.ndarray) for x in parts)
 
 
 def _checked(state: TrainState) -> TrainState:

@@ -53,9 +53,9 @@ class Accumulate(Wrapper):
                 totals[i], touched[i] = _add(
                     totals[i], touched[i], started, grad, weighted.factor_of(i), counts
                 )
-                has_rows = isinstance(grad, SparseRows | MaskedRows)
-                if grad is not None:
-                    sums[i] = MaskedRows(totals[i], touched[i]) if has_rows else totals[i]
+                sums[i] = _as_gradient(totals[i], touched[i], grad)
+            elif grad is not None and call.params is not None:
+                raise ValueError(f"accumulate: init made no state for the leaf {tree.names[i]!r}")
 
         weight = (state.weight + weight).astype(state.weight.dtype)
         calls = state.calls + (~call.overflow).astype(jnp.int32)
@@ -69,6 +69,10 @@ class Accumulate(Wrapper):
         outputs, inner = call.when(
             closing | call.overflow, lambda: self.inner.step(window, state.inner), state.inner
         )
+        for i, total in enumerate(sums):  # A leaf that had no gradient in the whole window stays.
+            if call.grads[i] is None and total is not None and outputs[i] is not None:
+                unchanged = tree.leaves[i] if call.applying else 0
+                outputs[i] = jnp.where(sparse.touched_rows(total).any(), outputs[i], unchanged)
         return outputs, AccumulateState(
             calls=jnp.where(closing, 0, calls),
             weight=jnp.where(closing, 0, weight),
@@ -76,6 +80,13 @@ class Accumulate(Wrapper):
             touched=tree.unflatten(touched),
             inner=inner,
         )
+
+
+def _as_gradient(total: jax.Array, touched: jax.Array | None, last: Gradient | None) -> Gradient:
+    """A leaf's sum, with the rows that it has unless the last gradient had them all."""
+    if isinstance(last, jax.Array):
+        return total
+    return MaskedRows(total, total != 0 if touched is None else touched)
 
 
 @jax.jit

@@ -54,7 +54,8 @@ class Clip(Wrapper):
 
 
 def _shrinkage(norm: jax.Array, limit: jax.Array | float) -> jax.Array:
-    return jnp.where(norm <= limit, 1, limit / norm)
+    within = norm <= limit
+    return jnp.where(within, 1, limit / jnp.where(within, 1, norm))  # No NaN in its derivative.
 
 
 def _clip_entries(limit: float, grad: jax.Array, *, keep_inf: bool) -> jax.Array:

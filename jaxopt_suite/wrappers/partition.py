@@ -41,6 +41,13 @@ class Partition(Stage):
                 f"partition: no group takes {some(orphans)}. End with a group whose selector is "
                 "True to take the rest, or wrap the partition in freeze."
             )
+        for name, selector, _ in self.groups:
+            wanted = selector is not True and any(select(selector, tree, name))
+            if wanted and not any(members[name]) and tree.is_whole_model:
+                raise ValueError(
+                    f"partition: earlier groups take every leaf that {name!r} selects. The first "
+                    "match wins, so put it before them."
+                )
         return PartitionState(
             {name: stage.init(tree, only(params, members[name])) for name, _, stage in self.groups}
         )
