@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +133,17 @@ def test_a_config_shares_nothing_with_its_optimizer():
     node["learning_rate"]["values"].clear()
     node["mask"].clear()
     assert opt == js.adamw(s.piecewise_constant([3], [1.0, 0.5]), mask={"w": True})
+
+
+def test_every_kind_of_node_in_version_1_still_opens():
+    """Never write this file again. A changed default must not change what it means."""
+    stored = json.loads((Path(__file__).parent / "reference/config-v1.json").read_text("utf-8"))
+    meant = {name: make(0.1) for name, make in RULES.items()}
+    meant |= WRAPPED | {schedule.name: schedule for schedule in SCHEDULES}
+    assert len(stored) == 36
+    for name, config in stored.items():
+        assert config["version"] == 1
+        assert from_config(config) == meant[name]
 
 
 def test_version_1_still_opens():
