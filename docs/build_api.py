@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +52,19 @@ def call_form(name: str, value: Any) -> str:
     return f"{name}{inspect.Signature(bare)}"
 
 
+def promises() -> list[str]:
+    """What programs may rely on: each name with its signature, and documented attributes."""
+    lines = []
+    for name, value in public():
+        lines.append(call_form(name, value))
+        _, _, rest = (inspect.getdoc(value) or "").partition("Attributes:\n")
+        fields = re.findall(r"(?m)^    (\w+):", rest.partition("\n\n")[0])
+        lines += [f"{name}.{field}" for field in fields]
+        if hasattr(value, "from_config"):
+            lines.append(call_form(f"{name}.from_config", value.from_config))
+    return lines
+
+
 def _markdown(docstring: str) -> str:
     blocks = []
     for block in re.split(r"\n\n(?=\S)|\n\n(?=    )(?<!:\n\n)", docstring):
@@ -89,3 +103,5 @@ def build() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(build(), "utf-8")
+    if "--promise" in sys.argv:
+        (PAGE.parents[1] / "tests/public_api.txt").write_text("\n".join([*promises(), ""]), "utf-8")

@@ -17,7 +17,7 @@ ORDER = LAYERS.split()
 def test_names_and_signatures():
     """Programs rely on each line. Add lines and optional arguments; never remove or change one."""
     promised = Path(__file__).with_name("public_api.txt").read_text("utf-8").splitlines()
-    assert [build_api.call_form(*entry) for entry in build_api.public()] == promised
+    assert build_api.promises() == promised, "if on purpose, run python docs/build_api.py --promise"
 
 
 def test_everything_public_is_documented():
