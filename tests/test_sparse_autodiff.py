@@ -125,6 +125,9 @@ LOOKUPS = {
     "elements_clipped": lambda t, i: t.at[i, i[::-1] - 1].get(mode="clip"),
     "scalar_ids": lambda t, i: t[i[0, 1]] + t[i[1, 0]] * t[i[1, 1]] + t[i[1, 2]],
     "static_ids": lambda t, i: t[2] * t[-1] + t[1:4] + t[5, 1],
+    "strided": lambda t, i: t[::2][:3] * t[1::2] + t[2::3, 1:].sum(),
+    "strided_not_taken": lambda t, i: lax.cond(i[0, 0] < 0, lambda: t[::2], lambda: t[:4]),
+    "every_row": lambda t, i: t[jnp.arange(ROWS)] * lax.dynamic_slice_in_dim(t, i[0, 0], ROWS),
     "dynamic_slice": lambda t, i: lax.dynamic_slice(t, (i[1, 1], i[0, 0]), (3, 2)),
     "vmap": lambda t, i: jax.vmap(jax.vmap(lambda j: t[j]))(i),
     "vmap_of_windows": lambda t, i: jax.vmap(lambda j: lax.dynamic_slice_in_dim(t, j, 2))(i[1]),
@@ -207,9 +210,10 @@ def test_random_ids_with_repeats_and_padding(mode):
         (lambda t, i: t[i] * lax.stop_gradient(t)[i + 1] * lax.stop_gradient(t[i + 2]), {0, 4}),
         (lambda t, i: (t[i + 1], t[i])[1], {0, 4}),
         (lambda t, i: lax.cond(i[0] < 0, lambda: t[i], lambda: t[i + 1]), {1, 5}),
+        (lambda t, i: t[1::3], {1, 4}),
         (lambda t, i: jnp.ones(3), set()),
     ],
-    ids=["plain", "stopped", "dead", "branch_not_taken", "unused"],
+    ids=["plain", "stopped", "dead", "branch_not_taken", "strided", "unused"],
 )
 def test_only_rows_with_a_gradient_are_listed(lookup, expected):
     """A lazy optimizer moves every listed row, even on a zero gradient."""
@@ -353,6 +357,19 @@ def test_linen_embed():
     params = jax.jit(model.init)(jax.random.key(0), IDS)
     grads = compare(lambda p, i: score(model.apply(p, i)), params, VALID, sparse="embedding")
     assert touched(grads["params"]["layers_0"]["embedding"]) == {0, 4}
+
+
+@pytest.mark.parametrize("shape", [(1,), (2, 3)])
+def test_linen_embed_of_one_row(shape):
+    model, ids = pytest.importorskip("flax.linen").Embed(1, 3), np.zeros(shape, np.int32)
+    params = {"params": {"embedding": normal(1, 3)}}
+    grads = compare(lambda p, i: score(model.apply(p, i)), params, ids, sparse="embedding")
+    assert touched(grads["params"]["embedding"]) == {0}
+
+
+def test_a_slice_that_jax_drops_is_an_error_that_gives_the_fix():
+    with pytest.raises(ValueError, match=r"write table\[jnp.arange\(n\)\]"):
+        value_and_grad(lambda table: score(table[:ROWS]), sparse=True)(normal(ROWS, 3))
 
 
 def test_linen_embed_in_float16_never_casts_its_table():

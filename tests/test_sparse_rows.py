@@ -1,5 +1,7 @@
 """`SparseRows` as a value."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +57,47 @@ def test_a_batch_of_gradients_under_vmap():
     parts = [random_rows(rng) for _ in range(3)]
     stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *parts)
     assert_close(jax.vmap(js.SparseRows.to_dense)(stacked), np.stack([*map(summed, parts)]))
+    for misuse in (js.SparseRows.to_dense, lambda rows: rows * 2, lambda rows: parts[0] + rows):
+        with pytest.raises(ValueError, match=r"a stack of \(3,\) gradients"):
+            misuse(stacked)
+
+
+def test_arithmetic():
+    rng = np.random.default_rng(2)
+    a, b, table = random_rows(rng), random_rows(rng), random_table(rng)
+    rows = (a * 2 + np.float32(-3) * b + jnp.asarray(0.5) * a) / 4
+    assert_close(rows.to_dense(), (2.5 * summed(a) - 3 * summed(b)) / 4)
+    assert_close(a + table, table + summed(a))
+    with pytest.raises(TypeError, match="only by a scalar"):
+        a * np.ones(SHAPE[1])
+    with pytest.raises(ValueError, match=r"\(11, 4\) table to rows of \(12, 4\)"):
+        a + random_rows(rng, shape=(12, 4))
+
+
+def test_rows_pass_through_transformations_and_to_the_host():
+    rows, mesh = js.SparseRows([0, 1, 1, 2], np.arange(4.0), (3,)), js.parallel.data_mesh()
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    def doubled_twice(rows):
+        def double(rows, _):
+            return jax.lax.cond(rows.indices[0] > 1, lambda: rows, lambda: rows * 2), None
+
+        return jax.lax.scan(double, rows, length=2)[0]
+
+    copy = pickle.loads(pickle.dumps(jax.device_get(doubled_twice(rows))))
+    assert copy.to_dense().tolist() == [0, 12, 3]
+
+
+@pytest.mark.parametrize("spec", [jax.P("data"), jax.P(None, "data")])
+def test_on_an_explicit_mesh(spec):
+    rng, mesh = np.random.default_rng(3), jax.make_mesh((2,), ("data",))
+    rows, table = random_rows(rng, shape=(10, 4)), random_table(rng, (10, 4))
+    split = jax.device_put(rows, jax.NamedSharding(mesh, jax.P("data")))
+    placed = jax.device_put(table, jax.NamedSharding(mesh, spec))
+    added, alone = jax.jit(lambda table, rows: (table + rows, rows.to_dense()))(placed, split)
+    assert_close((added, alone), (table + summed(rows), summed(rows)))
+    assert jax.typeof(added) == jax.typeof(placed)
 
 
 @pytest.mark.parametrize(
@@ -78,14 +121,26 @@ def test_rows_of_another_table_are_an_error():
         js.sgd(1.0).apply({"t": rows}, js.sgd(1.0).init(table), table)
 
 
-@pytest.mark.parametrize("stock", [optax.scale(0.5), optax.clip(1.0)])
+STOCK = [
+    optax.scale(-1),
+    optax.scale_by_schedule(lambda step: 2),
+    optax.clip(1),
+    optax.clip_by_global_norm(1.0),
+]
+
+
+@pytest.mark.parametrize("stock", STOCK)
 @pytest.mark.parametrize("order", [1, -1])
-def test_arithmetic_on_the_indices_in_an_optax_chain_is_an_error(stock, order):
+def test_a_stock_transformation_in_an_optax_chain_is_an_error(stock, order):
     opt, table = optax.chain(*[stock, js.sgd(1.0)][::order]), jnp.zeros(4)
+    with pytest.raises(TypeError, match="SparseRows: no arithmetic leaf by leaf"):
+        jax.eval_shape(opt.update, js.SparseRows([3], [1.0], (4,)), opt.init(table))
 
-    def step():
-        updates, _ = opt.update(js.SparseRows([3], [1.0], (4,)), opt.init(table))
-        return optax.apply_updates(table, updates)
 
-    with pytest.raises(TypeError, match="has done arithmetic on them"):
-        step()
+@pytest.mark.parametrize(
+    "fn", [lambda x: x + x, jnp.negative, jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")]
+)
+def test_arithmetic_on_every_leaf_is_an_error(fn):
+    stacked = jax.tree.map(lambda x: x[None], js.SparseRows([1], [1.0], (4,)))
+    with pytest.raises(TypeError, match="SparseRows: no arithmetic leaf by leaf"):
+        jax.tree.map(fn, stacked)

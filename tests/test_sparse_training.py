@@ -115,10 +115,10 @@ def test_a_mesh_makes_the_same_lazy_step(layout):
     assert_close(state.params["embedding"], expected(batches(19), table))
 
 
-def compiled_step(opt=OPT, dtype="float32", **options):
-    """The step for 64 ids in a table of 2**18 rows, which is never allocated."""
+def compiled_step(opt=OPT, dtype="float32", rows=2**18, **options):
+    """The step for 64 ids in a large table, which is never allocated."""
     trainer = js.Trainer(loss_fn, opt, sparse="embedding", **options)
-    params = {"embedding": jax.ShapeDtypeStruct((2**18, 16), dtype)}
+    params = {"embedding": jax.ShapeDtypeStruct((rows, 16), dtype)}
     state = trainer.init(params) if "mesh" in options else jax.eval_shape(trainer.init, params)
     return jax.jit(trainer.step, donate_argnums=0).lower(state, batches(64)[0]).compile(FULL)
 
@@ -146,13 +146,20 @@ def test_no_table_sized_scratch(options):
     assert_in_place(compiled_step(**options))
 
 
-def test_a_bfloat16_table_needs_at_most_an_integer_per_row():
-    assert_in_place(compiled_step(dtype="bfloat16"), scratch=5 * 2**18)
+@pytest.mark.parametrize(
+    "options", [{}, dict(mesh=js.parallel.data_mesh(), shard="parameters")], ids=["one", "mesh"]
+)
+def test_a_bfloat16_table_needs_at_most_an_integer_per_row(options):
+    assert_in_place(compiled_step(dtype="bfloat16", microbatches=2, **options), scratch=5 * 2**18)
 
 
-@pytest.mark.parametrize("layout", MESHES)
-def test_devices_exchange_rows_and_not_tables(layout):
-    compiled = compiled_step(mesh=js.parallel.data_mesh(), microbatches=2, **MESHES[layout])
+@pytest.mark.parametrize(
+    ("layout", "rows"),
+    [*((layout, 2**18) for layout in MESHES), ("optimizer", 2**18 + 1), ("parameters", 2**18 + 1)],
+)
+def test_devices_exchange_rows_and_not_tables(layout, rows):
+    options = dict(mesh=js.parallel.data_mesh(), microbatches=2, **MESHES[layout])
+    compiled = compiled_step(rows=rows, **options)
     collective = r"= (.*?) (?:all-\w+|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(re.findall(collective, compiled.as_text())))
     assert 16 <= max(np.prod([*map(int, shape.split(","))]) for shape in shapes) <= 4 * 64 * 16

@@ -106,7 +106,7 @@ def test_all_reduce_is_lazy_over_the_rows_of_devices_with_weight(window):
     def step(rows, weight):
         return train(opt, table, [rows] * window, weight=weight)[0]
 
-    stacked = jax.tree.map(lambda *xs: np.stack(xs), *parts)
+    stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *parts)
     mean = np.average([*map(summed, parts)], axis=0, weights=weights)
     expected, touched = table.copy(), [0, 2, 3, 4]
     expected[touched] -= 0.5 * (mean + table)[touched]

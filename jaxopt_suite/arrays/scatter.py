@@ -3,19 +3,31 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-# Older versions of XLA:CPU convert a whole bfloat16 table to float32 and back around a scatter.
-_SCATTER_WIDENS = jax.__version_info__ < (0, 12)
 _LARGE_TABLE = 2**20
+
+
+def gets_widened(table: jax.Array) -> bool:
+    """Whether XLA:CPU would convert all of a large `table` to float32 to gather or scatter rows."""
+    old = jax.__version_info__ < (0, 12)
+    return old and table.dtype == jnp.bfloat16 and table.size >= _LARGE_TABLE
 
 
 def set_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
     """`table` with the rows at distinct `indices` replaced. An index past its end is ignored."""
-    operands = table, indices, rows.astype(table.dtype)
-    wasteful = _SCATTER_WIDENS and table.dtype == jnp.bfloat16 and table.size >= _LARGE_TABLE
-    if wasteful and indices.size and jax.typeof(table).sharding.mesh.size <= 1:
+    operands = table, indices, _on_every_device(rows.astype(table.dtype))
+    if gets_widened(table) and indices.size:
         return lax.platform_dependent(*operands, cpu=_sweep, default=_scatter)
     return _scatter(*operands)
+
+
+def _on_every_device(rows: jax.Array) -> jax.Array:
+    """Given rows that are split by column, the compiler would split the table, then gather it."""
+    mesh = jax.typeof(rows).sharding.mesh
+    if not mesh.auto_axes or mesh.explicit_axes:
+        return rows
+    return lax.with_sharding_constraint(rows, NamedSharding(mesh, PartitionSpec()))
 
 
 def _scatter(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:

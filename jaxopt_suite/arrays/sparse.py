@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays.dtypes import widen
+from jaxopt_suite.arrays.explicit import on_auto_axes
+from jaxopt_suite.arrays.guard import guard_for
 from jaxopt_suite.arrays.scatter import set_rows
 
 
@@ -24,6 +26,11 @@ def per_row(flags: jax.Array, ndim: int) -> jax.Array:
 class SparseRows:
     """A gradient, or an update, for some rows of a table.
 
+    It has the arithmetic of the table that it stands for: `rows + rows`, `table + rows`, and `*`
+    and `/` by a scalar. Arithmetic on each leaf of the pytree would reach the indices, so it is an
+    error. Give `jax.tree.map` an `is_leaf` that stops at a `SparseRows`, and put a stock optax
+    transformation inside a wrapper such as `skip_nonfinite`, which hands it dense gradients.
+
     Args:
         indices: Integer row numbers, of any shape. They may repeat, in which case their values
             are summed. One outside `[0, rows)` is padding, and its values are ignored.
@@ -33,9 +40,12 @@ class SparseRows:
     Example:
         >>> js.SparseRows([2, 0, 2, -1], [1.0, 5.0, 2.0, 9.0], (3,)).to_dense().tolist()
         [5.0, 0.0, 3.0]
+        >>> rows = js.SparseRows([0], [1.0], (3,)) + 2 * js.SparseRows([2], [4.0], (3,))
+        >>> rows.to_dense().tolist()
+        [1.0, 0.0, 8.0]
     """
 
-    __slots__ = ("indices", "shape", "values")
+    __slots__ = ("_guard", "indices", "shape", "values")
     __array_ufunc__ = None  # So that `numpy_array + rows` defers to `__radd__`.
 
     indices: jax.Array
@@ -64,6 +74,7 @@ class SparseRows:
             indices = indices.astype(jnp.int32)
         self.indices = indices.reshape(-1)
         self.values = values.reshape(indices.size, *self.shape[1:])
+        self._guard = guard_for(self.indices)
 
     @property
     def dtype(self) -> np.dtype:
@@ -82,29 +93,73 @@ class SparseRows:
 
     def to_dense(self) -> jax.Array:
         """The whole table's gradient, with zeros in the absent rows."""
-        return dense(coalesce(self)).astype(self.dtype)
+        return on_auto_axes(lambda rows: dense(coalesce(rows)), self, like=None).astype(self.dtype)
+
+    @overload
+    def __add__(self, other: "SparseRows") -> "SparseRows": ...
+
+    @overload
+    def __add__(self, other: ArrayLike) -> jax.Array: ...
+
+    def __add__(self, other: "SparseRows | ArrayLike") -> "SparseRows | jax.Array":
+        """With other rows, the entries of both. With a table, a table."""
+        if not isinstance(other, SparseRows):
+            return self.__radd__(other)
+        if other.shape != self.shape:
+            raise ValueError(f"cannot add rows of a {self.shape} table to rows of {other.shape}")
+        left, right = _unstacked(self), _unstacked(other)
+        indices = jnp.concatenate([left.indices, right.indices])
+        return SparseRows(indices, jnp.concatenate([left.values, right.values]), self.shape)
 
     def __radd__(self, table: ArrayLike) -> jax.Array:
         """`table + rows`, which is how `optax.apply_updates` applies a sparse update."""
         table = jnp.asarray(table)
         if table.shape != self.shape:
             raise ValueError(f"cannot add rows of a {self.shape} table to shape {table.shape}")
-        rows = coalesce(self)
-        return set_rows(table, rows.indices, widen(take_rows(table, rows.indices)) + rows.values)
+        return on_auto_axes(_added, table, self, like=table)
+
+    def __mul__(self, factor: ArrayLike) -> "SparseRows":
+        return with_values(_unstacked(self), self.values * _scalar(factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> "SparseRows":
+        return with_values(_unstacked(self), self.values / _scalar(divisor))
 
     def __repr__(self) -> str:
         return f"SparseRows(indices={self.indices!r}, values={self.values!r}, shape={self.shape})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[int, ...]]:
-        key = jax.tree_util.GetAttrKey
-        return [(key("indices"), self.indices), (key("values"), self.values)], self.shape
+        key, names = jax.tree_util.GetAttrKey, ("_guard", "indices", "values")
+        return [(key(name), getattr(self, name)) for name in names], self.shape
 
     @classmethod
     def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
         # Transformations put tracers, specs and batched arrays here, so nothing is checked.
         rows = object.__new__(cls)
-        rows.shape, (rows.indices, rows.values) = shape, children
+        rows.shape, (rows._guard, rows.indices, rows.values) = shape, children
         return rows
+
+
+def _added(table: jax.Array, rows: SparseRows) -> jax.Array:
+    rows = coalesce(rows)
+    return set_rows(table, rows.indices, widen(take_rows(table, rows.indices)) + rows.values)
+
+
+def _unstacked(rows: SparseRows) -> SparseRows:
+    if rows.indices.ndim != 1:
+        raise ValueError(
+            f"this SparseRows is a stack of {rows.indices.shape[:-1]} gradients, as vmap, pmap and "
+            "scan return. Use it under jax.vmap, or sum the stack with "
+            "SparseRows(rows.indices, rows.values, rows.shape)."
+        )
+    return rows
+
+
+def _scalar(x: Any) -> ArrayLike:
+    if np.ndim(x):
+        raise TypeError(f"SparseRows can be scaled only by a scalar, got shape {np.shape(x)}")
+    return x
 
 
 @jax.tree_util.register_dataclass
@@ -135,13 +190,7 @@ def is_real_row(rows: SparseRows) -> jax.Array:
 
 def coalesce(rows: SparseRows) -> SparseRows:
     """The same gradient in float32 or wider, with each row once and zeros in the padding."""
-    if not jnp.issubdtype(rows.indices.dtype, jnp.integer):
-        raise TypeError(
-            f"SparseRows has {rows.indices.dtype} indices: a transformation that does not know "
-            "sparse gradients has done arithmetic on them. Put it inside a jaxopt_suite wrapper "
-            "such as skip_nonfinite, which hands it dense gradients."
-        )
-    count, padding = rows.indices.size, rows.shape[0]
+    count, padding = _unstacked(rows).indices.size, rows.shape[0]
     values = widen(rows.values)
     if count == 0:
         return with_values(rows, values)

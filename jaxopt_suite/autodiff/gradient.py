@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import is_inexact
+from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff.lookups import total
 from jaxopt_suite.autodiff.probing import probe_jaxpr, with_arrays
 from jaxopt_suite.autodiff.views import Table, View
@@ -74,14 +75,33 @@ def value_and_grad(
             return _loss_and_aux(fn(model, *args, **kwargs), has_aux)
 
         trained = {i: x for i, x in enumerate(tree.leaves) if is_inexact(x)}
-        if tables := _tables(tree, sparse):
-            (loss, aux), grads = _sparse_value_and_grad(objective, trained, tables)
+        tables = _tables(tree, sparse)
+        # Any use of a table with one row is a lookup of that row. Flax, for one, broadcasts it.
+        if followed := {i: table for i, table in tables.items() if len(table.array) != 1}:
+            (loss, aux), grads = _sparse_value_and_grad(objective, trained, followed)
         else:
             (loss, aux), grads = jax.value_and_grad(objective, has_aux=True)(trained)
+        for i in tables.keys() - followed.keys():
+            grads[i] = SparseRows([0], grads[i], grads[i].shape)
         gradients = tree.unflatten(map(grads.get, range(len(tree.leaves))))
         return ((loss, aux) if has_aux else loss), gradients
 
     return differentiate
+
+
+def evaluate(fn: Callable[[PyTree], PyTree], params: PyTree, sparse: Selector | None) -> PyTree:
+    """`fn(params)`, but a cast of one of the `sparse` tables applies to the rows that are read."""
+    tree = Tree(params)
+    if not (tables := _tables(tree, sparse)):
+        return fn(params)
+
+    def objective(given: Leaves) -> tuple[jax.Array, PyTree]:
+        return jnp.zeros(()), fn(tree.unflatten(given.get(i, x) for i, x in enumerate(tree.leaves)))
+
+    jaxpr, rebuild = _trace(objective, {i: table.array for i, table in tables.items()})
+    probed = probe_jaxpr(jaxpr, [*map(View, tables.values())], [False] * len(jaxpr.out_avals))
+    results, _ = probed.run([None] * len(tables), [])
+    return rebuild(with_arrays(results, probed.views)[1:])
 
 
 def _tables(tree: Tree, sparse: Selector | None) -> dict[int, Table]:

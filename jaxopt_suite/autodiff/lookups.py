@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
+from jaxopt_suite.arrays.scatter import gets_widened
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff.jaxprs import bind
 from jaxopt_suite.autodiff.placement import collect, unsharded, vary, varying_axes
@@ -32,6 +33,7 @@ class Lookup:
     Attributes:
         window: The size of a window along each axis of the table.
         window_axes: The axes of the result that run along a window. The others count windows.
+        stride: How far apart a window's rows lie in the table.
         repeats: The lengths of the enclosing scans, outermost first.
     """
 
@@ -39,25 +41,29 @@ class Lookup:
     view: View
     window: tuple[int, ...]
     window_axes: tuple[int, ...]
+    stride: int = 1
     repeats: tuple[int, ...] = ()
 
     @classmethod
     def match(cls, eqn: JaxprEqn, view: View) -> Self | None:
-        """The lookup that `eqn` makes in its first operand, or None if it reads every row."""
-        params, rows = eqn.params, len(view.table.array)
+        """The lookup that `eqn` makes in its first operand, or None: columns are not rows."""
+        params, shape = eqn.params, view.table.array.shape
+        stride, *column_strides = params.get("strides") or (1,)
         if eqn.primitive is primitives.gather_p:
             numbers = params["dimension_numbers"]
             if 0 in numbers.operand_batching_dims or params["mode"] is Mode.ONE_HOT:
                 return None
             window, axes = params["slice_sizes"], numbers.offset_dims
         elif eqn.primitive is primitives.dynamic_slice_p or (
-            eqn.primitive is primitives.slice_p and set(params["strides"] or ()) <= {1}
+            eqn.primitive is primitives.slice_p and set(column_strides) <= {1}
         ):
             window = _result(eqn).shape
             axes = range(len(window))
         else:
             return None
-        return None if window[0] == rows > 1 else cls(eqn, view, tuple(window), tuple(axes))
+        if window[0] == shape[0] and tuple(window) != shape:
+            return None
+        return cls(eqn, view, tuple(window), tuple(axes), stride)
 
     def repeated(self, length: int) -> Self:
         """This lookup as seen from outside a scan."""
@@ -80,7 +86,7 @@ class Lookup:
         # The value for a missing row has the dtype of the view, which the table's may not hold.
         fill_late = mode is Mode.FILL_OR_DROP and self.view.casts
         changes = {"fill_value": 0} if fill_late else {}
-        (result,) = bind(self.eqn, [self.view.uncast(), *indices], **changes)
+        (result,) = bind(self.eqn, _operands(self.view.uncast(), indices), **changes)
         result = self.view.cast(result if probe is None else result + unsharded(probe))
         if fill_late:
             fill = jnp.asarray(self.eqn.params["fill_value"], result.dtype)
@@ -99,7 +105,8 @@ class Lookup:
         values = jnp.moveaxis(gradient, axes, range(-len(axes), 0)).reshape(count, *self.window)
         if len(corners) > 1:
             values = jax.vmap(self._to_whole_rows)(values, corners)
-        indices = corners[0][:, None] + jnp.arange(self.window[0], dtype=self._index_dtype)[None]
+        offsets = self.stride * jnp.arange(self.window[0], dtype=self._index_dtype)
+        indices = corners[0][:, None] + offsets[None]
         # Devices that share a table sum their gradients for it, which here means pooling rows.
         sharing = self._varying - varying_axes(jax.typeof(self.view.table.array))
         return SparseRows(collect(indices, sharing), collect(values, sharing), self._shape)
@@ -148,7 +155,7 @@ class Lookup:
 
     @property
     def _index_dtype(self) -> Any:
-        return jnp.int32 if self._shape[0] + self.window[0] < 2**31 else jnp.int64
+        return jnp.int32 if self._shape[0] + self.stride * self.window[0] < 2**31 else jnp.int64
 
     @property
     def _varying(self) -> frozenset[Any]:
@@ -162,6 +169,13 @@ def total(table: Table, parts: Sequence[SparseRows]) -> SparseRows:
         return SparseRows([], jnp.zeros((0, *shape[1:]), dtype), shape)
     indices = jnp.concatenate([part.indices for part in parts])
     return SparseRows(indices, jnp.concatenate([part.values for part in parts]), shape)
+
+
+def _operands(table: jax.Array, indices: Sequence[Any]) -> list[Any]:
+    """Tied to the indices, the table's conversion stays in a loop, where it fuses with the read."""
+    if gets_widened(table) and any(isinstance(x, jax.core.Tracer) for x in indices):
+        return lax.optimization_barrier([table, *indices])
+    return [table, *indices]
 
 
 def _result(eqn: JaxprEqn) -> Any:

@@ -68,7 +68,8 @@ class View:
                 f"because {describe(eqn)} uses it other than by looking up rows. If the whole "
                 "table needs a gradient (as tied output weights or a penalty on it do), leave it "
                 "out of `sparse`. Otherwise look the rows up first and apply the operation to "
-                "them, or give it jax.lax.stop_gradient(table)."
+                "them, or give it jax.lax.stop_gradient(table). JAX drops a slice that spans the "
+                "table, so where table[:n] may do that, write table[jnp.arange(n)]."
             )
 
     def _replay(self, eqns: list[JaxprEqn]) -> jax.Array:
