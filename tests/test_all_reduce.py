@@ -56,15 +56,23 @@ def combined(calls):
 
 def on_devices(style, fn, *stacked):
     """`fn` of each device's entry. Its result must be the same on all, and is returned once."""
+
+    def own(*args):
+        return fn(*jax.tree.map(lambda x: x[0], args))
+
     if style == "pmap":
         results = jax.pmap(fn, "data")(*stacked)
-    else:
+    elif style == "stacked":  # A checked `shard_map`, in which each device has its own state.
         mapped = jax.shard_map(
-            lambda *args: fn(*jax.tree.map(lambda x: x[0], args)),
+            lambda *args: jax.tree.map(lambda x: x[None], own(*args)),
             mesh=MESH,
             in_specs=P("data"),
-            out_specs=P(),
-            check_vma=style == "checked",
+            out_specs=P("data"),
+        )
+        results = jax.jit(mapped)(*stacked)
+    else:
+        mapped = jax.shard_map(
+            own, mesh=MESH, in_specs=P("data"), out_specs=P(), check_vma=style == "checked"
         )
         results = jax.tree.map(
             lambda x: np.stack([shard.data for shard in x.addressable_shards]),
@@ -86,11 +94,10 @@ def run_calls(style, opt, fused=True):
             updates, state = opt.update(grads, state, params, weight=inputs[2])
             return (js.apply_updates(params, updates), state), None
 
-        state = opt.init(PARAMS)
-        if style == "checked" and hasattr(state, "total"):
-            own = {name: getattr(state, name) for name in ("weight", "total", "touched")}
-            state = state._replace(**lax.pcast(own, "data", to="varying"))
-        (params, state), _ = lax.scan(call, (PARAMS, state), (ids, values, weights))
+        carry = PARAMS, opt.init(PARAMS)
+        if style == "stacked":
+            carry = lax.pcast(carry, "data", to="varying")
+        (params, state), _ = lax.scan(call, carry, (ids, values, weights))
         return params, js.step_count(state)
 
     by_device = jax.tree.map(lambda x: x.swapaxes(0, 1), (IDS, VALUES, WEIGHTS))
@@ -129,7 +136,7 @@ def test_wrappers_inside_see_the_weighted_mean(style, name):
 
 
 @pytest.mark.parametrize(
-    ("style", "fused"), [("pmap", True), ("checked", False), ("unchecked", True)]
+    ("style", "fused"), [("pmap", True), ("stacked", False), ("unchecked", True)]
 )
 def test_accumulate_outside_sees_the_mean_of_the_window(style, fused):
     opt = js.accumulate(js.all_reduce(INNER["all"], "data"), 2)
@@ -155,6 +162,18 @@ def test_an_inf_on_one_device_skips_on_all(style):
     grads = np.ones((4, 2), np.float32)
     grads[2, 1] = np.inf
     assert_equal(on_devices(style, step, grads), (np.ones(2), 4.0, 1))
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf, -1.0])
+def test_a_faulty_weight_on_one_device_skips_on_all(fault):
+    opt, w = js.all_reduce(js.skip_nonfinite(js.sgd(1.0)), "i"), jnp.ones(())
+
+    def step(grad, weight):
+        new, state = opt.apply(grad, opt.init(w), w, weight=weight)
+        return new, js.skipped_count(state)
+
+    result = jax.vmap(step, axis_name="i")(jnp.ones(2), jnp.array([3, fault]))
+    assert_equal(result, (np.ones(2), np.ones(2)))
 
 
 @pytest.mark.parametrize(("weights", "mean", "total"), [(None, 2.5, 10), ([4, 0, 2, 2], 2.25, 18)])
@@ -258,6 +277,9 @@ def test_mistakes():
             guard(js.accumulate(opt, 2))
     with pytest.raises(ValueError, match="without all_reduce"):
         js.Trainer(jnp.sum, opt, mesh=MESH)
+    for wrong in (MESH, None, ()):
+        with pytest.raises(TypeError, match="axis_name must name an axis"):
+            js.all_reduce(js.sgd(1.0), wrong)
     with pytest.raises(ValueError, match="reduce must be one of 'mean', 'sum'"):
         js.all_reduce(js.sgd(1.0), "data", reduce="max")
     with pytest.raises(ValueError, match="dtype must be one of"):

@@ -41,6 +41,20 @@ def test_shard_batch_and_replicate():
         parallel.shard_batch(np.ones(10), MESH)
     with pytest.raises(ValueError, match="needs an axis named 'data'"):
         parallel.shard_batch(batch, jax.make_mesh((4,), ("x",)))
+    for place in (parallel.shard_batch, parallel.replicate):
+        with pytest.raises(TypeError, match="an AbstractMesh has no devices"):
+            place(batch, MESH.abstract_mesh)
+
+
+@pytest.mark.parametrize("place", [parallel.shard_batch, parallel.replicate])
+def test_donating_what_was_placed_leaves_the_original(place):
+    donate = jax.jit(lambda tree: tree, donate_argnums=0)
+    local = {"x": jnp.ones(4), "keys": jax.random.split(jax.random.key(0), 4)}
+    for original in (local, place(local, MESH)):
+        placed = place(original, MESH)
+        donate(placed)
+        assert all(x.is_deleted() for x in placed.values())
+        assert not any(x.is_deleted() for x in original.values())
 
 
 @pytest.mark.parametrize(
@@ -72,6 +86,25 @@ def test_init_sharded(opt):
     assert specs == [P(("model", "data"), None), P("data", None)]
 
 
+@pytest.mark.parametrize(
+    ("params", "mesh"),
+    [(jax.ShapeDtypeStruct((8, 2), "float32"), MESH), (np.ones((8, 2)), MESH.abstract_mesh)],
+)
+def test_init_sharded_without_allocating(params, mesh):
+    momentum = parallel.init_sharded(optax.trace(0.9), params, mesh).trace
+    assert isinstance(momentum, jax.ShapeDtypeStruct)
+    assert momentum.sharding.shard_shape(momentum.shape) == (2, 2)
+
+
+@pytest.mark.parametrize(("rows", "extra"), [(50304, 0), (50257, 0.056)])
+def test_8_bit_scales_split_with_the_rows(rows, extra):
+    mesh = jax.sharding.AbstractMesh((8,), ("data",))
+    table = jax.ShapeDtypeStruct((rows, 768), "float32")
+    state = jax.tree.leaves(parallel.init_sharded(js.adam(0.1, state_dtype="int8"), table, mesh))
+    held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state)
+    assert held <= (1 / 8 + extra + 1e-5) * sum(x.size * x.dtype.itemsize for x in state)
+
+
 def test_pmap_helpers():
     tree = {"w": np.arange(3.0), "n": 7, "key": jax.random.key(0), "none": None}
     copies = parallel.pmap.replicate(tree, axis_name="i")
@@ -90,6 +123,9 @@ def test_pmap_helpers():
     assert_equal(parallel.pmap.unreplicate(w), tree["w"] + 56)
 
     assert parallel.pmap.replicate(1.0, jax.devices()[:2]).shape == (2,)
+    for helper in (parallel.pmap.replicate, parallel.pmap.split_batch):
+        with pytest.raises(TypeError, match=r"got a mesh; pass list\(mesh.devices.flat\)"):
+            helper(np.ones(4), MESH)
     with pytest.raises(ValueError, match="6 examples does not divide among 4"):
         parallel.pmap.split_batch(np.ones(6))
     with pytest.raises(ValueError, match="'n' is a scalar"):

@@ -74,6 +74,17 @@ def test_batches_that_do_not_divide_give_the_exact_mean(per_device):
         assert_close(trainer.step(trainer.init(0.0), x)[0].params, x.mean())
 
 
+def test_a_remainder_weighs_as_the_shares_do_when_the_loss_sums_over_devices():
+    def pulled(w, x):
+        total, count = lax.psum((jnp.sum((w - x) ** 2) / 2, (x > 0).sum()), "data")
+        return js.Loss(total / count, weight=count)
+
+    trainer, x = js.Trainer(pulled, js.sgd(1.0), mesh=MESH, per_device=True), np.arange(1.0, 11)
+    state = trainer.init(0.0)
+    assert_close(trainer.evaluate(state, [x[:9], x[9:]])["loss"], np.mean(x**2) / 2)
+    assert_close(trainer.step(state, x)[0].params, x.mean())
+
+
 def test_per_device_model_states_are_averaged_by_weight():
     def tracked(w, x, model_state):
         new = {**model_state, "mean": x.sum() / (x > 0).sum(), "calls": model_state["calls"] + 1}
@@ -218,6 +229,18 @@ def test_an_explicit_mesh_that_is_current(per_device):
         loss = trainer.evaluate(state, [parallel.shard_batch(ids[:4], mesh)])["loss"]
     assert_close(state.params["params"]["embedding"], -3.0 * np.array([[2, 2]] + [[1, 1]] * 7))
     assert_close(loss, -7.5)
+
+
+@BOTH_MODES
+def test_closing_over_an_array_on_an_explicit_mesh_is_an_error_that_gives_the_fix(per_device):
+    def loss_after_a_step(fixed):
+        trainer = js.Trainer(lambda w, x: (w * fixed).sum(), SGD, mesh=mesh, per_device=per_device)
+        return trainer.step(trainer.init(2.0), np.ones(4))[1]["loss"]
+
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",))):
+        with pytest.raises((ValueError, NotImplementedError), match=r"jax.device_get\(array\)"):
+            loss_after_a_step(jnp.ones(3))
+        assert loss_after_a_step(jax.device_get(jnp.ones(3))) == 6
 
 
 def test_no_form_of_the_state_or_the_batch_compiles_again(caplog):

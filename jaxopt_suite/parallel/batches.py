@@ -20,10 +20,11 @@ def shard_batch(batch: PyTree, mesh: Mesh) -> PyTree:
         >>> x.shape, x.addressable_shards[0].data.shape
         ((8, 3), (2, 3))
     """
-    sharding = NamedSharding(meshes.check_mesh("shard_batch", mesh), P(AXIS))
+    meshes.check_mesh("shard_batch", mesh, needs_devices=not meshes.is_traced(batch))
+    sharding = NamedSharding(mesh, P(AXIS))
     if not is_part(batch, mesh):
         check_divides("shard_batch", batch_size(batch), mesh.shape[AXIS])
-        return jax.device_put(batch, sharding)
+        return meshes.put(batch, sharding, copy=True)
     sizes = processes.part_sizes("shard_batch", batch, batch_size(batch, may_be_empty=True), mesh)
     check_divides("shard_batch", sum(sizes), mesh.shape[AXIS])
     if len(set(sizes)) == 1 and processes.local_shards(mesh):

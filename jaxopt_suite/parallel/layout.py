@@ -17,18 +17,19 @@ from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, axes_of
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
-    """`tree`, whole on every device of `mesh`. Every process must pass the same values."""
-    meshes.check_mesh("replicate", mesh, needs_axis=False)
+    """A copy of `tree`, whole on every device of `mesh`. All processes must pass equal values."""
+    meshes.check_mesh("replicate", mesh, needs_axis=False, needs_devices=not meshes.is_traced(tree))
     check_arrays(tree, "replicate")
     processes.check_same("replicate", tree, mesh)
-    return meshes.put(tree, NamedSharding(mesh, P()))
+    return meshes.put(tree, NamedSharding(mesh, P()), copy=True)
 
 
-def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: Mesh) -> optax.OptState:
+def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: AnyMesh) -> PyTree:
     """`opt.init(params)`, split over the mesh's `"data"` axis and never whole on one device.
 
     Each array is split along a dimension that divides, or else replicated. It also keeps the
-    sharding that its weight has over the mesh's other axes.
+    sharding that its weight has over the mesh's other axes. `jax.ShapeDtypeStruct`s, or an
+    `AbstractMesh`, give a state of `jax.ShapeDtypeStruct`s with their shardings.
 
     Example:
         >>> mesh = js.parallel.data_mesh()
@@ -43,6 +44,8 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: Mesh) 
     state = jax.eval_shape(opt.init, shapes_of(params))
     specs = divided(state_specs(state, params, own, mesh), state, mesh)
     if not meshes.is_traced(params):
+        if meshes.is_abstract(params) or not isinstance(mesh, Mesh):
+            return meshes.abstract(state, meshes.shardings(mesh, specs))
         processes.check_same("init_sharded", params, mesh)
         params = meshes.put(params, meshes.shardings(mesh, divided(own, params, mesh)))
     return meshes.compiled(opt.init, mesh, specs)(params)

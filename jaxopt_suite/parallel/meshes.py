@@ -15,6 +15,13 @@ AXIS = "data"
 
 AnyMesh = Mesh | AbstractMesh
 
+_CLOSED_OVER = (
+    "jaxopt_suite runs your function with Auto axes, where JAX refuses an array that it closes "
+    "over if that lies on an Explicit mesh, as all made under jax.set_mesh do. Close over "
+    "jax.device_get(array), pass it in model_state or as a frozen weight, or use a mesh with Auto "
+    "axes, such as js.parallel.data_mesh()."
+)
+
 
 def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """A mesh with one Auto axis, `"data"`, over `devices`: by default those of every process.
@@ -23,21 +30,26 @@ def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
         >>> dict(js.parallel.data_mesh(jax.devices()[:2]).shape)
         {'data': 2}
     """
+    if isinstance(devices, AnyMesh):
+        raise TypeError("expected a list of devices, got a mesh; pass list(mesh.devices.flat)")
     flat = np.ravel(np.array(jax.devices() if devices is None else devices, object))
     if not flat.size or not all(isinstance(device, jax.Device) for device in flat):
-        raise TypeError(
-            f"data_mesh: expected a list of devices, such as jax.devices()[:2], got {devices!r}"
-        )
+        raise TypeError(f"expected a list of devices, such as jax.devices()[:2], got {devices!r}")
     if len(set(flat)) < flat.size:
-        raise ValueError(f"data_mesh: a device appears twice in {devices!r}")
+        raise ValueError(f"a device appears twice in {devices!r}")
     return Mesh(flat, (AXIS,))
 
 
-def check_mesh(owner: str, mesh: Any, needs_axis: bool = True) -> Any:
+def check_mesh(owner: str, mesh: Any, needs_axis: bool = True, needs_devices: bool = False) -> Any:
     if not isinstance(mesh, AnyMesh):
         raise TypeError(
             f"{owner}: mesh must be a jax.sharding.Mesh, such as js.parallel.data_mesh(), "
             f"got {mesh!r}"
+        )
+    if needs_devices and not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"{owner}: an AbstractMesh has no devices to put arrays on. Pass a jax.sharding.Mesh, "
+            "such as js.parallel.data_mesh()."
         )
     if needs_axis and AXIS not in mesh.axis_names:
         raise ValueError(
@@ -51,6 +63,10 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
+def is_abstract(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))
+
+
 def is_local(x: Any) -> bool:
     """Whether `x` belongs to this process alone."""
     if isinstance(x, jax.core.Tracer):
@@ -58,20 +74,28 @@ def is_local(x: Any) -> bool:
     return not isinstance(x, jax.Array) or x.is_fully_addressable
 
 
-def put(tree: PyTree, shardings: PyTree) -> PyTree:
-    """`tree` with `shardings`, a prefix of it.
+def put(tree: PyTree, shardings: PyTree, *, copy: bool = False) -> PyTree:
+    """`tree` with `shardings`, a prefix of it. A `copy` can be donated without deleting `tree`.
 
     Of a leaf that every process holds whole, each keeps its own shards. `jax.device_put` would
     first gather all the copies to compare them, and wait for that.
     """
 
     def place(sharding: NamedSharding, x: Any) -> jax.Array:
+        if copy and isinstance(x, jax.Array) and not is_traced(x):
+            # In a step of its own: JAX ignores `may_alias` when it spreads one device's array.
+            x = jax.device_put(x, x.sharding, may_alias=False)
         if sharding.is_fully_addressable or not is_local(x):
             return jax.device_put(x, sharding)
         x = x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
     return jax.tree.map(place, jax.tree.broadcast(shardings, tree), tree)
+
+
+def abstract(shapes: PyTree, shardings: PyTree) -> PyTree:
+    """A tree of `jax.ShapeDtypeStruct`s, each with its sharding."""
+    return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
 
 
 def axes_of(entry: Any) -> tuple[Hashable, ...]:
@@ -91,7 +115,12 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
     """
 
     def pinned(*args: Any) -> Any:
-        return lax.with_sharding_constraint(fn(*args), out_specs)
+        try:
+            return lax.with_sharding_constraint(fn(*args), out_specs)
+        except (ValueError, NotImplementedError) as error:
+            if mesh.explicit_axes and "Explicit" in str(error):
+                error.add_note(_CLOSED_OVER)
+            raise
 
     body = pinned
     if explicit := mesh.explicit_axes:

@@ -46,8 +46,13 @@ def sum_over(
         return own.weight, microbatches.weighted(own.sums, own.factor * own.weight), own.model_state
 
     def as_one_device(*args: Any) -> Piece:
-        piece = jax.vmap(lambda: numbered(*args), axis_name=AXIS, axis_size=1)()
-        return jax.tree.map(lambda x: x[0], piece)
+        def on_copies(count: int) -> Piece:
+            return jax.vmap(lambda: numbered(*args), axis_name=AXIS, axis_size=count)()
+
+        # Where each device reports the weight of all, the shares add up to that many times the
+        # batch's. So the remainder is weighed on an axis as long as theirs.
+        piece = jax.tree.map(lambda x: x[0], on_copies(1))
+        return piece._replace(weight=on_copies(devices).weight.mean())
 
     totals = None
     if batch.stacked is not None:

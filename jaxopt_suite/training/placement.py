@@ -151,8 +151,8 @@ class OnMesh:
         shapes = jax.eval_shape(start, *layout.shapes_of((like, model_state, key)))
         plan = self._plan(shapes._replace(params=like, model_state=model_state))
         shardings = meshes.shardings(self._mesh, plan.state)
-        if not isinstance(self._mesh, Mesh) or (like is params and _is_abstract(params)):
-            return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
+        if not isinstance(self._mesh, Mesh) or (like is params and meshes.is_abstract(params)):
+            return meshes.abstract(shapes, shardings)
 
         made_here = is_function(params)
         if made_here:
@@ -251,7 +251,3 @@ class OnMesh:
 def _shapes(tree: PyTree) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(map(np.shape, leaves))
-
-
-def _is_abstract(tree: PyTree) -> bool:
-    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import sparse
@@ -29,6 +30,8 @@ class AllReduce(Wrapper):
         device = self._device()
         self._check_local(call, device)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
+        if call.weight is not None:  # One device's faulty weight must reach all, through the sum.
+            weight = jnp.where((call.weight >= 0) & (call.weight < jnp.inf), weight, jnp.nan)
         total = lax.psum(vary_like(weight, device), self.axis_name)
         # Each device sends its share of the result, which cannot overflow where the sum would.
         share = weight / (jnp.where(total > 0, total, 1) if self.reduce == "mean" else call.calls)
@@ -41,7 +44,8 @@ class AllReduce(Wrapper):
             # A sum has used its weights up, so an `accumulate` further in counts it once per call.
             passed = total if self.reduce == "mean" else jnp.where(total > 0, call.calls, 0.0)
             extra = {**call.extra, "weight": passed} if "weight" in call.extra else call.extra
-            call = call.replace(weight=passed, live=total > 0, extra=extra)
+            overflow = call.overflow | jnp.isnan(total)
+            call = call.replace(weight=passed, live=total > 0, overflow=overflow, extra=extra)
         return self.inner.step(call, state)
 
     def _device(self) -> jax.Array:
@@ -97,6 +101,7 @@ def all_reduce(
     """Hand `opt` the gradient of all devices, given each device's own.
 
     With `weight=`, each device's gradient counts in proportion, and one of weight 0 not at all.
+    A negative or non-finite weight on any device skips the step on all, as a guard inside counts.
     Sparse gradients are exchanged as rows. An `accumulate` outside this wrapper keeps a sum on
     each device, and communicates once per window.
 
@@ -116,5 +121,14 @@ def all_reduce(
     inner = stage_of("all_reduce", opt)
     reduce = checks.choice("all_reduce", "reduce", reduce, ("mean", "sum"))
     sent_as = checks.dtype_name("all_reduce", "dtype", dtype, ("bfloat16", "float16", "float32"))
-    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
-    return optimizer_of(AllReduce(inner, axis_name, reduce, sent_as))
+    return optimizer_of(AllReduce(inner, _checked_axes(axis_name), reduce, sent_as))
+
+
+def _checked_axes(axis_name: Any) -> Hashable:
+    axes = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
+    if not axes or any(isinstance(axis, Mesh | AbstractMesh | None) for axis in axes):
+        raise TypeError(
+            "all_reduce: axis_name must name an axis of the surrounding pmap or shard_map, such as "
+            f"'data', got {axis_name!r}"
+        )
+    return axes if isinstance(axis_name, list) else axis_name
