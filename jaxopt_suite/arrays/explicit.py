@@ -1,6 +1,7 @@
 """Running code that knows nothing of sharding on arrays that Explicit mesh axes split."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -29,5 +30,22 @@ def on_auto_axes(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
 
     # Traced once, though we ask for its shapes before we run it.
     run = jax.sharding.auto_axes(jax.jit(fn), axes=mesh.explicit_axes)
-    shapes = jax.eval_shape(lambda: run(*args, out_sharding=whole))
-    return run(*args, out_sharding=jax.tree.map_with_path(sharding, shapes))
+    with explaining(), jax.disable_jit(False):  # Only a program can mix axis types.
+        shapes = jax.eval_shape(lambda: run(*args, out_sharding=whole))
+        return run(*args, out_sharding=jax.tree.map_with_path(sharding, shapes))
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    """Add the remedy to JAX's error for an array that kept its Explicit axes among Auto ones."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        if "Explicit" in str(error):
+            error.add_note(
+                "jaxopt_suite runs your code with Auto axes, where JAX refuses an array that it "
+                "closes over if that lies on an Explicit mesh, as all made under jax.set_mesh do. "
+                "Close over jax.device_get(array), pass it as an argument (to a Trainer, in "
+                "model_state or as a frozen weight), or use js.parallel.data_mesh()."
+            )
+        raise

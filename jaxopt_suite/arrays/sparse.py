@@ -93,7 +93,7 @@ class SparseRows:
 
     def to_dense(self) -> jax.Array:
         """The whole table's gradient, with zeros in the absent rows."""
-        return on_auto_axes(lambda rows: dense(coalesce(rows)), self, like=None).astype(self.dtype)
+        return on_auto_axes(_summed, self, like=None)
 
     @overload
     def __add__(self, other: "SparseRows") -> "SparseRows": ...
@@ -139,6 +139,10 @@ class SparseRows:
         rows = object.__new__(cls)
         rows.shape, (rows._guard, rows.indices, rows.values) = shape, children
         return rows
+
+
+def _summed(rows: SparseRows) -> jax.Array:
+    return dense(coalesce(rows)).astype(rows.dtype)
 
 
 def _added(table: jax.Array, rows: SparseRows) -> jax.Array:

@@ -9,18 +9,12 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.explicit import explaining
 from jaxopt_suite.core.tree import PyTree
 
 AXIS = "data"
 
 AnyMesh = Mesh | AbstractMesh
-
-_CLOSED_OVER = (
-    "jaxopt_suite runs your function with Auto axes, where JAX refuses an array that it closes "
-    "over if that lies on an Explicit mesh, as all made under jax.set_mesh do. Close over "
-    "jax.device_get(array), pass it in model_state or as a frozen weight, or use a mesh with Auto "
-    "axes, such as js.parallel.data_mesh()."
-)
 
 
 def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
@@ -115,17 +109,12 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
     """
 
     def pinned(*args: Any) -> Any:
-        try:
-            return lax.with_sharding_constraint(fn(*args), out_specs)
-        except (ValueError, NotImplementedError) as error:
-            if mesh.explicit_axes and "Explicit" in str(error):
-                error.add_note(_CLOSED_OVER)
-            raise
+        return lax.with_sharding_constraint(fn(*args), out_specs)
 
     body = pinned
     if explicit := mesh.explicit_axes:
         types = jax.tree.map(lambda spec: restricted(spec, explicit), out_specs)
-        body = jax.sharding.auto_axes(pinned, axes=explicit, out_sharding=types)
+        body = jax.sharding.auto_axes(explaining()(pinned), axes=explicit, out_sharding=types)
     program = within(mesh, body)
     program.__name__ = getattr(fn, "__name__", "on_mesh")  # For profiles and compilation logs.
     return jax.jit(program, out_shardings=shardings(mesh, out_specs), **options)
