@@ -32,8 +32,8 @@ PROMPT, SAMPLE = 8, 24
 
 def finetune(
     model: GPT2, params: Params, data: Any, args: argparse.Namespace, folder: Path
-) -> Params:
-    """Train with this library. `params` is emptied, so that the weights are not held twice."""
+) -> tuple[Params, int]:
+    """The tuned weights and their step. `params` is emptied, so that it is not held twice."""
     opt = js.adamw(
         args.learning_rate, weight_decay=WEIGHT_DECAY, state_dtype="int8", rounding=args.rounding
     )
@@ -48,7 +48,7 @@ def finetune(
     )
     if (done := int(state.batches_seen)) > args.steps:
         print(f"This run had already made {done} steps, so the results are for those")
-    return state.params
+    return state.params, done
 
 
 def baseline(model: GPT2, params: Params, data: Any, args: argparse.Namespace) -> Params:
@@ -202,13 +202,13 @@ def run(args: argparse.Namespace) -> None:
         print(f"Held-out loss before: {held_out_loss(params):.4f}", flush=True)
     data = js.batches(train, args.batch_size, seed=args.seed)
     if args.baseline:
-        params = baseline(model, params, data, args)
+        params, steps = baseline(model, params, data, args), args.steps
     else:
-        params = finetune(model, params, data, args, folder)
+        params, steps = finetune(model, params, data, args, folder)
     print(f"Held-out loss after: {held_out_loss(params):.4f}")
     report_peak()
-    model.save(params, folder / "model")
-    print(f"The tuned model is in {folder / 'model'}", flush=True)
+    model.save(params, tuned := folder / f"model-{steps}")
+    print(f"The tuned model is in {tuned}", flush=True)
     continued = tokenizer.decode(sample(model, params, held_out[0, :PROMPT], args.seed))
     encoding = sys.stdout.encoding or "utf-8"
     print("Sample:", continued.encode(encoding, "replace").decode(encoding))

@@ -14,6 +14,7 @@ _MARKS = {  # UTF-32's marks come first, since one of them starts with one of UT
     codecs.BOM_UTF8: "utf-8",
 }
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not white space, nor a terminal's codes.
+_ISO_2022 = re.compile(r"\x1b\$[@AB()*+]")  # Shifts ASCII bytes to an East Asian script.
 
 
 def read(path: Path, encoding: str | None = None) -> str:
@@ -29,8 +30,14 @@ def read(path: Path, encoding: str | None = None) -> str:
         line = data[: error.start].decode(codec, "replace").count("\n") + 1
         found = f"line {line} has the byte {data[error.start]:#04x}"
         raise ValueError(f"{path} is not {codec} text: {found}. {advice}") from None
+    if _ISO_2022.search(text) and not encoding:
+        raise ValueError(f"{path} looks like ISO-2022 text; try --encoding iso-2022-jp")
     if control := _CONTROL.search(text):
-        raise ValueError(f"{path} looks binary: it holds {control[0]!r}. {advice}")
+        line = text.count("\n", 0, control.start()) + 1
+        raise ValueError(
+            f"{path} looks binary: line {line} has the control character {ord(control[0]):#04x}. "
+            "If it is plain text, remove that, or if it is UTF-16 or UTF-32, pass --encoding."
+        )
     text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
     if not text.strip():
         raise ValueError(f"{path} is empty")

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import shutil
+from pathlib import Path
 
 import finetune
 import jax
@@ -78,8 +79,17 @@ def test_it_learns_like_the_baseline_resumes_and_saves_its_model(file, tmp_path,
 
     (folder,) = (x for x in (tmp_path / "runs").iterdir() if str(x) in out)
     assert js.checkpoint.steps(folder) == [14, 20]
-    saved = GPT2.open(str(folder / "model")).load("bfloat16")
+    saved = GPT2.open(str(folder / "model-20")).load("bfloat16")
     jax.tree.map(np.testing.assert_array_equal, saved, js.checkpoint.restore_params(folder))
+
+
+def test_the_manuals_excerpt_runs(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "finetuning.md").read_text("utf-8")
+    (code,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    model = GPT2.open(str(tiny_gpt2.write(tmp_path, layers=0)))
+    rows = np.arange(1600).reshape(800, 2) % 256
+    exec(code, dict(js=js, jnp=jax.numpy, model=model, rows=rows, folder=tmp_path))
+    assert js.checkpoint.steps(tmp_path) == [100]
 
 
 def test_the_compilers_figure_needs_no_training(file, tiny, capsys):
@@ -131,6 +141,8 @@ def test_a_guessed_encoding_is_announced_and_can_be_overruled(file, capsys):
     assert "Windows-1252, with 'naïve'" in capsys.readouterr().err
     file.write_bytes("Привет".encode("cp1251"))
     assert text_file.read(file, "cp1251") == "Привет"
+    file.write_bytes("日本語".encode("iso-2022-jp"))
+    assert text_file.read(file, "iso-2022-jp") == "日本語"
 
 
 @pytest.mark.parametrize(
@@ -141,6 +153,8 @@ def test_a_guessed_encoding_is_announced_and_can_be_overruled(file, capsys):
         (codecs.BOM_UTF8 + b" \r\n", [], "is empty"),
         (b"Too short", [], "it has 9 tokens, and --context 8 needs 18"),
         (b"PK\x03\x04\x14\x00word/document.xml", [], "looks binary"),
+        (TEXT.encode() + b"\0", [], "line 4 has the control character 0x00.*remove that"),
+        ("日本語".encode("iso-2022-jp"), [], "try --encoding iso-2022-jp"),
         (TEXT.encode() + b"caf\xe9", [], "not utf-8 text: line 4 has the byte 0xe9"),
         ("Привет".encode("cp1251"), [], "name its encoding with --encoding"),
         (TEXT.encode("utf-16")[:-1], [], "not utf-16 text"),
