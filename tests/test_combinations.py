@@ -1,11 +1,12 @@
 """Random combinations of every feature, each against a float64 NumPy loop.
 
-Where rounding is random, the yardstick is instead the same run on one device, uninterrupted.
+Where rounding is random, the yardstick is instead the same run on other devices, uninterrupted.
 JAXOPT_SUITE_SEEDS=0:300 draws more of them.
 """
 
 import dataclasses
 import os
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,23 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from jaxopt_suite.arrays.rounding import with_residual
+from jaxopt_suite.core import states
+from jaxopt_suite.core.rule import RuleState
 from tests import numpy_reference, stacks
 from tests.support import RULES, wide
 
-SEEDS = range(*map(int, os.environ.get("JAXOPT_SUITE_SEEDS", "0:10").split(":")))
+QUICK = 10
+SEEDS = range(*map(int, os.environ.get("JAXOPT_SUITE_SEEDS", f"0:{QUICK}").split(":")))
+PRECISIONS = [  # The weights' dtype and compute_dtype. Seeds take them in turn.
+    ("float32", None),
+    ("bfloat16", None),
+    ("float32", "float16"),
+    ("float64", None),
+    ("float32", None),
+    ("float16", None),
+    ("float32", "bfloat16"),
+]
 STEPS, WIDTH, CURVATURE = 8, 64, 0.125
 
 
@@ -28,6 +42,23 @@ class Layout:
     devices: int = 0
     shard: str | None = None
     per_device: bool = False
+
+
+class Outcome(NamedTuple):
+    params: dict
+    average: dict
+    count: int
+
+
+class Average(numpy_reference.Wrapper):
+    """The twin of `average_weights`. It writes the leaves that it sees into `average`."""
+
+    def step(self, params, grads, rows, weight, flush):
+        before = {name: params[name].copy() for name in grads}
+        self.inner.step(params, grads, rows, weight, flush)
+        if any(np.any(params[name] != w) for name, w in before.items()):
+            for name, w in before.items():
+                self.average[name] = (self.average.get(name, w) + params[name]) / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +76,31 @@ class Case:
     layout: Layout
     resumed_on: Layout | None
 
-    def twins(self):
-        rule = stacks.rule(
+    def twins(self, average=None):
+        """The outermost average's twin, which is the one that is read, writes to `average`."""
+        twins = stacks.rule(
             self.rule, self.lazy, state_dtype=self.state_dtype, rounding=self.rounding
         )
-        return stacks.wrapped(rule, *self.wrappers)
+        if "average_weights" not in self.wrappers:
+            return stacks.wrapped(twins, *self.wrappers)
+        at = self.wrappers.index("average_weights")
+        ours, reference = stacks.wrapped(twins, *self.wrappers[at:])
+        twins = stacks.Twins(ours, Average(reference, average=average))
+        return stacks.wrapped(twins, *self.wrappers[:at])
+
+    @property
+    def narrow(self):
+        return self.dtype in ("bfloat16", "float16")
+
+    @property
+    def rounds_at_random(self):
+        return bool(self.state_dtype) or (self.narrow and self.rounding == "stochastic")
+
+    def elsewhere(self):
+        """The same run, uninterrupted, on a layout that this one never has."""
+        others = Layout(), Layout(2, 2, "optimizer"), Layout(3, 4)
+        layout = next(x for x in others if x not in (self.layout, self.resumed_on))
+        return dataclasses.replace(self, layout=layout, resumed_on=None)
 
     def trainer(self, layout):
         return js.Trainer(
@@ -64,7 +115,7 @@ class Case:
         )
 
 
-def draw_case(rng):
+def draw_case(seed, rng):
     def pick(*options):
         return options[rng.integers(len(options))]
 
@@ -74,12 +125,12 @@ def draw_case(rng):
             return Layout(pick(1, 2, 3), devices, shard, pick(False, True))
         return Layout(pick(1, 2, 3))
 
-    dtype = pick("float32", "float32", "float64", "bfloat16", "float16")
+    dtype, compute_dtype = PRECISIONS[seed % len(PRECISIONS)]
     return Case(
         rule=pick(*RULES),
         wrappers=stacks.random_wrappers(rng) if rng.random() < 0.9 else [],
         dtype=dtype,
-        compute_dtype=pick(None, None, "float16") if dtype == "float32" else None,
+        compute_dtype=compute_dtype,
         state_dtype=pick(None, None, None, "bfloat16", "int8"),
         rounding=pick("compensated", "compensated", "stochastic"),
         sparse=pick(False, True),
@@ -119,7 +170,7 @@ def loss_fn(params, batch):
 
 
 def numpy_run(case, params, batches):
-    reference = numpy_reference.SkipNonfinite(case.twins().reference)
+    reference = numpy_reference.SkipNonfinite(case.twins(average := {}).reference)
     params = jax.tree.map(wide, params)
     for i, batch in enumerate(batches):
         grads = jax.tree.map(np.zeros_like, params)
@@ -131,7 +182,8 @@ def numpy_run(case, params, batches):
                 grads[name][at] += batch["tokens"][example] / total * slope
         rows = {"table": np.isin(np.arange(case.rows), batch["ids"])} if case.sparse else {}
         reference.step(params, grads, rows, total, i == STEPS - 1)
-    return params, reference.count
+    average = params | average if "average_weights" in case.wrappers else {}
+    return Outcome(params, average, reference.count)
 
 
 def library_run(case, params, batches, folder):
@@ -145,29 +197,56 @@ def library_run(case, params, batches, folder):
             state = js.checkpoint.restore(folder, like, opt=trainer.optimizer)
         state, _ = trainer.step(state, batch, flush=i == STEPS - 1)
     assert all(x.dtype == case.dtype for x in state.params.values())
-    return jax.tree.map(wide, state.params), int(js.step_count(state))
+    params = dict(state.params)
+    for rule, _ in states.find(state, RuleState):  # A small move shows only in the residual.
+        residuals = (rule.residual or {}).items()
+        params |= {k: with_residual(params[k], x) for k, x in residuals if x is not None}
+    average = js.averaged_params(state) if "average_weights" in case.wrappers else {}
+    return Outcome(*jax.tree.map(wide, (params, average)), int(js.step_count(state)))
+
+
+def distance(a, b):
+    return np.linalg.norm([np.linalg.norm(a[name] - b[name]) for name in a])
+
+
+def assert_moved_alike(case, start, actual, expected, last_place):
+    # A 16-bit gradient is right to under 1%, and a last bit can tip a random rounding.
+    share = 0.02 if case.narrow or case.compute_dtype or case.state_dtype else 1e-4
+    for name, w in expected.items():
+        moved = np.linalg.norm(w - start[name])
+        size = np.linalg.norm(np.where(w == start[name], 0, w))
+        slack = last_place * (size if moved else np.linalg.norm(w) * case.narrow)
+        assert np.linalg.norm(actual[name] - w) <= share * moved + slack, (name, case)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_combination(seed, tmp_path):
     rng = np.random.default_rng(seed)
-    case = draw_case(rng)
+    case = draw_case(seed, rng)
     start, batches = draw_problem(rng, case)
-    narrow = case.dtype in ("bfloat16", "float16")
-    expected, count = numpy_run(case, start, batches)
+    expected = numpy_run(case, start, batches)
     with jax.enable_x64(case.dtype == "float64"):
-        actual, actual_count = library_run(case, start, batches, tmp_path)
-        if case.state_dtype or (narrow and case.rounding == "stochastic"):
-            twin = dataclasses.replace(case, layout=Layout(), resumed_on=None)
-            expected, _ = library_run(twin, start, batches, tmp_path)
+        actual = library_run(case, start, batches, tmp_path)
+        assert actual.count == expected.count, case
+        if case.rounds_at_random:
+            expected = library_run(case.elsewhere(), start, batches, tmp_path)
 
-    assert actual_count == count, case
-    # A 16-bit gradient is right to under 1%, and a last bit can tip a random rounding.
-    share = 0.02 if narrow or case.compute_dtype or case.state_dtype else 1e-4
-    last_place = float(jnp.finfo(case.dtype).eps) * (1 if narrow else 4)
-    for name, w in expected.items():
-        moved = np.linalg.norm(w - wide(start[name]))
-        error = np.linalg.norm(actual[name] - w)
-        size = np.linalg.norm(np.where(w == wide(start[name]), 0, w))
-        slack = last_place * (size if moved else np.linalg.norm(w) * narrow)
-        assert error <= share * moved + slack, (name, case)
+    start = jax.tree.map(wide, start)
+    last_place = float(jnp.finfo(case.dtype).eps) * (1 if case.narrow else 4)
+    assert_moved_alike(case, start, actual.average, expected.average, last_place)
+    if case.narrow and case.rounding == "compensated":
+        last_place = 4 * float(jnp.finfo("float32").eps)
+    assert_moved_alike(case, start, actual.params, expected.params, last_place)
+    # However coarse the last place is, weights that stood still must not pass.
+    assert distance(actual.params, expected.params) <= distance(start, expected.params) / 4, case
+
+
+def test_the_quick_seeds_draw_every_kind_of_case():
+    cases = [draw_case(seed, np.random.default_rng(seed)) for seed in range(QUICK)]
+    assert {(case.dtype, case.compute_dtype) for case in cases} == set(PRECISIONS)
+    exact = [case for case in cases if not case.rounds_at_random]
+    assert len(exact) < len(cases)
+    assert any(case.dtype == "float32" for case in exact)
+    assert any("average_weights" in case.wrappers for case in exact)
+    assert any(case.resumed_on for case in cases)
+    assert {case.sparse for case in cases} == {False, True}
