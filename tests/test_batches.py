@@ -64,3 +64,9 @@ def test_the_processes_parts_make_up_each_batch(monkeypatch):
 def test_bad_arguments_are_named(arrays, size, seed, message):
     with pytest.raises((TypeError, ValueError), match=message):
         js.batches(arrays, size, seed=seed)
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_is_not_a_seed(make):
+    with pytest.raises(TypeError, match="such as 0, not a key"):
+        js.batches(np.ones(3), 2, seed=make(0))

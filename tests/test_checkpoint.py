@@ -207,6 +207,8 @@ def test_a_leaf_that_does_not_fit_is_named(saved, change, message):
 def test_what_cannot_be_saved_is_named_before_anything_is_written(tmp_path):
     with pytest.raises(TypeError, match="'a/b' is a str"):
         checkpoint.save(tmp_path, {"a": {"b": "text"}})
+    with pytest.raises(TypeError, match="'n' does not fit in 64 bits"):
+        checkpoint.save(tmp_path, {"n": 2**70})
     with pytest.raises(ValueError, match="same name, 'a/b'"):
         checkpoint.save(tmp_path, {"a": {"b": 1}, "a/b": 2})
     with pytest.raises(TypeError, match="extra must be JSON data, but it holds a set"):
@@ -231,3 +233,15 @@ def test_the_weights_alone(saved):
     assert bits(params) == bits(like | {"w": w.astype(jnp.bfloat16)})
     with pytest.raises(checkpoint.CheckpointError, match="no weight 'other'"):
         checkpoint.restore_params(folder, {"other": w}, strict=False)
+
+
+def test_the_weights_alone_keep_their_keys_and_their_width(tmp_path):
+    params = {"mlp/~/linear": {"w": np.float64([1 / 3])}, "mlp": np.int64([2**40])}
+    checkpoint.save(tmp_path, {"params": params, "params/other": 0})
+    assert bits(checkpoint.restore_params(tmp_path)) == bits(params)
+
+
+def test_fit_records_the_optimizer_that_the_trainer_was_given(tmp_path):
+    js.fit(TRAINER, fresh(), WHOLE, steps=1, checkpoint_dir=tmp_path, progress=False)
+    config = checkpoint.metadata(tmp_path)["optimizer"]
+    assert js.from_config(config) == js.accumulate(js.adam(0.05), 2)

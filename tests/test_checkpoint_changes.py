@@ -1,6 +1,7 @@
 """Restoring after the optimizer has changed. Any warning that is not expected is an error."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -196,8 +197,46 @@ def test_schedules(carry):
 
 def test_wrappers_arguments_follow_the_code(carry):
     old, new = (js.loss_scale(ADAM, mode="fixed", initial=n) for n in (4, 8))
-    with warns(r"LossScale\.initial was 4\.0 and is now 8\.0"):
+    with warns(r"loss_scale\.initial was 4\.0 and is now 8\.0"):
         assert js.current_loss_scale(carry(begun(old), new, old=old)) == 8
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda on: js.adamw(0.1, mask={"a": True, "b": on}),
+            "mask was {'b': False} and is now {'b': True}",
+        ),
+        (
+            lambda on: js.adamw(0.1, mask=re.compile("ab"[on])),
+            "mask was a and is now b",
+        ),
+        (
+            lambda on: js.partition({"x": ("ab"[on], ADAM), "y": (True, ADAM)}),
+            "partition.selector in the group 'x' was a and is now b",
+        ),
+        (
+            lambda on: js.clip(js.clip(ADAM, norm=9), norm=1 + on),
+            "clip.norm was 1.0 and is now 2.0",
+        ),
+        (
+            lambda on: optax.inject_hyperparams(optax.sgd)(0.5 + on),
+            "learning_rate was 0.5 and is now 1.5, but optax's saved value still holds",
+        ),
+    ],
+)
+def test_other_changes_that_can_be_seen_are_reported(make, message, carry):
+    old, new = make(False), make(True)
+    carry(begun(old), old, old=old)
+    with warns(re.escape(message)):
+        carry(begun(old), new, old=old)
+
+
+def test_an_injected_schedule_is_no_change(carry):
+    opt = optax.inject_hyperparams(optax.sgd)(lambda n: 1 / (n + 1))
+    state = opt.update(GRADS, opt.update(GRADS, opt.init(PARAMS))[1])[1]
+    assert carry({"params": PARAMS, "opt": state}, opt).hyperparams["learning_rate"] == 0.5
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,40 @@ def test_a_callback_replaces_the_state_or_stops():
         fit(callbacks=[On(start=lambda run: run.state)])
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "message"),
+    [
+        ({}, {"best": 1.0}, "'best' in run.memory was absent after init and is now a number"),
+        ({"seen": []}, {"seen": [1]}, "'seen/0' in run.memory was absent"),
+        ({"w": None}, {"w": np.ones(2)}, "'w' in run.memory was absent"),
+        ({"n": 0}, {}, "was a number after init and is now absent"),
+        ({"n": 0}, {"n": np.ones(2)}, r"is now float64\[2\]"),
+        ({"n": np.float32(0)}, {"n": 0.1}, r"was float32\[\] after init and is now a number"),
+        ({"n": 0}, {"n": "text"}, "in run.memory, the leaf 'n' is a str"),
+        (None, {}, "init: the memory must be a dict"),
+    ],
+)
+def test_memory_that_could_not_be_restored_is_refused(first, later, message):
+    callback = On(start=lambda run: setattr(run, "memory", later))
+    callback.init = lambda state: first
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(callbacks=[callback])
+
+
+def test_a_number_in_memory_may_become_any_scalar():
+    callback = On(start=lambda run: run.memory.update(a=0.5, b=jnp.float32(1)))
+    callback.init = lambda state: {"a": 0, "b": 0.0}
+    assert fit(steps=1, callbacks=[callback])[0].batches_seen == 1
+
+
+def test_a_misspelt_hook_is_refused():
+    class Misspelt(js.callbacks.Callback):
+        def on_train_end(self, run): ...
+
+    with pytest.raises(TypeError, match=r"on_train_end would never be called.*on_end"):
+        fit(callbacks=[Misspelt()])
+
+
 def play(callback, losses, state):
     """The run after each of these evaluations."""
     run = js.callbacks.Run(TRAINER, state, 0, 0, {}, True, callback.init(state))
@@ -164,7 +198,7 @@ def play(callback, losses, state):
 def test_early_stopping_counts_evaluations_without_enough_gain(monitor):
     callback = js.callbacks.EarlyStopping(monitor, patience=2, min_delta=0.5)
     runs = play(callback, [5, 6, 4, 3.75, np.nan], fresh())
-    assert [run.stopping is not None for run in runs] == [False, False, False, False, True]
+    assert [run._stopping is not None for run in runs] == [False, False, False, False, True]
 
 
 def test_early_stopping_ends_with_the_best_weights():
@@ -200,7 +234,7 @@ def test_stock_callbacks_say_what_they_lack():
     stock = js.callbacks
     with pytest.raises(ValueError, match="give fit some eval_data"):
         fit(callbacks=[stock.EarlyStopping()])
-    with pytest.raises(ValueError, match=r"no scalar metric 'val_loss'; it has \['loss', 'error'"):
+    with pytest.raises(ValueError, match=r"no scalar metric 'val_loss'; it has \['error', 'loss'"):
         fit(WHOLE, eval_data=WHOLE, callbacks=[stock.EarlyStopping("val_loss")])
     with pytest.raises(ValueError, match="which way 'error' improves"):
         stock.EarlyStopping("error")
@@ -218,6 +252,21 @@ def test_scattered_nonfinite_steps_are_counted_and_left_out_of_the_means():
     assert train["skipped"] == [2, 2]
     assert train["loss"][0] == pytest.approx((metrics[0]["loss"] + metrics[3]["loss"]) / 2)
     assert np.isnan(train["loss"][1])
+
+
+def test_a_step_marked_empty_is_in_no_mean_and_ends_no_nonfinite_run(monkeypatch):
+    padding, step = dict(WHOLE[1]), TRAINER.step
+
+    def marking(state, batch):
+        state, metrics = step(state, batch)
+        return state, metrics | {"empty": np.bool_(batch is padding)}
+
+    monkeypatch.setattr(TRAINER, "step", marking)
+    train = fit([WHOLE[0], padding])[1]["train"]
+    assert train["loss"] == [by_hand(WHOLE[:1])[1][0]["loss"]]
+    assert (train["skipped"], "empty" in train) == ([0], False)
+    with pytest.raises(FloatingPointError, match="up to step 3"):
+        fit([POISON, padding, POISON], max_nonfinite=2)
 
 
 def test_a_run_of_nonfinite_steps_names_the_leaf_and_the_source():
@@ -281,6 +330,8 @@ def test_on_a_terminal_progress_is_a_bar(monkeypatch):
     [
         ({"data": ARRAYS}, r"not the arrays themselves. Pass js\.batches"),
         ({"data": (ARRAYS["x"], ARRAYS["y"])}, "not the arrays themselves"),
+        ({"data": [ARRAYS["x"], ARRAYS["y"]]}, "not the arrays themselves"),
+        ({"data": iter([])}, "holds no batches"),
         ({"data": lambda: WHOLE}, "call it first"),
         ({"data": []}, "holds no batches"),
         ({"eval_data": iter(WHOLE)}, "eval_data is an iterator"),

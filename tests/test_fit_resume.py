@@ -171,6 +171,37 @@ def test_a_stop_is_remembered_unless_it_is_resumable(resumable, steps, tmp_path)
     assert fit(WHOLE, epochs=3, checkpoint_dir=tmp_path)[0].batches_seen == 15
 
 
+def test_a_stop_at_the_start_of_an_epoch_is_remembered(tmp_path):
+    once = iter([False, True, False, False])
+    stop = On(epoch_start=lambda run: next(once) and run.stop())
+    for _ in range(2):
+        assert fit(WHOLE, epochs=3, checkpoint_dir=tmp_path, callbacks=[stop])[0].batches_seen == 5
+
+
+def test_a_callback_that_starts_the_state_afresh_does_not_move_the_run(tmp_path):
+    def run(steps, **arguments):
+        restart = On(epoch_end=lambda run: setattr(run, "state", fresh()))
+        state, history = fit(WHOLE, steps=steps, callbacks=[restart], **arguments)
+        assert state.batches_seen == steps
+        return bits(state), history
+
+    run(7, checkpoint_dir=tmp_path)
+    assert run(9, checkpoint_dir=tmp_path) == run(9)
+
+
+def test_a_memory_of_another_form_starts_anew(tmp_path):
+    def run(epochs, restore_best):
+        stopper = js.callbacks.EarlyStopping(restore_best=restore_best, min_delta=99)
+        return fit(
+            WHOLE, epochs=epochs, eval_data=WHOLE, checkpoint_dir=tmp_path, callbacks=[stopper]
+        )
+
+    run(1, restore_best=False)
+    with pytest.warns(CheckpointWarning, match=r"EarlyStopping\(min loss\) has another form"):
+        state, _ = run(3, restore_best=True)
+    assert bits(state.params) == bits(by_hand(WHOLE * 2)[0].params)
+
+
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
 )

@@ -8,6 +8,7 @@ import numpy as np
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree, check_arrays
 from jaxopt_suite.parallel.batches import batch_size as length_of
+from jaxopt_suite.training.checkpoint.arrays import is_key
 
 
 class Batches:
@@ -62,6 +63,8 @@ def batches(arrays: PyTree, batch_size: int, *, seed: int | None = None) -> Batc
     check_arrays(arrays, "batches")
     if any(np.isscalar(x) for x in jax.tree.leaves(arrays)):
         raise TypeError("batches: expected arrays, but found a number. Convert lists with np.array")
+    if is_key(seed) or np.ndim(seed):
+        raise TypeError("batches: seed must be a whole number such as 0, not a key or an array")
     if seed is not None and (seed := checks.count("batches", "seed", seed, minimum=0)) >= 2**32:
         raise ValueError(f"batches: seed must be less than 2**32, got {seed}")
     return Batches(arrays, checks.count("batches", "batch_size", batch_size), seed)

@@ -25,7 +25,7 @@ class Run:
     Attributes:
         trainer: The trainer.
         state: The current state. Assign to it to replace it. The next step donates it, so copy
-            any array that you keep.
+            any array that you keep. Its `batches_seen` is put back to `step`.
         step: How many batches have been trained on.
         epoch: The epoch that is starting, running or ending, from 1.
         history: The history so far.
@@ -40,7 +40,9 @@ class Run:
     history: History
     evaluates: bool
     memory: dict[str, Any]
-    stopping: Literal["for now", "for good"] | None = None
+    _stopping: Literal["for now", "for good"] | None = dataclasses.field(
+        default=None, init=False, repr=False
+    )
 
     def stop(self, *, resumable: bool = False) -> None:
         """End the run before the next step.
@@ -48,7 +50,7 @@ class Run:
         The checkpoint records it, so the same call does not train on while this callback is in
         it. With `resumable=True`, as for a time limit, it does.
         """
-        self.stopping = "for now" if resumable else "for good"
+        self._stopping = "for now" if resumable else "for good"
 
 
 class Callback:
@@ -64,7 +66,7 @@ class Callback:
         return type(self).__name__
 
     def init(self, state: TrainState) -> dict[str, Any]:
-        """The first `run.memory`: numbers and pytrees of arrays, under keys that never change."""
+        """The first `run.memory`: numbers and arrays, whose keys, shapes and dtypes must stay."""
         return {}
 
     def on_start(self, run: Run) -> None:
@@ -120,13 +122,17 @@ class _Monitor(Callback):
         if not run.evaluates:
             raise ValueError(f"{type(self).__name__} watches evaluations: give fit some eval_data")
 
-    def _improved(self, memory: dict[str, Any], metrics: Mapping[str, Any]) -> bool:
+    def _watched(self, metrics: Mapping[str, Any]) -> float:
         if not isinstance(value := metrics.get(self.monitor), float):
             known = [name for name, x in metrics.items() if isinstance(x, float)]
             raise ValueError(
                 f"{type(self).__name__}: the evaluation has no scalar metric {self.monitor!r}; "
                 f"it has {known}"
             )
+        return value
+
+    def _improved(self, memory: dict[str, Any], metrics: Mapping[str, Any]) -> bool:
+        value = self._watched(metrics)
         gain = memory["best"] - value if self.mode == "min" else value - memory["best"]
         if improved := gain > self.min_delta:
             memory.update(best=value, waited=0)
@@ -152,10 +158,6 @@ class EarlyStopping(_Monitor):
 
     def init(self, state: TrainState) -> dict[str, Any]:
         return super().init(state) | (_model(state) if self.restore_best else {})
-
-    @property
-    def name(self) -> str:
-        return super().name + (" with the best weights" if self.restore_best else "")
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)

@@ -1,18 +1,17 @@
 """Any iterable of batches as a stream of epochs, whose position can be saved and found again."""
 
-import base64
-import copy
 import itertools
-import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from types import GeneratorType
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.training import bookmarks
 from jaxopt_suite.training.batches import Batches
+from jaxopt_suite.training.sources import length_of
 
 _END = object()
 _ONE_SHOT = (
@@ -20,18 +19,8 @@ _ONE_SHOT = (
     "something that can be iterated again, such as js.batches(...), a list or a dataset."
 )
 
-
-def check_iterable(name: str, data: Any) -> None:
-    """Raise if `data` is not an iterable of batches, as the arrays themselves are not."""
-    parts = data if isinstance(data, tuple) and data else [data]
-    if isinstance(data, Mapping) or all(isinstance(x, jax.Array | np.ndarray) for x in parts):
-        raise TypeError(
-            f"fit: {name} must be an iterable of batches, not the arrays themselves. Pass "
-            "js.batches(arrays, batch_size), or a list of batches."
-        )
-    if isinstance(data, str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
-        hint = "; call it first" if callable(data) else ""
-        raise TypeError(f"fit: {name} must be an iterable of batches, got {data!r}{hint}")
+_DRAWN: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""How far `fit` has read each generator, which a later call must not skip forward again."""
 
 
 class Feed:
@@ -39,30 +28,34 @@ class Feed:
 
     An epoch is one lap or, with `steps_per_epoch`, that many batches wherever the laps end.
 
+    Args:
+        guard: The context for each read. If it raises, the position stays as it was.
+
     Attributes:
         epoch: How many epochs are complete.
         in_epoch: How many batches of the current one were taken.
+        bookmark: The iterator's own state after the last batch taken, if it has one, as JSON data.
     """
 
     def __init__(
-        self, data: Iterable[PyTree], steps_per_epoch: int | None, *, resumable: bool
+        self,
+        data: Iterable[PyTree],
+        steps_per_epoch: int | None,
+        guard: Callable[[], AbstractContextManager[None]],
+        *,
+        resumable: bool,
     ) -> None:
-        check_iterable("data", data)
-        self._data, self._steps_per_epoch, self._resumable = data, steps_per_epoch, resumable
+        self._data, self._steps_per_epoch = data, steps_per_epoch
+        self._guard, self._resumable = guard, resumable
         self.one_shot = isinstance(data, Iterator)
         self.epoch = self.in_epoch = self._lap = self._in_lap = 0
+        self.bookmark: Any = None
         self._iterator: Any = None
         self._ahead: list[PyTree] = []
-        self._bookmark: Any = None  # The iterator's own state after the last batch taken.
 
     def epoch_length(self) -> int | None:
         """The number of batches in an epoch, if it is known beforehand."""
-        if self._steps_per_epoch is not None or not isinstance(self._data, Sized):
-            return self._steps_per_epoch
-        try:
-            return len(self._data)
-        except TypeError:  # A loader around a stream has `__len__`, but no length.
-            return None
+        return self._steps_per_epoch or length_of(self._data)
 
     def check_epochs(self, epochs: int) -> None:
         if self.one_shot and epochs > 1 and self._steps_per_epoch is None:
@@ -73,11 +66,12 @@ class Feed:
         if self._lap_is_over() and self._in_lap:
             self._next_lap()
         if self._lap_is_over():
-            if self._lap == 0:
-                raise ValueError("fit: the data holds no batches")
-            raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
+            with self._guard():
+                if self._lap == 0:
+                    raise ValueError("fit: data holds no batches")
+                raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
         if self._resumable and _saves_position(self._iterator):
-            self._bookmark = copy.deepcopy(self._iterator.get_state())
+            self.bookmark = bookmarks.encode(self._iterator.get_state())
         self._in_lap += 1
         self.in_epoch += 1
         return self._ahead.pop()
@@ -117,19 +111,7 @@ class Feed:
             "batches": self._recipe(),
         }
 
-    def bookmark(self) -> dict[str, Any] | None:
-        """This process's iterator's own state, if it has one, as JSON-ready data."""
-        if isinstance(self._bookmark, bytes):
-            return {"bytes": base64.b64encode(self._bookmark).decode()}
-        try:
-            text = json.dumps(self._bookmark, default=np.generic.item)
-        except TypeError as error:
-            raise TypeError(
-                f"fit: the data's get_state() must give bytes or JSON data, got {self._bookmark!r}"
-            ) from error
-        return None if self._bookmark is None else {"json": json.loads(text)}
-
-    def seek(self, position: Mapping[str, Any], bookmark: Mapping[str, Any] | None) -> None:
+    def seek(self, position: Mapping[str, Any], bookmark: Any) -> None:
         """Go from the start to a saved position."""
         self.epoch, self.in_epoch = position["epoch"], position["in_epoch"]
         self._lap, self._in_lap = position["lap"], position["in_lap"]
@@ -141,18 +123,32 @@ class Feed:
                 f"example {self._in_lap * new['batch_size']} of the current pass.",
                 stacklevel=2,
             )
-        if self._in_lap == 0 or isinstance(self._data, Batches):
+        if isinstance(self._data, Batches) or (self._in_lap == 0 and bookmark is None):
             return
-        self._iterator = iter(self._data)
-        if bookmark is not None and _saves_position(self._iterator):
-            raw = "bytes" in bookmark
-            self._bookmark = base64.b64decode(bookmark["bytes"]) if raw else bookmark["json"]
-            self._iterator.set_state(copy.deepcopy(self._bookmark))
-        elif (n := sum(1 for _ in itertools.islice(self._iterator, self._in_lap))) < self._in_lap:
-            raise ValueError(
-                f"fit: the checkpoint was saved {self._in_lap} batches into the data, which now "
-                f"ends after {n}"
-            )
+        iterator = iter(self._data)
+        if bookmark is not None and _saves_position(iterator):
+            self.bookmark = bookmark
+            iterator.set_state(bookmarks.decode(bookmark))  # type: ignore[attr-defined]
+            if self._in_lap == 0:  # It is of the last lap, whose end may shape the next one.
+                next(iterator, None)
+                return
+        else:
+            self._skip_forward(iterator)
+        self._iterator = iterator
+
+    def _skip_forward(self, iterator: Iterator[PyTree]) -> None:
+        drawn = _DRAWN.get(self._data, 0) if isinstance(self._data, GeneratorType) else 0
+        drawn += sum(1 for _ in itertools.islice(iterator, max(self._in_lap - drawn, 0)))
+        self._note_drawn(drawn)
+        saved = f"fit: the checkpoint was saved {self._in_lap} batches into the data"
+        if drawn < self._in_lap:
+            raise ValueError(f"{saved}, which now ends after {drawn}")
+        if drawn > self._in_lap:
+            raise ValueError(f"{saved}, but this generator has given {drawn}. Make it afresh.")
+
+    def _note_drawn(self, count: int) -> None:
+        if isinstance(self._data, GeneratorType):
+            _DRAWN[self._data] = count
 
     def _recipe(self) -> dict[str, Any] | None:
         if not isinstance(self._data, Batches):
@@ -161,17 +157,23 @@ class Feed:
 
     def _next_lap(self) -> None:
         self._lap, self._in_lap = self._lap + 1, 0
-        self._iterator, self._ahead, self._bookmark = None, [], None
+        self._iterator, self._ahead = None, []
 
     def _lap_is_over(self) -> bool:
-        if self._iterator is None:
-            if isinstance(self._data, Batches):
-                self._iterator = self._data.epoch(self._lap, start=self._in_lap)
-            else:  # A generator that was made afresh for a resumed run must not get a second lap.
-                self._iterator = iter(() if self.one_shot and self._lap else self._data)
         if not self._ahead:
-            self._ahead.append(next(self._iterator, _END))
+            with self._guard():
+                if self._iterator is None:
+                    self._iterator = self._open_lap()
+                if (batch := next(self._iterator, _END)) is not _END:
+                    self._note_drawn(self._in_lap + 1)
+            self._ahead.append(batch)
         return self._ahead[0] is _END
+
+    def _open_lap(self) -> Iterator[PyTree]:
+        if isinstance(self._data, Batches):
+            return self._data.epoch(self._lap, start=self._in_lap)
+        # A generator that was made afresh for a resumed run must not get a second lap.
+        return iter(() if self.one_shot and self._lap else self._data)
 
 
 def _saves_position(iterator: Any) -> bool:

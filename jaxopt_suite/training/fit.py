@@ -9,11 +9,14 @@ from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.training.callbacks import Callback
 from jaxopt_suite.training.checkpoint.arrays import has_data
-from jaxopt_suite.training.feed import Feed, check_iterable
+from jaxopt_suite.training.feed import Feed
 from jaxopt_suite.training.history import History
 from jaxopt_suite.training.hooks import Hooks
-from jaxopt_suite.training.loop import Loop, Plan
+from jaxopt_suite.training.interrupts import Interrupts
+from jaxopt_suite.training.loop import Loop
 from jaxopt_suite.training.paths import local_path
+from jaxopt_suite.training.plan import Plan
+from jaxopt_suite.training.sources import as_batches
 from jaxopt_suite.training.state import TrainState
 from jaxopt_suite.training.trainer import Trainer
 
@@ -46,6 +49,7 @@ def fit(
     Args:
         trainer: What makes each step.
         state: The state from `trainer.init`. It is donated: use only the one that is returned.
+            The newest checkpoint replaces it; it is an error for it to be ahead of that.
         data: `batches(...)`, or any iterable of batches. To resume, an iterator with `get_state`
             and `set_state`, such as Grain's, is put back where it was; any other is skipped
             forward, and so must give the same batches again.
@@ -91,7 +95,7 @@ def fit(
             "use the state that was returned, or a new one from trainer.init."
         )
     if eval_data is not None:
-        check_iterable("eval_data", eval_data)
+        eval_data = as_batches("eval_data", eval_data)
         if isinstance(eval_data, Iterator):
             raise TypeError("fit: eval_data is an iterator, good for one evaluation; pass a list")
     elif eval_every is not None:
@@ -116,7 +120,9 @@ def fit(
         progress=checks.flag("fit", "progress", progress),
     )
     length = count("steps_per_epoch", steps_per_epoch)
-    feed = Feed(data, length, resumable=checkpoint_dir is not None)
+    resumable = checkpoint_dir is not None
+    interrupts = Interrupts(enabled=resumable)
+    feed = Feed(as_batches("data", data), length, interrupts.reading, resumable=resumable)
     if plan.epochs is not None and plan.steps is None:
         feed.check_epochs(plan.epochs)
-    return Loop(trainer, state, feed, Hooks(callbacks, state), plan).run()
+    return Loop(trainer, state, feed, Hooks(callbacks, state), interrupts, plan).run()

@@ -1,13 +1,19 @@
 """Holding SIGTERM and Ctrl-C back until a checkpoint is saved."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+class ReadError(Exception):
+    """A read of the data failed, with `__cause__`, or a signal has put its result in doubt."""
 
 
 class Interrupts:
@@ -18,17 +24,36 @@ class Interrupts:
         self._previous: dict[int, Any] = {}
         self._ballots: dict[int, jax.Array] = {}
         self._shared = enabled and jax.process_count() > 1
+        self._holding = False
 
     def __enter__(self) -> "Interrupts":
         if self._enabled and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
+        self._holding = self._enabled
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._holding = False
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a read of data, so that the run can save if it fails.
+
+        A signal reaches a loader's workers too, and the loader then raises, or ends early as if
+        all were well. One of several processes cannot stop alone, so there this does nothing.
+        """
+        try:
+            yield
+        except BaseException as error:
+            if self._can_save() and (self._received or isinstance(error, Exception)):
+                raise ReadError from error
+            raise
+        if self._can_save() and self._received:
+            raise ReadError
 
     def vote(self) -> jax.Array | None:
         """Start asking every process for its signal. The answer is read late, like a metric."""
@@ -51,7 +76,12 @@ class Interrupts:
             handler(number, None)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
+    def _can_save(self) -> bool:
+        return self._holding and not self._shared
+
     def _note(self, number: int, _: FrameType | None) -> None:
-        self._received = number
-        if number == signal.SIGINT:  # Launchers often send SIGTERM twice, and mean it once.
-            signal.signal(number, self._previous[number])
+        # Launchers often send SIGTERM twice, and mean it once.
+        again, self._received = self._received == number == signal.SIGINT, number
+        if again:
+            self.__exit__()
+            signal.raise_signal(number)

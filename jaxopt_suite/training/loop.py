@@ -1,18 +1,19 @@
 """The loop behind `fit`: what happens after each step, and in which order.
 
 Everything that can change the state happens at steps that the arguments alone decide, and a
-checkpoint comes after all that its step brings. So neither saving nor stopping alters a run.
+checkpoint comes after all that its step brings. So neither saving nor stopping alters a run. If
+the data fails part of the way through that, the checkpoint lists what is still due.
 """
 
 import collections
 import contextlib
-import dataclasses
+import itertools
 import time
 import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
@@ -20,11 +21,12 @@ from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.training.callbacks import Run
 from jaxopt_suite.training.checkpoint import together
 from jaxopt_suite.training.feed import Feed
-from jaxopt_suite.training.history import History, Row, Window, append, on_host
+from jaxopt_suite.training.history import History, Row, Window, append, has_trained, on_host
 from jaxopt_suite.training.hooks import Hooks
-from jaxopt_suite.training.interrupts import Interrupts
+from jaxopt_suite.training.interrupts import Interrupts, ReadError
 from jaxopt_suite.training.logs import Logs, Mark
 from jaxopt_suite.training.nonfinite import diagnose, nonfinite_names
+from jaxopt_suite.training.plan import Plan
 from jaxopt_suite.training.progress import Progress
 from jaxopt_suite.training.state import TrainState
 from jaxopt_suite.training.store import Store
@@ -35,24 +37,9 @@ _AHEAD = 3
 
 _BURST_SECONDS = 0.2
 _LONGEST_BURST = 16
-_LONGEST_UNSAVED = 1000
 
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The arguments of `fit`, checked."""
-
-    steps: int | None
-    epochs: int | None
-    eval_data: Iterable[PyTree] | None
-    eval_every: int | None
-    checkpoint_dir: Path | None
-    checkpoint_every: int | None
-    keep: int | None
-    log_dir: Path | None
-    log_every: int
-    max_nonfinite: int | None
-    progress: bool
+_Task = Literal["log", "eval", "epoch_end"]
+"""What may follow a step. The first includes finding out whether it ended an epoch."""
 
 
 class _Pending(NamedTuple):
@@ -63,21 +50,27 @@ class _Pending(NamedTuple):
     batch: PyTree
     metrics: Metrics
     vote: jax.Array | None
-    ends_row: bool
+    ends_row: bool = False
 
 
 class Loop:
     """One call of `fit`."""
 
     def __init__(
-        self, trainer: Trainer, state: TrainState, feed: Feed, hooks: Hooks, plan: Plan
+        self,
+        trainer: Trainer,
+        state: TrainState,
+        feed: Feed,
+        hooks: Hooks,
+        interrupts: Interrupts,
+        plan: Plan,
     ) -> None:
         history: History = {
             name: {"step": [], "epoch": [], "loss": []} for name in ("train", "eval")
         }
         evaluates = plan.eval_data is not None
         self._run = Run(trainer, state, int(state.batches_seen), 0, history, evaluates, {})
-        self._feed, self._hooks, self._plan = feed, hooks, plan
+        self._feed, self._hooks, self._interrupts, self._plan = feed, hooks, interrupts, plan
         self._pending: collections.deque[_Pending] = collections.deque()
         self._burst, self._burst_time = 1, time.perf_counter()
         self._off_host = jax.default_backend() != "cpu"  # Else there is no transfer to hide.
@@ -85,7 +78,7 @@ class Loop:
         self._streak = 0  # Non-finite steps in a row.
         self._voted = 0  # A signal that some process has received.
         self._save_due = False
-        self._interrupts = Interrupts(enabled=plan.checkpoint_dir is not None)
+        self._due: list[_Task] = []
         self._store: Store | None = None
         if plan.checkpoint_dir is not None:
             self._store = Store(plan.checkpoint_dir, trainer.optimizer, plan.keep)
@@ -97,27 +90,26 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._start(stack)
             with self._interrupts:
-                while not self._is_over() and not self._interrupts.signal(self._voted):
-                    self._step()
-                self._read(leaving=0)
-                if self._store is not None:
-                    if run.step > self._saved_step:
-                        self._save(self._store)
-                    self._store.wait()
+                failure = self._train()
             if number := self._interrupts.signal(int(self._interrupts.vote() or 0)):
                 self._progress.say(f"interrupted at step {run.step}; the same call resumes there")
                 self._interrupts.deliver(number)
+            if failure is not None:
+                raise failure
             self._finish()
         return run.state, run.history
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         run, plan, leader = self._run, self._plan, jax.process_index() == 0
-        name = uuid.uuid4().hex[:12] if self._store is None else self._store.claim()
-        resumed = self._resume()
-        self._saved_step = run.step
+        name = uuid.uuid4().hex[:12]
         if self._store is not None:
-            stack.callback(self._store.close)
+            name = stack.enter_context(self._store.claimed())
+        resumed = self._resume()
+        self._saved_step, self._saved_point = run.step, self._point()
+        if self._store is not None:
             self._infinite = nonfinite_names(run.state.params)  # A mask, say.
+        if (eval_data := plan.eval_data) is not None:
+            self._hooks.check_monitors(lambda: self._measure(itertools.islice(eval_data, 1)))
         if run.step and not resumed and self._is_over():
             warnings.warn(
                 f"fit: nothing to do, since steps and epochs are totals and this state has seen "
@@ -128,7 +120,10 @@ class Loop:
         if (log_dir := plan.log_dir) is not None:
             together.on_first(lambda: self._open_logs(log_dir, name, stack))
         self._progress = Progress(
-            run.step, self._last_step(), plan.epochs, shown=plan.progress and leader
+            run.step,
+            plan.last_step(run.step, self._feed),
+            plan.epochs,
+            shown=plan.progress and leader,
         )
         stack.callback(self._progress.close)
         if resumed:
@@ -146,26 +141,42 @@ class Loop:
         saved = self._store.resume(run.state, self._hooks.memories) if self._store else None
         if saved is not None:
             run.state, run.step = saved.state, int(saved.state.batches_seen)
-        if saved is None or saved.loop is None:
-            self._feed.skip(run.step)
-            run.epoch = self._feed.epoch + (self._feed.in_epoch > 0)
-            return saved is not None
-        loop = saved.loop
-        run.epoch, run.history, self._window = (
-            loop["epoch"],
-            loop["history"],
-            Window(loop["window"]),
-        )
-        self._streak, self._mark = loop["nonfinite"], loop["log_mark"]
-        self._hooks.resume(saved.memories, loop["stopped_by"])
-        self._feed.seek(loop["data"], saved.bookmark)
-        return True
+        if saved is not None and (loop := saved.loop) is not None:
+            run.history, self._mark = loop["history"], loop["log_mark"]
+            self._hooks.resume(saved.memories, loop["stopped_by"])
+            if saved.loop_step == run.step:
+                run.epoch, self._window = loop["epoch"], Window(loop["window"])
+                self._streak, self._due = loop["nonfinite"], loop["due"]
+                self._feed.seek(loop["data"], saved.bookmark)
+                return True
+        self._feed.skip(run.step)
+        run.epoch = self._feed.epoch + (self._feed.in_epoch > 0)
+        return saved is not None
+
+    def _train(self) -> BaseException | None:
+        """Step until the run is over, and save. If the data failed, return its error."""
+        failure = None
+        try:
+            self._do_what_is_due()
+            while not self._is_over() and not self._interrupts.signal(self._voted):
+                self._step()
+            unsaved = self._point() != self._saved_point
+        except ReadError as error:
+            failure, unsaved = error.__cause__, self._run.step > self._saved_step
+        self._read(leaving=0)
+        if self._store is not None:
+            if unsaved:
+                self._save(self._store)
+            self._store.wait()
+        return failure
+
+    def _point(self) -> tuple[object, ...]:
+        """How far the run has come, which may change without a step."""
+        return self._run.step, self._run.epoch, self._hooks.stopped_by, *self._due
 
     def _save_if_due(self, store: Store, ends_epoch: bool) -> None:
         store.poll()
-        every = self._plan.checkpoint_every
-        self._save_due |= self._run.step % (every or _LONGEST_UNSAVED) == 0
-        self._save_due |= ends_epoch and every is None
+        self._save_due |= self._plan.saves_at(self._run.step, ends_epoch)
         if self._save_due and not self._is_over():
             self._read(leaving=0)
             if not self._streak:  # Or a failing run would push out the checkpoints from before.
@@ -184,32 +195,21 @@ class Loop:
             "history": run.history,
             "window": self._window.saved(),
             "nonfinite": self._streak,
+            "due": self._due,
             "stopped_by": self._hooks.stopped_by,
             "log_mark": self._mark if self._logs is None else self._logs.mark(),
         }
-        store.save(run.step, run.state, self._hooks.memories, loop, self._feed.bookmark())
-        self._save_due, self._saved_step = False, run.step
-
-    def _last_step(self) -> int | None:
-        plan, feed, limits = self._plan, self._feed, []
-        if plan.steps is not None:
-            limits.append(plan.steps)
-        if plan.epochs is not None and (length := feed.epoch_length()):
-            limits.append(self._run.step + (plan.epochs - feed.epoch) * length - feed.in_epoch)
-        return max(min(limits), self._run.step) if limits else None
+        store.save(run.step, run.state, self._hooks.memories, loop, self._feed.bookmark)
+        self._save_due, self._saved_step, self._saved_point = False, run.step, self._point()
 
     def _is_over(self) -> bool:
-        plan = self._plan
-        return (
-            self._hooks.stopped
-            or (plan.steps is not None and self._run.step >= plan.steps)
-            or (plan.epochs is not None and self._feed.epoch >= plan.epochs)
-        )
+        return self._hooks.stopped or self._plan.is_complete(self._run.step, self._feed)
 
     def _step(self) -> None:
-        run, feed, plan = self._run, self._feed, self._plan
+        run, feed = self._run, self._feed
         if feed.end_epoch():  # Only a resumed run can find its epoch over before a step.
-            self._hooks.call("on_epoch_end", run)
+            self._close_step(ends_epoch=True)
+            self._do_what_is_due()
             return
         if run.epoch <= feed.epoch:
             run.epoch = feed.epoch + 1
@@ -222,22 +222,42 @@ class Loop:
         run.step += 1
         if self._off_host:
             jax.copy_to_host_async(metrics)
-        # After the last step, a peek would cost an iterator a batch that its owner may want.
-        ends_epoch = feed.end_epoch(peek=not (feed.one_shot and run.step == plan.steps))
-        ends_row = ends_epoch or run.step % plan.log_every == 0
-        vote = self._interrupts.vote()
-        self._pending.append(_Pending(run.step, run.epoch, batch, metrics, vote, ends_row))
-        if (ends_row and self._hooks.hears_logs) or (ends_epoch and self._hooks.memories):
-            self._read(leaving=0)  # Callbacks see a history that is up to date.
-        elif len(self._pending) >= _AHEAD + self._burst:
-            self._read_burst()
+        self._pending.append(_Pending(run.step, run.epoch, batch, metrics, self._interrupts.vote()))
+        self._due = ["log"]
+        self._do_what_is_due()
 
-        if run.evaluates and (run.step % plan.eval_every == 0 if plan.eval_every else ends_epoch):
+    def _do_what_is_due(self) -> None:
+        """All that follows a step. What a failed read leaves undone stays in `_due`."""
+        run, feed = self._run, self._feed
+        if not self._due:
+            return
+        if "log" in self._due:
+            # After the last step, a peek would cost an iterator a batch that its owner may want.
+            is_last = feed.one_shot and run.step == self._plan.steps
+            self._close_step(feed.end_epoch(peek=not is_last))
+        if "eval" in self._due:
             self._evaluate()
+        ends_epoch, self._due = "epoch_end" in self._due, []
         if ends_epoch:
             self._hooks.call("on_epoch_end", run)
         if self._store is not None:
             self._save_if_due(self._store, ends_epoch)
+
+    def _close_step(self, ends_epoch: bool) -> None:
+        """See to the last step's row, and list what else it brings."""
+        run = self._run
+        ends_row = ends_epoch or run.step % self._plan.log_every == 0
+        if ends_row and self._pending:
+            self._pending[-1] = self._pending[-1]._replace(ends_row=True)
+        elif ends_row and self._window.steps:
+            self._log(run.step, run.epoch)
+        if (ends_row and self._hooks.hears_logs) or (ends_epoch and self._hooks.memories):
+            self._read(leaving=0)  # Callbacks see a history that is up to date.
+        elif len(self._pending) >= _AHEAD + self._burst:
+            self._read_burst()
+        self._due = ["eval"] if self._plan.evaluates_at(run.step, ends_epoch) else []
+        if ends_epoch:
+            self._due.append("epoch_end")
 
     def _read_burst(self) -> None:
         """Read several quick steps in one go: waking for each would take time from a CPU's."""
@@ -258,7 +278,7 @@ class Loop:
             self._progress.advance()
             if done.vote is not None:
                 self._voted = self._voted or int(done.vote)
-            self._streak = self._streak + 1 if metrics["skipped"] else 0
+            self._streak = 0 if has_trained(metrics) else self._streak + int(metrics["skipped"])
             if done.ends_row:
                 self._log(done.step, done.epoch)
             if self._plan.max_nonfinite is not None and self._streak >= self._plan.max_nonfinite:
@@ -277,16 +297,21 @@ class Loop:
 
     def _evaluate(self) -> None:
         run = self._run
-        assert self._plan.eval_data is not None
+        if self._plan.eval_data is None or run.history["eval"]["step"][-1:] == [run.step]:
+            return
         self._read(leaving=0)
         start = time.perf_counter()
-        metrics = on_host(run.trainer.evaluate(run.state, self._plan.eval_data))
+        with self._interrupts.reading():
+            metrics = self._measure(self._plan.eval_data)
         self._clock += time.perf_counter() - start
-        row = {"step": run.step, "epoch": run.epoch, "loss": None}
-        row |= {name: x.tolist() for name, x in metrics.items()}
+        row = {"step": run.step, "epoch": run.epoch, "loss": None} | metrics
         self._progress.evaluated(row)
         self._record("eval", row)
         self._hooks.call("on_eval", run, row)
+
+    def _measure(self, batches: Iterable[PyTree]) -> Row:
+        metrics = on_host(self._run.trainer.evaluate(self._run.state, batches))
+        return {name: x.tolist() for name, x in metrics.items()}
 
     def _record(self, table: str, row: Row, **only_logged: float) -> None:
         append(self._run.history[table], row)
@@ -302,8 +327,7 @@ class Loop:
         run = self._run
         if self._window.steps:
             self._log(run.step, run.epoch)
-        if run.evaluates and run.history["eval"]["step"][-1:] != [run.step]:
-            self._evaluate()
+        self._evaluate()
         self._hooks.call("on_end", run)
 
     def _diverged(self, last: _Pending, loss: float) -> FloatingPointError:

@@ -1,34 +1,41 @@
 """A run's checkpoints: finding the one to resume from, and saving the next in the background."""
 
+import contextlib
 import functools
-import tempfile
-import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.checkpoint import arrays, folders, together
-from jaxopt_suite.training.checkpoint.errors import CheckpointWarning, DamagedCheckpointError
+from jaxopt_suite.training.checkpoint import arrays, claims, folders, together
+from jaxopt_suite.training.checkpoint.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    DamagedCheckpointError,
+)
 from jaxopt_suite.training.checkpoint.reading import Saved
 from jaxopt_suite.training.checkpoint.restoring import Restoring, report
 from jaxopt_suite.training.checkpoint.writing import STATE, Saving, cannot_save
 from jaxopt_suite.training.state import TrainState
-
-_RUN_NAME = "run-name"
+from jaxopt_suite.wrappers.loss_scale import LossScale
+from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
 
 class Resumed(NamedTuple):
-    """What a checkpoint holds. `loop` is `None` if it was not `fit` that saved it."""
+    """The newest state, and the rest from the newest checkpoint that `fit` saved, if any."""
 
     state: TrainState
-    memories: dict[str, PyTree]
-    loop: dict[str, Any] | None
-    bookmark: Any
+    memories: Mapping[str, PyTree] = {}
+    loop: dict[str, Any] | None = None
+    loop_step: int | None = None
+    bookmark: Any = None
 
 
 class Store:
@@ -38,47 +45,41 @@ class Store:
         self, directory: Path, opt: optax.GradientTransformation, keep: int | None
     ) -> None:
         arrays.orbax()
-        self._directory, self._opt, self._keep = directory, opt, keep
+        self._directory, self._opt, self._keep = directory, _unguarded(opt), keep
         self._saving: Saving | None = None
 
-    def claim(self) -> str:
-        """Fail now if saving would, and return the name that tells this run's logs from others."""
-
-        def claim() -> str:
-            path = self._directory / _RUN_NAME
-            self._directory.mkdir(parents=True, exist_ok=True)
-            name = path.read_text(errors="replace").strip() if path.exists() else ""
-            with tempfile.TemporaryFile(dir=self._directory):
-                if not (name.isascii() and name.isalnum()):
-                    path.write_text((name := uuid.uuid4().hex[:12]) + "\n")
-            return name
-
-        try:
-            return together.on_first(claim)
-        except OSError as error:
-            raise cannot_save(self._directory, error) from error
-
-    def resume(self, like: TrainState, memories: Mapping[str, PyTree]) -> Resumed | None:
-        """The newest sound checkpoint, or `None` if there never was one."""
-        names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
-        damaged: dict[str, DamagedCheckpointError] = {}
-        for name in reversed(names):
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[str]:
+        """Fail now if saving would, and give the name that tells this run's logs from others."""
+        with claims.held(self._directory):
             try:
-                saved = Saved(self._directory / name)
-            except DamagedCheckpointError as error:
-                damaged[name] = error
-                continue
-            resumed = self._restore(saved, like, memories)
-            for other, damage in damaged.items():
-                _warn(f"{damage}. It is set aside, and the run resumes from {name}.")
-                together.on_first(functools.partial(folders.set_aside, self._directory / other))
-            return resumed
-        if damaged:
-            raise DamagedCheckpointError(
-                f"fit: no checkpoint in {self._directory} is sound, and it will not start again "
-                f"over them; move them away to do that. The newest: {damaged[names[-1]]}"
-            )
-        return None
+                name = together.on_first(lambda: claims.run_name(self._directory))
+            except OSError as error:
+                raise cannot_save(self._directory, error) from error
+            try:
+                yield name
+            finally:
+                if self._saving is not None:  # The run has failed, but its last save may end well.
+                    self._saving.join()
+
+    def resume(self, given: TrainState, memories: Mapping[str, PyTree]) -> Resumed | None:
+        """Where the run stands, or `None` if it never saved."""
+        sound = self._sound_checkpoints()
+        if (newest := next(sound, None)) is None:
+            return None
+        restoring = Restoring(newest, STATE, given, self._opt)
+        resumed, notes = Resumed(restoring.tree), restoring.notes
+        _check_order(newest, given, resumed.state)
+        own: Saved | None = newest
+        if "loop" not in newest.manifest and self._has_own_checkpoint():
+            own = next((saved for saved in sound if "loop" in saved.manifest), None)
+        if own is not None and "loop" in own.manifest:
+            loop, remembered = own.manifest["loop"], _memories(own, memories, notes)
+            bookmark = _bookmark(loop["bookmarks"], notes)
+            resumed = Resumed(resumed.state, remembered, loop, own.manifest["step"], bookmark)
+        if notes:
+            _warn(report(newest.folder, notes))
+        return resumed
 
     def save(
         self,
@@ -103,29 +104,86 @@ class Store:
         if saving is not None:
             saving.wait()
 
-    def close(self) -> None:
-        """Let a save end when the run has failed for another reason."""
-        if self._saving is not None:
-            self._saving.join()
+    def _has_own_checkpoint(self) -> bool:
+        return together.on_first(lambda: folders.any_from_fit(self._directory))
 
-    def _restore(self, saved: Saved, like: TrainState, memories: Mapping[str, PyTree]) -> Resumed:
-        restoring = Restoring(saved, STATE, like, self._opt)
-        notes, trees, loop = restoring.notes, saved.manifest["trees"], saved.manifest.get("loop")
-        restored = {
-            name: Restoring(saved, _tree(name), memory, None).tree
-            for name, memory in memories.items()
-            if _tree(name) in trees
-        }
-        known = [STATE, *map(_tree, memories)]
-        notes += [f"the memory of the {name} is dropped" for name in trees if name not in known]
-        bookmarks = loop["bookmarks"] if loop else [None]
-        if len(bookmarks) != jax.process_count():
-            if any(bookmarks):
-                notes.append("the number of processes differs, so the data is skipped forward")
-            bookmarks = [None] * jax.process_count()
-        if notes:
-            _warn(report(saved.folder, notes))
-        return Resumed(restoring.tree, restored, loop, bookmarks[jax.process_index()])
+    def _sound_checkpoints(self) -> Iterator[Saved]:
+        """From the newest back. Damaged ones that are passed on the way are set aside."""
+        names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
+        damaged: dict[str, DamagedCheckpointError] = {}
+        for name in reversed(names):
+            try:
+                saved = Saved(self._directory / name)
+            except DamagedCheckpointError as error:
+                damaged[name] = error
+                continue
+            for other, damage in damaged.items():
+                _warn(f"{damage}. It is set aside, and the run resumes from {name}.")
+                together.on_first(functools.partial(folders.set_aside, self._directory / other))
+            damaged.clear()
+            yield saved
+        if damaged:
+            raise DamagedCheckpointError(
+                f"fit: no checkpoint of this run in {self._directory} is sound, and it will not "
+                "start again over them; move them away to do that. The newest: "
+                f"{next(iter(damaged.values()))}"
+            )
+
+
+def _check_order(saved: Saved, given: TrainState, restored: TrainState) -> None:
+    """Raise or warn if resuming would lose what the caller has done, or could not save."""
+    seen, given_seen = int(restored.batches_seen), int(given.batches_seen)
+    if (step := saved.manifest["step"]) > seen:
+        raise CheckpointError(
+            f"fit: {saved.folder} was saved as step {step}, but its state has seen {seen} batches, "
+            "so it would hide the checkpoints to come. Restore it, and use another checkpoint_dir."
+        )
+    advice = (
+        "To go on from the given state, first call js.checkpoint.save(checkpoint_dir, state), or "
+        "use another checkpoint_dir. To go on from the checkpoint, pass a state from trainer.init."
+    )
+    if given_seen > seen:
+        raise CheckpointError(
+            f"fit: the given state has seen {given_seen} batches, but the newest checkpoint, "
+            f"{saved.folder}, only {seen}. {advice}"
+        )
+    if given_seen == seen > 0 and not _equal(given, restored):
+        _warn(f"fit: the given state differs from {saved.folder}, which replaces it. {advice}")
+
+
+@jax.jit
+def _equal(a: PyTree, b: PyTree) -> jax.Array:
+    same = jax.tree.map(lambda x, y: ((x == y) | (x != x) & (y != y)).all(), a, b)
+    return jax.tree.reduce(jnp.logical_and, same)
+
+
+def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> dict[str, PyTree]:
+    """Each callback's memory that was saved and still fits. `notes` learns of the others."""
+    trees, memories = saved.manifest["trees"], {}
+    for name in (name for name in first if _tree(name) in trees):
+        try:
+            memories[name] = Restoring(saved, _tree(name), first[name], None).tree
+        except CheckpointError:
+            notes.append(f"the memory of the {_tree(name)} has another form, so it starts anew")
+    known = [STATE, *map(_tree, first)]
+    notes += [f"the memory of the {name} is dropped" for name in trees if name not in known]
+    return memories
+
+
+def _bookmark(bookmarks: list[Any], notes: list[str]) -> Any:
+    if len(bookmarks) == jax.process_count():
+        return bookmarks[jax.process_index()]
+    if any(x is not None for x in bookmarks):
+        notes.append("the number of processes differs, so the data is skipped forward")
+    return None
+
+
+def _unguarded(opt: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`opt` without the `skip_nonfinite` that a `Trainer` puts around it."""
+    stage = stage_of("fit", opt)
+    if isinstance(stage, SkipNonfinite) and not stage.inner.contains(LossScale, SkipNonfinite):
+        return optimizer_of(stage.inner)
+    return opt
 
 
 def _tree(callback: str) -> str:

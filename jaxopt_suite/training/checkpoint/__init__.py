@@ -13,7 +13,7 @@ import optax
 
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.checkpoint import arrays, folders, together, weights
+from jaxopt_suite.training.checkpoint import arrays, claims, folders, together, weights
 from jaxopt_suite.training.checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -56,21 +56,23 @@ def save(
         opt: The optimizer. Its config is stored if it has one, and its arguments in any case, so
             that `restore` can tell which have changed.
         extra: JSON data of your own, which `metadata` gives back.
-        keep: How many checkpoints to keep, or `None` for all.
+        keep: How many checkpoints to keep, or `None` for all. Those of `fit` are never removed.
         step: By default `batches_seen`, or else the optimizer's step count, or else one more than
             the newest checkpoint's. Saving a step again replaces it.
 
     Example:
-        >>> folder = getfixture("tmp_path")
-        >>> js.checkpoint.save(folder, {"w": jnp.arange(3.0)}, step=7)
-        7
-        >>> js.checkpoint.restore(folder, {"w": jnp.zeros(3)})["w"].tolist()
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     step = js.checkpoint.save(folder, {"w": jnp.arange(3.0)})
+        ...     restored = js.checkpoint.restore(folder, {"w": jnp.zeros(3)})
+        >>> restored["w"].tolist()
         [0.0, 1.0, 2.0]
     """
     path = local_path(directory)
     keep = None if keep is None else checks.count("save", "keep", keep)
     step = _step_of(state, path) if step is None else checks.count("save", "step", step, minimum=0)
-    Saving(path, step, {STATE: state}, opt, {"extra": extra}, keep).wait()
+    with claims.held(path):
+        Saving(path, step, {STATE: state}, opt, {"extra": extra}, keep).wait()
     return step
 
 
@@ -113,7 +115,8 @@ def restore_params(
     """Only the weights, as for fine-tuning: those that `like` has, or all as nested dicts.
 
     With `strict=False`, a leaf of `like` that is missing or has another shape, such as a new
-    head, keeps its value, with a warning.
+    head, keeps its value, with a warning. Without `like`, a 64-bit leaf that JAX would narrow comes
+    as a NumPy array.
     """
     saved = _open("restore_params", directory, step)
     if like is None:

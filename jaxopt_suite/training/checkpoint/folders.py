@@ -16,17 +16,33 @@ from typing import Any
 
 from jaxopt_suite.training.checkpoint.errors import CheckpointError, DamagedCheckpointError
 
+FORMAT = "jaxopt_suite checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
 CHECKSUMS = "SHA256SUMS"
 
-_NAME = re.compile(r"step_([0-9]+)(?:\.([0-9]+))?")  # A step that is saved again gets a revision.
+_NAME = re.compile(r"step_([0-9]{8,})(?:\.([0-9]+))?")  # A step saved again gets a revision.
 _PARTIAL = ".partial-"
 
 
 def listing(directory: Path) -> list[tuple[int, str]]:
     """Each checkpoint's step and the name of its folder, oldest first."""
     return [(step, name) for step, _, name in _revisions(directory)]
+
+
+def any_from_fit(directory: Path) -> bool:
+    return any("loop" in _glance(directory / name) for _, name in listing(directory))
+
+
+def make(directory: Path) -> None:
+    """Make a directory for checkpoints, unless that would put them inside one."""
+    for folder in (directory, *directory.parents):
+        if (folder / CHECKSUMS).exists() and (_NAME.fullmatch(folder.name) or _glance(folder)):
+            raise CheckpointError(
+                f"{folder} is one checkpoint, so pass the folder above it. To go on from an "
+                "earlier step, copy that step's folder into a new directory, and pass that."
+            )
+    directory.mkdir(parents=True, exist_ok=True)
 
 
 def begin(directory: Path, step: int) -> str:
@@ -36,8 +52,8 @@ def begin(directory: Path, step: int) -> str:
             f"cannot save step {step} in {directory}: it holds the later step {saved[-1][0]}, "
             "which restore would take instead. Remove that one, or save to another directory."
         )
-    directory.mkdir(parents=True, exist_ok=True)
-    for left_over in directory.glob(f"{_PARTIAL}*"):
+    make(directory)
+    for left_over in directory.glob(_PARTIAL + "[0-9a-f]" * 32):
         shutil.rmtree(left_over, ignore_errors=True)
     name = _PARTIAL + uuid.uuid4().hex
     (directory / name).mkdir()
@@ -61,13 +77,19 @@ def commit(partial: Path, step: int, manifest: str) -> None:
     _sync(directory)
 
 
-def prune(directory: Path, keep: int | None) -> None:
-    """Remove all but the last revisions of the last `keep` steps."""
-    saved = listing(directory)
+def prune(directory: Path, keep: int | None, *, by_fit: bool) -> None:
+    """Remove all but the last revisions of the last `keep` steps.
+
+    Only what its manifest shows to be a checkpoint goes, and only `fit` removes those of `fit`.
+    """
+    saved = [
+        (step, name) for step, name in listing(directory) if not keep or _glance(directory / name)
+    ]
     kept = list(dict(saved).values())[-keep if keep else 0 :]
-    for name in [name for _, name in saved if name not in kept]:
-        hidden = (directory / name).rename(directory / (_PARTIAL + uuid.uuid4().hex))
-        shutil.rmtree(hidden, ignore_errors=True)
+    for folder in [directory / name for _, name in saved if name not in kept]:
+        if (manifest := _glance(folder)) and (by_fit or "loop" not in manifest):
+            hidden = folder.rename(directory / (_PARTIAL + uuid.uuid4().hex))
+            shutil.rmtree(hidden, ignore_errors=True)
 
 
 def set_aside(folder: Path) -> None:
@@ -108,6 +130,15 @@ def verify(folder: Path, share: slice) -> None:
     for (expected, name), digest in zip(listed, found, strict=True):
         if digest != expected:
             raise _damaged(folder, f"{name} does not match its checksum")
+
+
+def _glance(folder: Path) -> dict[str, Any]:
+    """The manifest, unchecked. It is empty unless the folder is evidently a checkpoint of ours."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return manifest if manifest["format"] == FORMAT else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 def _damaged(folder: Path, reason: str) -> DamagedCheckpointError:

@@ -35,6 +35,7 @@ class Leaf(NamedTuple):
         owner: The part of the name that leads to the rule or wrapper.
         within: The part of the name that follows the field, such as the path of a weight.
         value: The array, or `None`.
+        path: The parts of the name, which may hold a `/` themselves.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Leaf(NamedTuple):
     owner: str
     within: str
     value: Any
+    path: Path
 
     def sibling(self, field: str) -> str:
         """The name of the leaf that goes with this one in another field of the same state."""
@@ -102,9 +104,8 @@ def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
             yield from _walk_state(node, at._replace(name=at.name + path))
         else:
             name, role, value = at.name + path, at.role + path, None if _is_gap(node) else node
-            yield Leaf(
-                show(name), show(role), at.kind, show(at.group), show(at.owner), show(path), value
-            )
+            group, owner = show(at.group), show(at.owner)
+            yield Leaf(show(name), show(role), at.kind, group, owner, show(path), value, name)
 
 
 def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
@@ -148,5 +149,7 @@ def _check(leaf: Leaf) -> None:
     if odd or not isinstance(value, arrays | int | float | complex | None):
         raise TypeError(
             f"the leaf {leaf.name!r} is a {type(value).__name__}, but a checkpoint holds arrays "
-            "and numbers. Pass other data to save as extra=."
+            "and numbers; save takes other data as extra="
         )
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise TypeError(f"the leaf {leaf.name!r} does not fit in 64 bits: it is {value}")

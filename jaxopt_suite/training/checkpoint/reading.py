@@ -64,4 +64,5 @@ def find(directory: Path, step: int | None) -> Path:
 def _leaf(name: str, record: Mapping[str, Any]) -> Leaf:
     plain = {"role": name, "kind": "plain", "group": "", "owner": "", "within": name}
     value = OnDisk(tuple(record["shape"]), jnp.dtype(record["dtype"]), record["array"])
-    return Leaf(name, value=value, **{k: record.get(k, default) for k, default in plain.items()})
+    parts = {k: record.get(k, default) for k, default in plain.items()}
+    return Leaf(name, value=value, path=tuple(record.get("path", ())), **parts)

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxopt_suite.wrappers.loss_scale import LossScale
 
 _ESSENTIAL = ("plain", "slots", "foreign")
 _START_AT_ZERO = ("accumulate", "skipped", "residual", "overridden", "count")
+_INJECTED = re.compile(r"Inject\w*HyperparamsState/hyperparams/")
 _FEW = 64  # Counters and the like have no more values than this, even under `pmap`.
 
 
@@ -52,6 +54,7 @@ class Restoring:
             if leaf.name not in self._values:  # A slot sets its scales, and a value its flag.
                 self._values[leaf.name] = self._value(leaf)
         self._note_dropped()
+        self._note_injected()
         self._note_settings(saved.manifest["settings"], settings.settings_of(opt))
         placed = {k: arrays.place(x, self._wanted[k].value) for k, x in self._values.items()}
         self.tree = rebuild(like, [placed.get(leaf.name) for leaf in leaves])
@@ -232,6 +235,20 @@ class Restoring:
             elif leaf.kind != "count" or taken[leaf.role]:
                 self._topics["dropped, having no place in this optimizer"].append(leaf.name)
 
+    def _note_injected(self) -> None:
+        """`optax.inject_hyperparams` has its numbers in the state, where a run may change them."""
+        for leaf in self._wanted.values():
+            if _INJECTED.search(leaf.role) and arrays.has_data(leaf.value):
+                schedule = leaf.sibling("hyperparams_states")
+                if any(f"{name}/".startswith(f"{schedule}/") for name in self._wanted):
+                    continue
+                saved, ours = np.asarray(self._values[leaf.name]), np.asarray(leaf.value)
+                if not np.array_equal(saved, ours):
+                    self._changed(leaf.group, leaf.within, saved, ours)
+                    self._changes[leaf.group, leaf.within] += (
+                        ", but optax's saved value still holds"
+                    )
+
     def _note_settings(self, old: settings.Settings, new: settings.Settings) -> None:
         pinned = {
             (leaf.group, leaf.within)
@@ -246,8 +263,9 @@ class Restoring:
 
     def _changed(self, group: str, name: str, old: Any, new: Any) -> None:
         where = f" in the group {group!r}" if group else ""
+        subject = "the rule" if name == settings.RULE else name
         old, new = (x[()] if isinstance(x, np.ndarray) else x for x in (old, new))
-        self._changes[group, name] = f"{name}{where} was {old!s} and is now {new!s}"
+        self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}"
 
 
 def like_dtype(like: Any) -> np.dtype | None:

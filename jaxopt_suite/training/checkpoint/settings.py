@@ -4,19 +4,42 @@ Unlike its config, these exist for every optimizer: a function is recorded only 
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 
-from jaxopt_suite.core.foreign import Foreign, stage_of
+from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.core.selectors import is_function
+from jaxopt_suite.core.tree import leaves_with_paths, show
 from jaxopt_suite.schedules import Schedule
+from jaxopt_suite.wrappers.accumulate import Accumulate
+from jaxopt_suite.wrappers.all_reduce import AllReduce
+from jaxopt_suite.wrappers.average_weights import AverageWeights
+from jaxopt_suite.wrappers.clip import Clip
+from jaxopt_suite.wrappers.freeze import Freeze
+from jaxopt_suite.wrappers.larc import Larc
+from jaxopt_suite.wrappers.loss_scale import LossScale
 from jaxopt_suite.wrappers.partition import Partition
 
 Settings = dict[str, dict[str, Any]]
 """For each partition group, or `""`, the arguments of its rule and its wrappers by name."""
+
+RULE = "type"
+_WRAPPERS: dict[type[Stage], str] = {
+    Accumulate: "accumulate",
+    AllReduce: "all_reduce",
+    AverageWeights: "average_weights",
+    Clip: "clip",
+    Freeze: "freeze",
+    Larc: "larc",
+    LossScale: "loss_scale",
+}
 
 
 def stages(opt: optax.GradientTransformation | None) -> list[tuple[str, Stage]]:
@@ -35,16 +58,30 @@ def stages(opt: optax.GradientTransformation | None) -> list[tuple[str, Stage]]:
 
 
 def settings_of(opt: optax.GradientTransformation | None) -> Settings:
+    """The arguments under their public names, as in `b1` and `clip.global_norm`."""
     settings: Settings = {}
+
+    def record(group: str, name: str, value: Any) -> None:
+        arguments = settings.setdefault(group, {})
+        while name in arguments:  # Two wrappers of a kind.
+            name = f"inner {name}"
+        arguments[name] = _plain(value)
+
     for group, stage in stages(opt):
         if isinstance(stage, Rule):
-            arguments = {"the rule": stage.name, **stage.arguments()}
-        elif isinstance(stage, Foreign | Partition) or not dataclasses.is_dataclass(stage):
-            continue
-        else:
-            names = (field.name for field in dataclasses.fields(stage) if field.name != "inner")
-            arguments = {f"{type(stage).__name__}.{name}": getattr(stage, name) for name in names}
-        settings.setdefault(group, {}).update({k: _plain(x) for k, x in arguments.items()})
+            for name, value in {RULE: stage.name, **stage.arguments()}.items():
+                record(group, name, value)
+        elif isinstance(stage, Partition):
+            for part in stage.groups:
+                record(
+                    f"{group}/{part.name}" if group else part.name,
+                    "partition.selector",
+                    part.selector,
+                )
+        elif (wrapper := _WRAPPERS.get(type(stage))) and dataclasses.is_dataclass(stage):
+            for field in dataclasses.fields(stage):
+                if field.name != "inner":
+                    record(group, f"{wrapper}.{field.name}", getattr(stage, field.name))
     return settings
 
 
@@ -54,7 +91,15 @@ def changes(old: Settings, new: Mapping[str, Any], group: str) -> Iterator[tuple
         before = {g: arguments[name] for g, arguments in old.items() if name in arguments}
         values = [before[group]] if group in before else list(before.values())
         if values and value not in values:
-            yield name, values[0], value
+            yield name, *_differing(values[0], value)
+
+
+def _differing(old: Any, new: Any) -> tuple[Any, Any]:
+    """Of two masks, the first few entries in which they differ. Other values stay whole."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old, new
+    names = [name for name in old | new if old.get(name) != new.get(name)][:3]
+    return {name: old.get(name) for name in names}, {name: new.get(name) for name in names}
 
 
 def _plain(value: Any) -> Any:
@@ -63,6 +108,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Schedule):
         given = (f"{k}={_plain(x)}" for k, x in value.arguments.items())
         return f"{value.name}({', '.join(given)})"
+    if isinstance(value, re.Pattern):
+        return value.pattern
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and not np.iscomplexobj(value):
+        return value.tolist()
     if isinstance(value, tuple | list):
         return [_plain(x) for x in value]
-    return "a function" if callable(value) else "a tree"
+    leaves = leaves_with_paths(value)
+    if all(path for path, _ in leaves) and not is_function(value):
+        return {show(path): _plain(x) for path, x in leaves}
+    return "a function" if callable(value) else "an object"

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxopt_suite.core.tree import PyTree, some
+from jaxopt_suite.core.tree import PyTree, show, some
 from jaxopt_suite.training.checkpoint import arrays
 from jaxopt_suite.training.checkpoint.errors import CheckpointError
 from jaxopt_suite.training.checkpoint.names import Leaf, named_leaves, rebuild
@@ -14,18 +16,18 @@ from jaxopt_suite.training.checkpoint.writing import STATE
 
 
 def as_dicts(saved: Saved) -> PyTree:
-    """The weights in nested dicts, one level for each part of their names."""
+    """The weights in nested dicts, one level for each part of their paths."""
     weights = _weights(saved)
     values = saved.read({name: (leaf.value, None) for name, leaf in weights.items()})
-    if list(values) == [""]:
-        return jnp.array(values[""])
     tree: dict[str, Any] = {}
     for name, value in values.items():
-        *parents, last = name.split("/")
+        if not weights[name].path:
+            return _unnarrowed(value)
+        *parents, last = weights[name].path
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
-        node[last] = jnp.array(value)
+        node[last] = _unnarrowed(value)
     return tree
 
 
@@ -68,7 +70,12 @@ def shaped_like(saved: Saved, like: PyTree, *, strict: bool) -> tuple[PyTree, li
 def _weights(saved: Saved) -> dict[str, Leaf]:
     """What lies under `params`, or if nothing does, all that is outside an optimizer."""
     plain = {name: x for name, x in saved.leaves(STATE).items() if x.kind == "plain"}
-    inside = {k[len("params/") :]: x for k, x in plain.items() if k.split("/")[0] == "params"}
+    inside = [x._replace(path=x.path[1:]) for x in plain.values() if x.path[:1] == ("params",)]
     if not plain:
         raise CheckpointError(f"the checkpoint {saved.folder} holds no weights")
-    return inside or plain
+    return {show(x.path): x for x in inside} or plain
+
+
+def _unnarrowed(value: np.ndarray) -> jax.Array | np.ndarray:
+    """A JAX array, unless that would cut 64 bits down to 32."""
+    return jnp.array(value) if jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype else value

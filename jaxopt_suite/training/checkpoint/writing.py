@@ -45,9 +45,10 @@ class Saving:
     ) -> None:
         arrays.orbax()
         self._directory, self._step, self._keep = directory, step, keep
+        self._by_fit = "loop" in notes
         values: dict[str, Any] = {}
         manifest = {
-            "format": "jaxopt_suite checkpoint",
+            "format": folders.FORMAT,
             "version": folders.VERSION,
             "step": step,
             "optimizer": _config(opt),
@@ -101,7 +102,7 @@ class Saving:
             if process == 0 and self._all_are_done():
                 self._writing.finalize()
                 folders.commit(self._partial, self._step, self._manifest)
-                folders.prune(self._directory, self._keep)
+                folders.prune(self._directory, self._keep, by_fit=self._by_fit)
         except Exception as error:
             self._error = self._error or error
         if process == 0:
@@ -150,7 +151,9 @@ def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
         if math.prod(shape):  # Orbax refuses an empty array.
             record["array"] = key = str(len(values))
             values[key] = leaf.value
-        if leaf.kind != "plain":
+        if leaf.kind == "plain":
+            record["path"] = leaf.path
+        else:
             record |= {k: getattr(leaf, k) for k in ("role", "kind", "group", "owner", "within")}
     return {"leaves": leaves, "absent": sorted(absent)}
 

@@ -1,0 +1,44 @@
+"""An iterator's own state as JSON data, from which it comes back with the same types."""
+
+import base64
+from typing import Any
+
+import numpy as np
+
+
+def encode(state: Any) -> Any:
+    """A copy of `state`, in which each dict is a tag for something that JSON lacks."""
+    match state:
+        case np.generic():
+            return encode(state.item())
+        case None | int() | float() | str():
+            return state
+        case list():
+            return [encode(x) for x in state]
+        case tuple() if type(state) is tuple:
+            return {"tuple": encode(list(state))}
+        case dict():
+            return {"dict": [[encode(key), encode(x)] for key, x in state.items()]}
+        case bytes():
+            return {"bytes": base64.b64encode(state).decode()}
+        case np.ndarray() if state.dtype.kind in "biuf":
+            return {"array": state.tolist(), "dtype": state.dtype.name}
+    raise TypeError(
+        "fit: the data's get_state() must give numbers, strings, bytes and NumPy arrays in plain "
+        f"lists, tuples and dicts, but it holds a {type(state).__name__}"
+    )
+
+
+def decode(saved: Any) -> Any:
+    match saved:
+        case list():
+            return [decode(x) for x in saved]
+        case {"tuple": items}:
+            return tuple(decode(items))
+        case {"dict": items}:
+            return dict(decode(items))
+        case {"bytes": text}:
+            return base64.b64decode(text)
+        case {"array": values, "dtype": dtype}:
+            return np.array(values, dtype)
+    return saved

@@ -1,0 +1,48 @@
+"""The arguments of `fit` that say what is due when."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.training.feed import Feed
+
+_LONGEST_UNSAVED = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The arguments of `fit`, checked."""
+
+    steps: int | None
+    epochs: int | None
+    eval_data: Iterable[PyTree] | None
+    eval_every: int | None
+    checkpoint_dir: Path | None
+    checkpoint_every: int | None
+    keep: int | None
+    log_dir: Path | None
+    log_every: int
+    max_nonfinite: int | None
+    progress: bool
+
+    def is_complete(self, step: int, feed: Feed) -> bool:
+        return (self.steps is not None and step >= self.steps) or (
+            self.epochs is not None and feed.epoch >= self.epochs
+        )
+
+    def last_step(self, step: int, feed: Feed) -> int | None:
+        """Where a run that is now at `step` will end, if that is known."""
+        limits = [] if self.steps is None else [self.steps]
+        if self.epochs is not None and (length := feed.epoch_length()):
+            limits.append(step + (self.epochs - feed.epoch) * length - feed.in_epoch)
+        return max(min(limits), step) if limits else None
+
+    def evaluates_at(self, step: int, ends_epoch: bool) -> bool:
+        due = step % self.eval_every == 0 if self.eval_every else ends_epoch
+        return due and self.eval_data is not None
+
+    def saves_at(self, step: int, ends_epoch: bool) -> bool:
+        if self.checkpoint_every is None:
+            return ends_epoch or step % _LONGEST_UNSAVED == 0
+        return step % self.checkpoint_every == 0

@@ -1,0 +1,102 @@
+"""A run's folder, when something other than the same call of `fit` has been at it."""
+
+import shutil
+
+import pytest
+
+import jaxopt_suite as js
+from tests.fit_support import TRAINER, WHOLE, On, bits, by_hand, fit, fresh, logged
+
+checkpoint = js.checkpoint
+
+
+class Tally(js.callbacks.Callback):
+    def init(self, state):
+        return {"epochs": 0}
+
+    def on_epoch_end(self, run):
+        run.memory["epochs"] += 1
+
+    def on_end(self, run):
+        self.epochs = run.memory["epochs"]
+
+
+def logged_steps(folder):
+    return [step for step, _ in logged(folder)["train/loss"]]
+
+
+@pytest.mark.parametrize("further", [0, 2])
+def test_a_save_between_two_calls_keeps_the_history_the_logs_and_the_memory(further, tmp_path):
+    tally, logs = Tally(), tmp_path / "logs"
+    arguments = {"checkpoint_dir": tmp_path, "log_dir": logs, "callbacks": [tally], "keep": None}
+    state, _ = fit(WHOLE, epochs=2, **arguments)
+    for batch in WHOLE[:further]:
+        state, _ = TRAINER.step(state, batch)
+    checkpoint.save(tmp_path, js.set_hyperparams(state, learning_rate=0.5), keep=1)
+    assert checkpoint.steps(tmp_path) == sorted({5, 10, 10 + further})
+    _, history = fit(WHOLE, epochs=3, **arguments)
+    assert history["train"]["step"] == logged_steps(logs) == [5, 10, 15]
+    assert (history["train"]["learning_rate"][-1], tally.epochs) == (0.5, 3)
+
+
+def test_a_callback_may_save_but_not_where_fit_does(tmp_path):
+    def saving_in(folder):
+        return [On(epoch_end=lambda run: run.epoch == 2 and checkpoint.save(folder, run.state))]
+
+    with pytest.raises(checkpoint.CheckpointError, match="save to another directory"):
+        fit(WHOLE, epochs=2, checkpoint_dir=tmp_path, callbacks=saving_in(tmp_path))
+    assert checkpoint.steps(tmp_path) == [5]
+    fit(WHOLE, epochs=2, checkpoint_dir=tmp_path, callbacks=saving_in(tmp_path / "best"))
+    assert checkpoint.steps(tmp_path / "best") == [10]
+
+
+def test_a_given_state_is_never_dropped_in_silence(tmp_path):
+    def go_on(state, steps):
+        return js.fit(TRAINER, state, WHOLE, steps=steps, checkpoint_dir=tmp_path, progress=False)
+
+    state, _ = go_on(go_on(fresh(), 1)[0], 2)
+    with pytest.warns(checkpoint.CheckpointWarning, match="given state differs.*replaces it"):
+        go_on(state._replace(params=fresh().params), 2)
+    ahead, _ = by_hand(WHOLE[:3])
+    with pytest.raises(checkpoint.CheckpointError, match=r"has seen 3 batches.*only 2"):
+        go_on(ahead, 4)
+    checkpoint.save(tmp_path, ahead)
+    assert bits(go_on(ahead, 4)[0]) == bits(by_hand(WHOLE[:4])[0])
+
+
+def test_a_step_number_that_would_hide_later_saves_fails_at_once(tmp_path):
+    checkpoint.save(tmp_path, fresh(), step=100)
+    with pytest.raises(checkpoint.CheckpointError, match="as step 100, but its state has seen 0"):
+        fit(checkpoint_dir=tmp_path)
+
+
+def test_a_copy_is_another_run_and_a_moved_folder_is_the_same(tmp_path):
+    first, logs = tmp_path / "first", tmp_path / "logs"
+    fit(WHOLE, steps=1, checkpoint_dir=first, log_dir=logs)
+    copy = shutil.copytree(first, tmp_path / "copy")
+    fit(WHOLE, steps=2, checkpoint_dir=first, log_dir=logs)
+    fit(WHOLE, steps=3, checkpoint_dir=copy, log_dir=logs)
+    assert sorted(logged_steps(logs)) == [2, 3]
+    fit(WHOLE, steps=4, checkpoint_dir=first.rename(tmp_path / "moved"), log_dir=logs)
+    assert sorted(logged_steps(logs)) == [3, 4]
+
+
+def test_nothing_is_saved_inside_a_checkpoint(tmp_path):
+    checkpoint.save(tmp_path, fresh())
+    (folder,) = tmp_path.iterdir()
+    before = set(folder.rglob("*"))
+    with pytest.raises(checkpoint.CheckpointError, match="pass the folder above it"):
+        fit(checkpoint_dir=folder)
+    with pytest.raises(checkpoint.CheckpointError, match="pass the folder above it"):
+        checkpoint.save(folder / "arrays", 0)
+    assert set(folder.rglob("*")) == before
+
+
+def test_folders_that_are_not_ours_are_neither_removed_nor_counted(tmp_path):
+    foreign = [tmp_path / name for name in ("step_1", "step_900", "step_00000002", ".partial-x")]
+    for folder in foreign:
+        folder.mkdir()
+        (folder / "manifest.json").write_text("{}")
+    for step in (3, 4):
+        checkpoint.save(tmp_path, 0, step=step, keep=1)
+    assert set(tmp_path.iterdir()) == {*foreign, tmp_path / "step_00000004"}
