@@ -10,7 +10,6 @@ import numpy as np
 import optax
 
 from jaxopt_suite.core import states
-from jaxopt_suite.core.foreign import ForeignState
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
 
@@ -20,7 +19,7 @@ _WRAPPERS = {
     states.LossScaleState: "loss_scale",
     states.SkipState: "skip_nonfinite",
 }
-_OURS = (*_WRAPPERS, states.PartitionState, RuleState, ForeignState)
+_OURS = (*_WRAPPERS, states.PartitionState, RuleState, states.ForeignState)
 
 
 class Leaf(NamedTuple):
@@ -125,7 +124,7 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
                 name, groups = (*at.name, field, str(group)), (*at.group, str(group))
                 inside = at._replace(name=name, role=at.name, group=groups, kind="foreign")
                 yield from _walk(value[group], inside)
-        elif isinstance(state, ForeignState):
+        elif isinstance(state, states.ForeignState):
             yield from part(value, "count", (field,), ("count",))
         elif isinstance(state, RuleState) and field == "hyperparams":
             yield from part(value.values, field, (field,))

@@ -136,7 +136,8 @@ def cannot_save(directory: Path, error: Exception) -> OSError:
 
 def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
     """The manifest's record of a tree. Its arrays go into `values`, under the keys recorded."""
-    leaves, absent = {}, set()
+    leaves: dict[str, dict[str, Any]] = {}
+    absent = set()
     for leaf in named_leaves(tree):
         if leaf.value is None:
             absent.add(leaf.role)
