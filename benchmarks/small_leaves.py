@@ -8,7 +8,7 @@ import optax
 
 import jaxopt_suite as js
 from benchmarks import pytorch
-from benchmarks.harness import Contender, PyTree, Race, applying, optimizer_step
+from benchmarks.harness import Contender, PyTree, Race, applying, jitted, optimizer_step
 from benchmarks.workloads import small_leaf_shapes, weights_and_gradients
 
 
@@ -38,6 +38,23 @@ def stepping() -> list[Contender]:
     ]
 
 
+def floors() -> list[Contender]:
+    """Our step beside two programs that take and return the same arrays, but hardly compute."""
+    params, grads = weights_and_gradients(small_leaf_shapes())
+    opt = js.adamw(1e-3)
+    carry = params, opt.init(params)
+
+    def touch(carry: PyTree, grads: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x + 1, carry)
+
+    return [
+        applying("jaxopt_suite", opt, params, grads, calls=10),
+        jitted("adding 1 to each array", touch, carry, grads, calls=10),
+        jitted("returning each array", lambda carry, _: carry, carry, grads, calls=10),
+    ]
+
+
 def races(scale: int) -> Iterator[Race]:
     yield Race("leaves/compiling adamw for 1,000", compiling, rounds=3)
     yield Race("leaves/adamw on 1,000", stepping)
+    yield Race("leaves/what limits adamw on 1,000", floors)

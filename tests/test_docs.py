@@ -2,28 +2,80 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from gpt2 import GPT2
+
+import jaxopt_suite as js
+from tests import reference, takeover, tiny_gpt2
+from tests.support import assert_close
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|py)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```(py\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+OWN_TEST = ("finetuning.md", "migration.md")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
-)
-def test_code_blocks(page, tmp_path, monkeypatch):
-    """A page's `python` blocks run in order. A `py` block needs a cluster or another framework."""
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text("utf-8"), {"__name__": __name__}
+
+
+def run(page, **given):
+    """Run a page's blocks in order, and return the names that they leave."""
+    text, namespace = page.read_text("utf-8"), {"__name__": __name__, **given}
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(2))
-        code = compile(lines_before + block[2], page, "exec")
-        if block[1] == "python":
-            exec(code, namespace)
+        exec(compile(lines_before + block[2], page, "exec"), namespace)
+    return SimpleNamespace(**namespace)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if BLOCK.search(p.read_text("utf-8")) and p.name not in OWN_TEST],
+    ids=lambda page: page.name,
+)
+def test_code_blocks(page):
+    run(page)
+
+
+def test_finetuning_on_a_tiny_model(tmp_path):
+    model = GPT2.open(str(tiny_gpt2.write(tmp_path, layers=1)))
+    rows = np.arange(800 * 4).reshape(800, 4) % 256
+    page = run(ROOT / "docs/finetuning.md", js=js, jnp=jnp, model=model, rows=rows, folder="run")
+    assert js.step_count(page.state) == 100
+
+
+def test_migration_with_a_recording_in_the_place_of_keras():
+    case = reference.load_bundled("takeover")["keras3/AdamW"]
+    leaves = {"kernel": "w", "bias": "b"}
+
+    def variable(value, **names):
+        return SimpleNamespace(numpy=lambda: np.float32(value), **names)
+
+    layer = {k: variable(case["halfway"][x], path=f"dense/{k}") for k, x in leaves.items()}
+    slots = [
+        variable(values[x], name=f"dense_{k}_{slot}")
+        for slot, values in case["slots"].items()
+        for k, x in leaves.items()
+    ]
+    page = run(
+        ROOT / "docs/migration.md",
+        keras=SimpleNamespace(optimizers=SimpleNamespace(serialize=lambda _: case["config"])),
+        optimizer=SimpleNamespace(variables=slots, iterations=variable(case["step"])),
+        layer=SimpleNamespace(**layer),
+    )
+
+    def gradients(params, step):
+        return {k: takeover.gradient(x, step) for k, x in params.items()}
+
+    final = takeover.finish(page.opt, page.params, page.state, gradients)
+    assert_close(final, {k: np.float32(case["final"][x]) for k, x in leaves.items()})
 
 
 @each_page
