@@ -32,7 +32,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     """Set the flags in the environment, so that the processes which tests start get them too."""
-    if not config.option.optimize and not hasattr(config, "workerinput"):
+    if config.option.optimize:
+        return
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if not hasattr(config, "workerinput"):
         flags = [f"--{name}={str(value).lower()}" for name, value in QUICK.items()]
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 

@@ -31,7 +31,7 @@ def install(extra: str) -> None:
     print(f"Installing jaxopt_suite[{extras}] into {VENV}", flush=True)
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
     if subprocess.call([*pip, "--editable", f"{ROOT}[{extras}]"]):
         sys.exit(f"The installation failed; see above. To start afresh, delete {VENV}.")
     stamp.write_text(wanted)

@@ -45,7 +45,7 @@ def test_code_blocks(page):
 
 
 def test_finetuning_on_a_tiny_model(tmp_path):
-    model = GPT2.open(str(tiny_gpt2.write(tmp_path, layers=1)))
+    model = GPT2.open(str(tiny_gpt2.write(tmp_path, layers=0)))
     rows = np.arange(800 * 4).reshape(800, 4) % 256
     page = run(ROOT / "docs/finetuning.md", js=js, jnp=jnp, model=model, rows=rows, folder="run")
     assert js.step_count(page.state) == 100

@@ -4,7 +4,6 @@ import codecs
 import json
 import re
 import shutil
-from pathlib import Path
 
 import finetune
 import jax
@@ -81,15 +80,6 @@ def test_it_learns_like_the_baseline_resumes_and_saves_its_model(file, tmp_path,
     assert js.checkpoint.steps(folder) == [14, 20]
     saved = GPT2.open(str(folder / "model-20")).load("bfloat16")
     jax.tree.map(np.testing.assert_array_equal, saved, js.checkpoint.restore_params(folder))
-
-
-def test_the_manuals_excerpt_runs(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "finetuning.md").read_text("utf-8")
-    (code,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
-    model = GPT2.open(str(tiny_gpt2.write(tmp_path, layers=0)))
-    rows = np.arange(1600).reshape(800, 2) % 256
-    exec(code, dict(js=js, jnp=jax.numpy, model=model, rows=rows, folder=tmp_path))
-    assert js.checkpoint.steps(tmp_path) == [100]
 
 
 def test_the_compilers_figure_needs_no_training(file, tiny, capsys):

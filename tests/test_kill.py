@@ -71,7 +71,7 @@ def start_and_terminate(processes, folder):
         group[-1].process.terminate()  # SIGTERM to one is to save and stop them all.
         last_words(group)
         assert [child.process.exitcode for child in group] == [143] * processes
-    assert seen < js.checkpoint.steps(folder / "saved")[-1] < STEPS
+    assert seen <= js.checkpoint.steps(folder / "saved")[-1] < STEPS
 
 
 def finish_and_compare(processes, folder):

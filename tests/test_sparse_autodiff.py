@@ -178,8 +178,11 @@ def test_ids_of_any_integer_dtype(dtype):
 
 
 def test_narrow_ids_in_a_table_that_they_cannot_span():
-    rows = compare_lookup(LOOKUPS["take"], np.array([255, 3], np.uint8), shape=(300, 2))
-    assert touched(rows) == {3, 255}
+    """JAX's own gradient is no yardstick here: without fusion emitters, XLA drops row 255."""
+    ids, expected = np.array([255, 3], np.uint8), np.zeros((300, 2), np.float32)
+    expected[ids] = 1
+    differentiate = value_and_grad(lambda w, ids: jnp.take(w, ids, axis=0).sum(), sparse=True)
+    assert_close(jax.jit(differentiate)(expected, ids)[1], expected)
 
 
 def test_64_bit_ids_do_not_wrap_onto_a_row():
