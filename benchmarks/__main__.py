@@ -43,7 +43,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="run the races that match")
     parser.add_argument("--list", action="store_true", help="name the races and stop")
-    parser.add_argument("--rounds", type=int, default=21, help="timed rounds (default: 21)")
+    parser.add_argument("--rounds", type=int, default=41, help="timed rounds (default: 41)")
     parser.add_argument("--scale", type=int, help="model width / 512 (default: fill the device)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="draw the ratios here")

@@ -31,6 +31,12 @@ def twins(name: str, scale: int, **arguments: float) -> list[Contender]:
     ]
 
 
+def noise(scale: int) -> list[Contender]:
+    """One program twice, which shows how far a ratio can stray from the truth."""
+    tree = weights_and_gradients(transformer_shapes(scale))
+    return [applying(name, optax.adam(1e-3), *tree) for name in ("optax", "optax again")]
+
+
 def guarded(scale: int) -> list[Contender]:
     tree = weights_and_gradients(transformer_shapes(scale))
     ours, theirs = _guarded()
@@ -91,3 +97,4 @@ def races(scale: int) -> Iterator[Race]:
     names = "sgd rmsprop adam amsgrad nadam adamax adagrad adadelta lion lamb lars novograd"
     for name in names.split():
         yield Race(f"rules/{name}", functools.partial(twins, name, scale))
+    yield Race("rules/noise", lambda: noise(scale))

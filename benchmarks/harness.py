@@ -1,6 +1,7 @@
 """Timing contenders side by side: warmed up, interleaved, blocking, and by the median."""
 
 import dataclasses
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -55,7 +56,7 @@ class Race:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """One contender's result. `ratio` is its time over ours, so above 1 we are faster."""
+    """One contender's result. `ratio` is the median over the rounds of its time over ours."""
 
     race: str
     contender: str
@@ -137,7 +138,7 @@ def time_race(race: Race, rounds: int) -> list[Timing]:
             race=race.name,
             contender=c.name,
             seconds=seconds,
-            ratio=seconds / medians[0] if i else None,
+            ratio=statistics.median(map(operator.truediv, samples[i], samples[0])) if i else None,
             target=c.target,
             state_bytes=c.state_bytes,
             scratch_bytes=c.scratch_bytes,

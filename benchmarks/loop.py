@@ -55,7 +55,7 @@ def overhead() -> list[Contender]:
 
 
 def races(scale: int) -> Iterator[Race]:
-    yield Race("loop/fit on MNIST, with logs", overhead)
+    yield Race("loop/fit on MNIST, with logs", overhead, rounds=15)
 
 
 class Memory(js.callbacks.Callback):

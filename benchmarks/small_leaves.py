@@ -1,5 +1,6 @@
-"""A thousand small leaves, where compiling and launching kernels cost more than the arithmetic."""
+"""A thousand small leaves, where compiling and passing arrays cost more than the arithmetic."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -39,22 +40,22 @@ def stepping() -> list[Contender]:
 
 
 def floors() -> list[Contender]:
-    """Our step beside two programs that take and return the same arrays, but hardly compute."""
+    """Our step beside its two parts: passing the arrays to a program, and the arithmetic."""
     params, grads = weights_and_gradients(small_leaf_shapes())
     opt = js.adamw(1e-3)
     carry = params, opt.init(params)
 
-    def touch(carry: PyTree, grads: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: x + 1, carry)
+    def many_steps(carry: PyTree, grads: PyTree) -> PyTree:
+        return jax.lax.fori_loop(0, 100, lambda _, c: optimizer_step(opt)(c, grads), carry)
 
     return [
         applying("jaxopt_suite", opt, params, grads, calls=10),
-        jitted("adding 1 to each array", touch, carry, grads, calls=10),
-        jitted("returning each array", lambda carry, _: carry, carry, grads, calls=10),
+        jitted("only returning its arguments", lambda carry, _: carry, carry, grads, calls=10),
+        dataclasses.replace(jitted("100 steps to a call", many_steps, carry, grads), calls=100),
     ]
 
 
 def races(scale: int) -> Iterator[Race]:
     yield Race("leaves/compiling adamw for 1,000", compiling, rounds=3)
-    yield Race("leaves/adamw on 1,000", stepping)
-    yield Race("leaves/what limits adamw on 1,000", floors)
+    yield Race("leaves/adamw on 1,000", stepping, rounds=21)
+    yield Race("leaves/what limits adamw on 1,000", floors, rounds=21)

@@ -2,11 +2,12 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import dense, harness
+from benchmarks import dense, harness, small_leaves
 
 
 def test_contenders_take_turns_and_the_median_counts(monkeypatch):
@@ -26,11 +27,18 @@ def test_contenders_take_turns_and_the_median_counts(monkeypatch):
     assert (ours.seconds, peer.seconds, peer.ratio, peer.missed) == (2, 6, 3, True)
 
 
-@pytest.mark.parametrize("race", [dense.guarded, dense.accumulated, dense.crossed])
-def test_dense_races_run(race, monkeypatch):
+@pytest.mark.parametrize(
+    "race",
+    [r for r in [*dense.races(1), *small_leaves.races(1)] if not r.name.startswith("rules/")],
+    ids=lambda race: race.name,
+)
+def test_races_run_on_a_tiny_tree(race, monkeypatch):
     monkeypatch.setattr(dense, "transformer_shapes", lambda scale: {"w": (4, 4)})
-    timings = harness.time_race(harness.Race("race", lambda: race(1)), rounds=1)
-    assert [t.contender.split()[0] for t in timings[:2]] == ["jaxopt_suite", "optax"]
+    monkeypatch.setattr(small_leaves, "small_leaf_shapes", lambda: {"w": (4, 4)})
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile again.
+    ours, *peers = harness.time_race(race, rounds=1)
+    assert ours.contender == "jaxopt_suite"
+    assert min(peer.ratio for peer in peers) > 0
 
 
 def test_the_command_prints_writes_and_draws(tmp_path, monkeypatch, capsys):
