@@ -5,6 +5,9 @@ from pathlib import Path
 
 from benchmarks.harness import Timing
 
+PEERS = ("optax", "PyTorch", "flashoptim")
+"""How the names of other libraries' contenders start. The rest are variants of our own."""
+
 HEADER = f"  {'':<30}{'time':>11}{'ratio':>9}{'state':>11}{'scratch':>11}{'bandwidth':>18}  target"
 
 
@@ -33,7 +36,9 @@ def chart(timings: Sequence[Timing], title: str, path: Path) -> None:
     """A bar for each peer in each race: to the right where we are faster, to the left where not."""
     from matplotlib.figure import Figure
 
-    rows = [(f"{t.race}  vs  {t.contender}", t.ratio) for t in timings if t.ratio is not None]
+    others = [t for t in timings if t.ratio is not None]
+    peers = [t for t in others if t.contender.startswith(PEERS)]
+    rows = [(f"{t.race}  vs  {t.contender}", t.ratio) for t in peers or others]
     labels, ratios = [label for label, _ in rows], [ratio for _, ratio in rows]
     figure = Figure((11, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()

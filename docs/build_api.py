@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import jaxopt_suite
 
 PAGE = Path(__file__).with_name("api.md")
@@ -62,7 +64,7 @@ def promises() -> list[str]:
         lines += [f"{name}.{field}" for field in fields]
         if hasattr(value, "from_config"):
             lines.append(call_form(f"{name}.from_config", value.from_config))
-    return lines
+    return [*lines, call_form("js.batches(...).epoch", jaxopt_suite.batches(np.ones(1), 1).epoch)]
 
 
 def _markdown(docstring: str) -> str:

@@ -245,3 +245,8 @@ def test_fit_records_the_optimizer_that_the_trainer_was_given(tmp_path):
     js.fit(TRAINER, fresh(), WHOLE, steps=1, checkpoint_dir=tmp_path, progress=False)
     config = checkpoint.metadata(tmp_path)["optimizer"]
     assert js.from_config(config) == js.accumulate(js.adam(0.05), 2)
+
+
+def test_sparse_rows_are_refused_by_name(tmp_path):
+    with pytest.raises(TypeError, match="'g' is a SparseRows"):
+        js.checkpoint.save(tmp_path, {"g": js.SparseRows([0], [1.0], (2,))})

@@ -192,3 +192,27 @@ def test_map_style_data_ends_at_its_length():
             return WHOLE[i % 5]
 
     assert outcome(Wrapping(), Wrapping()) == outcome()
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 2])
+def test_a_generator_that_ran_dry_resumes_with_a_longer_one(steps_per_epoch, tmp_path):
+    arguments = dict(steps=5, steps_per_epoch=steps_per_epoch, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="ran out"):
+        fit((batch for batch in WHOLE[:3]), **arguments)
+    assert js.checkpoint.steps(tmp_path)[-1] == 3
+    assert bits(fit((batch for batch in WHOLE), **arguments)[0]) == bits(by_hand(WHOLE)[0])
+
+
+def test_an_iterator_that_may_have_been_read_is_not_skipped_in_silence(tmp_path):
+    state, _ = fit(data := iter(WHOLE * 4), steps=2, checkpoint_dir=tmp_path)
+    with pytest.warns(UserWarning, match="skipped forward by 2 batches"):
+        js.fit(TRAINER, state, data, steps=4, checkpoint_dir=tmp_path, progress=False)
+
+
+def test_batches_of_weight_zero_count_neither_in_a_mean_nor_as_finite():
+    trainer = js.Trainer(lambda w, b: js.Loss((w + b).mean(), weight=(b != 0).sum()), js.sgd(0.0))
+    three, empty, bad = np.float32([[3], [0], [np.nan]])
+    _, history = js.fit(trainer, trainer.init(0.0), [three, empty], progress=False)
+    assert history["train"]["loss"] == [3]
+    with pytest.raises(FloatingPointError, match="up to step 4"):
+        js.fit(trainer, trainer.init(0.0), [bad, bad, empty, bad], max_nonfinite=3, progress=False)

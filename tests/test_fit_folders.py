@@ -100,3 +100,13 @@ def test_folders_that_are_not_ours_are_neither_removed_nor_counted(tmp_path):
     for step in (3, 4):
         checkpoint.save(tmp_path, 0, step=step, keep=1)
     assert set(tmp_path.iterdir()) == {*foreign, tmp_path / "step_00000004"}
+
+
+def test_a_result_that_is_passed_back_does_not_have_its_rate_cut_twice(tmp_path):
+    plateau = js.callbacks.ReduceOnPlateau(patience=1, min_delta=1e9)
+    arguments = dict(eval_data=WHOLE, callbacks=[plateau], progress=False)
+    state, _ = fit(WHOLE, steps=7, checkpoint_dir=tmp_path, **arguments)
+    assert js.hyperparams(state)["learning_rate"] == pytest.approx(0.005)
+    with pytest.warns(js.checkpoint.CheckpointWarning, match="which replaces it"):
+        state, _ = js.fit(TRAINER, state, WHOLE, steps=15, checkpoint_dir=tmp_path, **arguments)
+    assert bits(state) == bits(fit(WHOLE, steps=15, **arguments)[0])

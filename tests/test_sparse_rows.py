@@ -144,3 +144,10 @@ def test_arithmetic_on_every_leaf_is_an_error(fn):
     stacked = jax.tree.map(lambda x: x[None], js.SparseRows([1], [1.0], (4,)))
     with pytest.raises(TypeError, match="SparseRows: no arithmetic leaf by leaf"):
         jax.tree.map(fn, stacked)
+
+
+def test_subtraction():
+    rows, table = js.SparseRows([2, 0, 2], [1.0, 5.0, 2.0], (3,)), jnp.ones(3)
+    assert jax.tree.map(lambda w, g: w - 2 * g, [table], [rows])[0].tolist() == [-9, 1, -5]
+    assert (rows - table).tolist() == [4, -1, 2]
+    assert (-rows - rows).to_dense().tolist() == [-10, 0, -6]

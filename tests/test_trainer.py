@@ -48,7 +48,12 @@ def test_the_update_is_that_of_the_whole_batch(size, microbatches, sgd):
     loss, error, grad = by_hand(batch)
     assert_close(state.params, W - 0.5 * grad / np.linalg.norm(grad))
     expected = dict(
-        loss=loss, error=error, grad_norm=np.linalg.norm(grad), loss_scale=1, skipped=False
+        loss=loss,
+        error=error,
+        grad_norm=np.linalg.norm(grad),
+        loss_scale=1,
+        skipped=False,
+        empty=False,
     )
     assert_close(metrics, expected | ({"learning_rate": 0.5} if sgd is js.sgd else {}))
     assert state.batches_seen == js.step_count(state) == 1
@@ -78,6 +83,7 @@ def test_a_batch_of_padding_changes_nothing(microbatches):
     state, metrics = one_step(batch, opt, microbatches=microbatches)
     assert_equal((state.params, state.opt_state), (W, opt.init(W)))
     assert (metrics["loss"], metrics["grad_norm"], metrics["skipped"]) == (0, 0, False)
+    assert metrics["empty"]
 
 
 def test_a_negative_weight_is_a_skipped_step():

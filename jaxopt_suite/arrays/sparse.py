@@ -26,7 +26,7 @@ def per_row(flags: jax.Array, ndim: int) -> jax.Array:
 class SparseRows:
     """A gradient, or an update, for some rows of a table.
 
-    It has the arithmetic of the table that it stands for: `rows + rows`, `table + rows`, and `*`
+    It has the arithmetic of the table that it stands for: `+` and `-` with rows or a table, and `*`
     and `/` by a scalar. Arithmetic on each leaf of the pytree would reach the indices, so it is an
     error. Give `jax.tree.map` an `is_leaf` that stops at a `SparseRows`, and put a stock optax
     transformation inside a wrapper such as `skip_nonfinite`, which hands it dense gradients.
@@ -35,6 +35,11 @@ class SparseRows:
         indices: Integer row numbers, of any shape. They may repeat, in which case their values
             are summed. One outside `[0, rows)` is padding, and its values are ignored.
         values: One row per index, so of shape `indices.shape + shape[1:]`.
+        shape: The shape of the whole table.
+
+    Attributes:
+        indices: The row numbers, flattened.
+        values: One row for each of those.
         shape: The shape of the whole table.
 
     Example:
@@ -117,6 +122,15 @@ class SparseRows:
         if table.shape != self.shape:
             raise ValueError(f"cannot add rows of a {self.shape} table to shape {table.shape}")
         return on_auto_axes(_added, table, self, like=table)
+
+    def __neg__(self) -> "SparseRows":
+        return self * -1
+
+    def __sub__(self, other: "SparseRows | ArrayLike") -> "SparseRows | jax.Array":
+        return self + -(other if isinstance(other, SparseRows) else jnp.asarray(other))
+
+    def __rsub__(self, table: ArrayLike) -> jax.Array:
+        return -self + table
 
     def __mul__(self, factor: ArrayLike) -> "SparseRows":
         return with_values(_unstacked(self), self.values * _scalar(factor))

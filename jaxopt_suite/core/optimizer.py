@@ -85,14 +85,14 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     It is immutable, hashable and equal by value. Rules such as `adam` and wrappers such as `clip`
     make one.
 
-    - `init(params) -> state` gives a pytree of arrays whose types never change.
-    - `update(grads, state, params=None, **extra) -> (updates, state)` is the optax contract.
-      Updates are float32 or wider.
-    - `apply(grads, state, params, **extra) -> (params, state)` is the fast path.
+    `update` and `apply`, the fast path, are jit-compiled and donate nothing. Two extra arguments
+    are understood: `weight=`, how much data the gradient is a mean over (0 means that there is no
+    gradient), and `flush=True`, which closes an `accumulate` window.
 
-    `update` and `apply` are jit-compiled and donate nothing. Two extra arguments are understood:
-    `weight=`, how much data the gradient is a mean over (0 means that there is no gradient), and
-    `flush=True`, which closes an `accumulate` window.
+    Attributes:
+        init: `(params) -> state`, a pytree of arrays whose types never change.
+        update: `(grads, state, params=None, **extra) -> (updates, state)`, the optax contract.
+            Updates are float32 or wider.
 
     Example:
         >>> opt = js.sgd(0.5)

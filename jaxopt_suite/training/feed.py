@@ -18,6 +18,11 @@ _ONE_SHOT = (
     "fit: the data is an iterator, such as a generator, which can be read only once, {}. Pass "
     "something that can be iterated again, such as js.batches(...), a list or a dataset."
 )
+_MAYBE_READ = (
+    "fit: the data is skipped forward by {} batches, to the checkpoint. If an earlier call has "
+    "read them from this iterator, give both calls one generator, such as (batch for batch in "
+    "iterator), which goes on where it stands."
+)
 
 _DRAWN: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """How far `fit` has read each generator, which a later call must not skip forward again."""
@@ -67,7 +72,7 @@ class Feed:
             self._next_lap()
         if self._lap_is_over():
             with self._guard():
-                if self._lap == 0:
+                if self._lap == self._in_lap == 0:
                     raise ValueError("fit: data holds no batches")
                 raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
         if self._resumable and _saves_position(self._iterator):
@@ -80,7 +85,7 @@ class Feed:
         """Move on to the next epoch if this one is over, which may take a `peek` to tell."""
         if self._steps_per_epoch is not None:
             over = self.in_epoch >= self._steps_per_epoch
-        elif over := peek and self._in_lap > 0 and self._lap_is_over():
+        elif over := peek and min(self._in_lap, self.in_epoch) > 0 and self._lap_is_over():
             self._next_lap()
         if over:
             self.epoch, self.in_epoch = self.epoch + 1, 0
@@ -111,8 +116,8 @@ class Feed:
             "batches": self._recipe(),
         }
 
-    def seek(self, position: Mapping[str, Any], bookmark: Any) -> None:
-        """Go from the start to a saved position."""
+    def seek(self, position: Mapping[str, Any], bookmark: Any, *, maybe_read: bool) -> None:
+        """Go from the start to a saved position. With `maybe_read`, the data may be there."""
         self.epoch, self.in_epoch = position["epoch"], position["in_epoch"]
         self._lap, self._in_lap = position["lap"], position["in_lap"]
         if (old := position["batches"]) and (new := self._recipe()) and old != new:
@@ -133,6 +138,8 @@ class Feed:
                 next(iterator, None)
                 return
         else:
+            if maybe_read and self.one_shot and not isinstance(self._data, GeneratorType):
+                warnings.warn(_MAYBE_READ.format(self._in_lap), stacklevel=2)
             self._skip_forward(iterator)
         self._iterator = iterator
 
@@ -156,8 +163,9 @@ class Feed:
         return {name: getattr(self._data, name) for name in ("examples", "batch_size", "seed")}
 
     def _next_lap(self) -> None:
-        self._lap, self._in_lap = self._lap + 1, 0
-        self._iterator, self._ahead = None, []
+        if not self.one_shot:  # That stays at its end, from where a longer one can resume.
+            self._lap, self._in_lap = self._lap + 1, 0
+            self._iterator, self._ahead = None, []
 
     def _lap_is_over(self) -> bool:
         if not self._ahead:
@@ -172,8 +180,7 @@ class Feed:
     def _open_lap(self) -> Iterator[PyTree]:
         if isinstance(self._data, Batches):
             return self._data.epoch(self._lap, start=self._in_lap)
-        # A generator that was made afresh for a resumed run must not get a second lap.
-        return iter(() if self.one_shot and self._lap else self._data)
+        return iter(self._data)
 
 
 def _saves_position(iterator: Any) -> bool:

@@ -46,11 +46,8 @@ class Window:
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         saved = saved or {"steps": 0, "skipped": 0, "counted": 0, "sums": {}}
-        self.steps, self._skipped, self._counted = (
-            saved["steps"],
-            saved["skipped"],
-            saved["counted"],
-        )
+        self.steps = saved["steps"]
+        self._skipped, self._counted = saved["skipped"], saved["counted"]
         self._sums = {name: np.asarray(x) for name, x in saved["sums"].items()}
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> None:

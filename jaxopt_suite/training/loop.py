@@ -137,7 +137,7 @@ class Loop:
 
     def _resume(self) -> bool:
         """Take up the newest checkpoint if there is one, and put the data where the state is."""
-        run = self._run
+        run, given_step = self._run, self._run.step
         saved = self._store.resume(run.state, self._hooks.memories) if self._store else None
         if saved is not None:
             run.state, run.step = saved.state, int(saved.state.batches_seen)
@@ -147,7 +147,7 @@ class Loop:
             if saved.loop_step == run.step:
                 run.epoch, self._window = loop["epoch"], Window(loop["window"])
                 self._streak, self._due = loop["nonfinite"], loop["due"]
-                self._feed.seek(loop["data"], saved.bookmark)
+                self._feed.seek(loop["data"], saved.bookmark, maybe_read=given_step == run.step)
                 return True
         self._feed.skip(run.step)
         run.epoch = self._feed.epoch + (self._feed.in_epoch > 0)

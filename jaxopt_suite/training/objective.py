@@ -17,7 +17,7 @@ from jaxopt_suite.training.state import Loss
 
 LossFn = Callable[..., ArrayLike | Loss]
 
-_OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped")
+_OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped", "empty")
 
 
 class Inputs(NamedTuple):

@@ -67,7 +67,9 @@ class Store:
         sound = self._sound_checkpoints()
         if (newest := next(sound, None)) is None:
             return None
-        restoring = Restoring(newest, STATE, given, self._opt)
+        # A callback may have set a trained state's rate, and would then do so a second time.
+        is_fresh = int(given.batches_seen) == 0
+        restoring = Restoring(newest, STATE, given, self._opt, follow_like=is_fresh)
         resumed, notes = Resumed(restoring.tree), restoring.notes
         _check_order(newest, given, resumed.state)
         own: Saved | None = newest

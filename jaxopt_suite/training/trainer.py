@@ -146,7 +146,8 @@ class Trainer:
 
         Extra arguments, such as `flush=True`, go to the optimizer. The metrics are `loss`,
         `grad_norm` (unscaled, before clipping), the `learning_rate` (if there is a single known
-        one) and `loss_scale` that this step used, `skipped`, and those of the `Loss`.
+        one) and `loss_scale` that this step used, `skipped`, `empty` (whether the batch's weight
+        was 0), and those of the `Loss`.
 
         With several processes, each passes its own part of the batch, of any length.
         """
@@ -191,6 +192,7 @@ class Trainer:
         call = call.checked().dropped_unless(finite)
         params, opt_state = run(self._stage, call, state.opt_state)
         metrics |= {"loss_scale": scale, "skipped": jnp.asarray(call.overflow)}
+        metrics["empty"] = jnp.asarray(call.weight == 0)
         if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
             metrics["learning_rate"] = rate
         state = state._replace(

@@ -101,7 +101,7 @@ def all_reduce(
     """Hand `opt` the gradient of all devices, given each device's own.
 
     With `weight=`, each device's gradient counts in proportion, and one of weight 0 not at all.
-    A negative or non-finite weight on any device skips the step on all, as a guard inside counts.
+    A negative or non-finite weight on any device skips the step on all; a guard inside counts it.
     Sparse gradients are exchanged as rows. An `accumulate` outside this wrapper keeps a sum on
     each device, and communicates once per window.
 

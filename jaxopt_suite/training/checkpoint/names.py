@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core import states
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
@@ -96,7 +97,9 @@ def _is_state(node: Any) -> bool:
 
 
 def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
-    sealed = jax.tree.map(_Sealed, tree, is_leaf=_is_state)
+    sealed = jax.tree.map(
+        _Sealed, tree, is_leaf=lambda x: _is_state(x) or isinstance(x, SparseRows)
+    )
     for path, found in leaves_with_paths(sealed):
         node = found and found.node
         if _is_state(node) and not _is_gap(node):

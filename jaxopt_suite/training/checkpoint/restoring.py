@@ -30,14 +30,24 @@ _FEW = 64  # Counters and the like have no more values than this, even under `pm
 class Restoring:
     """One tree of a checkpoint, in the form of `like`.
 
+    Args:
+        follow_like: Whether `like` holds the code's hyperparameters. If not, only `opt` does.
+
     Attributes:
         tree: The result.
         notes: A sentence for each way in which it is not what was saved.
     """
 
     def __init__(
-        self, saved: Saved, name: str, like: PyTree, opt: optax.GradientTransformation | None
+        self,
+        saved: Saved,
+        name: str,
+        like: PyTree,
+        opt: optax.GradientTransformation | None,
+        *,
+        follow_like: bool = True,
     ) -> None:
+        self._follow_like = follow_like
         leaves = named_leaves(like)
         self._wanted = {leaf.name: leaf for leaf in leaves if leaf.value is not None}
         self._saved, self._absent = saved.leaves(name), saved.absent(name)
@@ -161,7 +171,7 @@ class Restoring:
         name, flag = leaf.within, self._wanted.get(leaf.sibling("overridden"))
         scheduled, ours = flag is None, self._own_value(leaf, flag)
         if flag is not None:
-            given = arrays.has_data(flag.value)
+            given = self._follow_like and arrays.has_data(flag.value)
             self._values[flag.name] = np.array(flag.value) if given else self._fresh(flag)
         if source is None:
             if any(x.kind == "hyperparams" and x.group == leaf.group for x in self._saved.values()):
@@ -185,7 +195,7 @@ class Restoring:
 
     def _own_value(self, leaf: Leaf, flag: Leaf | None) -> np.ndarray | None:
         """What the code gives a hyperparameter at the restored count, if that can be told."""
-        if flag is not None and arrays.has_data(leaf.value):
+        if flag is not None and self._follow_like and arrays.has_data(leaf.value):
             return np.array(leaf.value)
         rules = [s for group, s in self._stages if group == leaf.group and isinstance(s, Rule)]
         if not rules or (own := rules[0].hyperparams.get(leaf.within)) is None:
