@@ -15,7 +15,7 @@ from tests.support import assert_close
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(py\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```(python|py)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 OWN_TEST = ("finetuning.md", "migration.md")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
