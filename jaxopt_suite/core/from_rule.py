@@ -81,10 +81,12 @@ def from_rule(
         ...     m = h.b1 * slots["momentum"] + (1 - h.b1) * grad
         ...     return -h.learning_rate * jnp.sign(m), {"momentum": m}
         >>> def signum(learning_rate, b1=0.9, **common):
-        ...     hyperparams = {"learning_rate": learning_rate, "b1": b1}
-        ...     slots = {"momentum": js.Slot()}
         ...     return js.from_rule(
-        ...         _signum, name="signum", hyperparams=hyperparams, slots=slots, **common
+        ...         _signum,
+        ...         name="signum",
+        ...         hyperparams={"learning_rate": learning_rate, "b1": b1},
+        ...         slots={"momentum": js.Slot()},
+        ...         **common,
         ...     )
         >>> opt, w = signum(0.25, state_dtype="int8"), jnp.ones(2)
         >>> opt.apply(jnp.array([3.0, -1.0]), opt.init(w), w)[0].tolist()

@@ -63,7 +63,7 @@ def batches(arrays: PyTree, batch_size: int, *, seed: int | None = None) -> Batc
     check_arrays(arrays, "batches")
     if any(np.isscalar(x) for x in jax.tree.leaves(arrays)):
         raise TypeError("batches: expected arrays, but found a number. Convert lists with np.array")
-    if is_key(seed) or getattr(seed, "ndim", 0):
+    if is_key(seed) or getattr(seed, "ndim", 0) > 0:
         raise TypeError("batches: seed must be a whole number such as 0, not a key or an array")
     if seed is not None and (seed := checks.count("batches", "seed", seed, minimum=0)) >= 2**32:
         raise ValueError(f"batches: seed must be less than 2**32, got {seed}")
