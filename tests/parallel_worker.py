@@ -65,6 +65,20 @@ def parts(mesh):
     assert_close(trainer.step(trainer.init(PARAMS), own(batch))[0].params, expected)
 
 
+def different_lines(mesh):
+    """The processes come to each program by different routes."""
+    trainer, batch = js.Trainer(loss_fn, SGD, mesh=mesh), own(make_batch(8))
+
+    def one_route():
+        return trainer.step(trainer.init(PARAMS), batch)
+
+    def another():
+        return trainer.step(trainer.init(PARAMS), batch)
+
+    state, _ = (one_route, another)[jax.process_index()]()
+    assert_close(state.params, by_hand(SGD, (8,))[0])
+
+
 def mistakes(mesh):
     trainer, first = js.Trainer(loss_fn, SGD, mesh=mesh), jax.process_index() == 0
     state, batch = trainer.init(PARAMS), own(make_batch(8))

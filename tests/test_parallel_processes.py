@@ -12,7 +12,11 @@ import pytest
 
 @pytest.mark.parametrize(
     ("devices", "checks"),
-    [("1", "combinations"), ("1", "guards_and_state"), ("2", "parts mistakes")],
+    [
+        ("2", "different_lines parts mistakes"),
+        ("1", "combinations"),
+        ("1", "guards_and_state"),
+    ],
 )
 def test_two_processes(devices, checks, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -107,6 +107,8 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
 
     Inside `fn` every axis is Auto, so that code which knows nothing of sharding runs as it is.
     """
+    if isinstance(mesh, Mesh) and mesh.is_multi_process:
+        _compile_alike()
 
     def pinned(*args: Any) -> Any:
         return lax.with_sharding_constraint(fn(*args), out_specs)
@@ -118,6 +120,16 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
     program = within(mesh, body)
     program.__name__ = getattr(fn, "__name__", "on_mesh")  # For profiles and compilation logs.
     return jax.jit(program, out_shardings=shardings(mesh, out_specs), **options)
+
+
+def _compile_alike() -> None:
+    """Make CPU processes compile identical programs, whichever lines they call them from.
+
+    In JAX 0.12, gloo's collectives never meet if two programs differ in their source locations.
+    Cached traces keep the locations of their first call, so all must go, not only the caller's.
+    """
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def within(mesh: AnyMesh, fn: Callable[..., Any]) -> Callable[..., Any]:
