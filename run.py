@@ -11,6 +11,7 @@ extras to it, such as cuda or tpu, list them in JAXOPT_SUITE_EXTRAS.
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -37,13 +38,21 @@ def install(extra: str) -> None:
     stamp.write_text(wanted)
 
 
+def hand_over(command: list[str | Path]) -> int:
+    """Leave Ctrl-C and SIGTERM to the command, which may want to save before it ends."""
+    if os.name != "nt":
+        os.execv(command[0], command)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return subprocess.call(command)
+
+
 def main(task: str = "", *flags: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"jaxopt_suite needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
     scripts = {p.stem: p for p in (ROOT / "examples").glob("*.py") if b"__main__" in p.read_bytes()}
     if task in scripts:
         install("examples")
-        return subprocess.call([PYTHON, scripts[task], *flags])
+        return hand_over([PYTHON, scripts[task], *flags])
     tasks = {
         "tests": ("test", [["pytest", "--numprocesses=auto", "--maxprocesses=4", *flags]]),
         "benchmarks": ("examples", [["benchmarks", *flags]]),
