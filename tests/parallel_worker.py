@@ -6,7 +6,8 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
 from jaxopt_suite import parallel
@@ -67,6 +68,14 @@ def parts(mesh):
 
 def different_lines(mesh):
     """The processes come to each program by different routes."""
+    sharding, opt = NamedSharding(mesh, P("data")), js.clip(js.sgd(1.0), global_norm=1.0)
+    ones = jax.make_array_from_process_local_data(sharding, np.ones(2, np.float32))
+    if jax.process_index() == 0:
+        first, _ = opt.apply(ones, opt.init(ones), ones)
+    else:
+        second, _ = opt.apply(ones, opt.init(ones), ones)
+    assert_close(fetched(second if jax.process_index() else first, mesh), np.full(4, 0.5, "f"))
+
     trainer, batch = js.Trainer(loss_fn, SGD, mesh=mesh), own(make_batch(8))
 
     def one_route():

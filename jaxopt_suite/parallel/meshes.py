@@ -31,7 +31,9 @@ def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
         raise TypeError(f"expected a list of devices, such as jax.devices()[:2], got {devices!r}")
     if len(set(flat)) < flat.size:
         raise ValueError(f"a device appears twice in {devices!r}")
-    return Mesh(flat, (AXIS,))
+    mesh = Mesh(flat, (AXIS,))
+    _compile_alike(mesh)
+    return mesh
 
 
 def check_mesh(owner: str, mesh: Any, needs_axis: bool = True, needs_devices: bool = False) -> Any:
@@ -107,8 +109,7 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
 
     Inside `fn` every axis is Auto, so that code which knows nothing of sharding runs as it is.
     """
-    if isinstance(mesh, Mesh) and mesh.is_multi_process:
-        _compile_alike()
+    _compile_alike(mesh)
 
     def pinned(*args: Any) -> Any:
         return lax.with_sharding_constraint(fn(*args), out_specs)
@@ -122,13 +123,13 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
     return jax.jit(program, out_shardings=shardings(mesh, out_specs), **options)
 
 
-def _compile_alike() -> None:
+def _compile_alike(mesh: AnyMesh) -> None:
     """Make CPU processes compile identical programs, whichever lines they call them from.
 
     In JAX 0.12, gloo's collectives never meet if two programs differ in their source locations.
     Cached traces keep the locations of their first call, so all must go, not only the caller's.
     """
-    if jax.default_backend() == "cpu":
+    if isinstance(mesh, Mesh) and mesh.is_multi_process and jax.default_backend() == "cpu":
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
