@@ -55,7 +55,7 @@ _RULES: tuple[Constructor, ...] = (
     *(sgd, rmsprop, adam, adamw, amsgrad, nadam, adamax, adagrad),
     *(adadelta, ftrl, lion, lamb, lars, novograd, sgld),
 )
-_WRAPPERS: dict[type[Stage], Constructor] = {
+WRAPPERS: dict[type[Stage], Constructor] = {
     Accumulate: accumulate,
     AllReduce: all_reduce,
     AverageWeights: average_weights,
@@ -211,7 +211,7 @@ def _encode_stage(stage: Stage, path: str) -> dict[str, Any]:
         raise _unstorable(path, "a foreign transformation", "; only js rules and wrappers can")
     fields = {f.name: getattr(stage, f.name) for f in dataclasses.fields(stage)}  # type: ignore[arg-type]
     fields["opt"] = fields.pop("inner")
-    return _encode_call(_WRAPPERS[type(stage)].__name__, fields, path)
+    return _encode_call(WRAPPERS[type(stage)].__name__, fields, path)
 
 
 def _encode_call(name: str, arguments: Mapping[str, Any], path: str) -> dict[str, Any]:
@@ -248,7 +248,7 @@ _CONTAINERS: dict[str, Constructor] = {
     "tuple": lambda items: tuple(items),
 }
 _BUILT_IN: dict[str, Constructor] = {
-    **{make.__name__: make for make in (*_RULES, *_WRAPPERS.values())},
+    **{make.__name__: make for make in (*_RULES, *WRAPPERS.values())},
     "partition": _partition,
     **{f"schedules.{n}": getattr(schedules, n) for n in schedules.__all__ if n != "Schedule"},
 }

@@ -17,6 +17,11 @@ def is_inexact(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is a typed PRNG key, or describes one."""
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_narrow(dtype: DTypeLike) -> bool:
     """Whether `dtype` is one of the two 16-bit floats."""
     return dtype in (jnp.bfloat16, jnp.float16)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype, widen
+from jaxopt_suite.arrays.dtypes import is_inexact, is_key, wide_dtype, widen
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Result, trainable_leaves
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
@@ -161,7 +161,7 @@ def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
 
 
 def _no_update(leaf: Any) -> Any:
-    if leaf is None or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if leaf is None or is_key(leaf):
         return None
     if leaf.dtype == jax.dtypes.float0:  # An integer weight's gradient. Adding False keeps it.
         return jnp.zeros(leaf.shape, bool)

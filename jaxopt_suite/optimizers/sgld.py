@@ -5,7 +5,7 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.arrays.dtypes import abs_square, is_key
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
@@ -60,7 +60,7 @@ def sgld(
 
     Li et al., 2016.
     """
-    if jnp.ndim(seed) or jnp.issubdtype(getattr(seed, "dtype", int), jax.dtypes.prng_key):
+    if jnp.ndim(seed) or is_key(seed):
         raise TypeError("sgld: seed must be an integer, not a key")
     if not isinstance(seed, jax.core.Tracer):
         seed = checks.count("sgld", "seed", seed, minimum=0)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, compiled, is_local
 
@@ -102,7 +103,7 @@ def _exchange(mesh: Mesh) -> tuple[NamedSharding, Any, np.ndarray]:
 
 
 def _content(x: Any) -> int:
-    if jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key):
+    if is_key(x):
         x = jax.random.key_data(x)
     return zlib.crc32(np.asarray(x).tobytes()) >> 1
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree, check_arrays
 from jaxopt_suite.parallel.batches import batch_size as length_of
-from jaxopt_suite.training.checkpoint.arrays import is_key
 
 
 class Batches:

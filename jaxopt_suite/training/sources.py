@@ -12,7 +12,7 @@ from jaxopt_suite.core.tree import PyTree
 
 def as_batches(name: str, data: Any) -> Iterable[PyTree]:
     """`data` as an iterable of batches. The arrays themselves are not one."""
-    if _is_one_batch(data):
+    if is_one_batch(data) or _is_inputs_and_labels(data):
         raise TypeError(
             f"fit: {name} must be an iterable of batches, not the arrays themselves. Pass "
             "js.batches(arrays, batch_size), or a list of batches."
@@ -35,12 +35,21 @@ def length_of(data: Iterable[PyTree]) -> int | None:
         return None
 
 
-def _is_one_batch(data: Any) -> bool:
-    parts = data if isinstance(data, tuple | list) and data else [data]
-    if not all(isinstance(x, jax.Array | np.ndarray) for x in parts):
-        return isinstance(data, Mapping)
-    # A list of arrays may be one of batches, but those are alike, as inputs and labels seldom are.
-    return not isinstance(data, list) or len({(x.ndim, x.dtype.kind) for x in parts}) > 1
+def is_one_batch(data: Any) -> bool:
+    """Whether `data` is an array, a tuple of arrays or a mapping, rather than several batches."""
+    parts = data if isinstance(data, tuple) and data else (data,)
+    return isinstance(data, Mapping) or _are_arrays(parts)
+
+
+def _is_inputs_and_labels(data: Any) -> bool:
+    """A list of arrays may be one of batches, but those are alike, as these seldom are."""
+    if not (isinstance(data, list) and _are_arrays(data)):
+        return False
+    return len({(x.ndim, x.dtype.kind) for x in data}) > 1
+
+
+def _are_arrays(parts: Iterable[Any]) -> bool:
+    return all(isinstance(x, jax.Array | np.ndarray) for x in parts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`Trainer`: the whole training step as one compiled program."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import norms
-from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, times
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times
 from jaxopt_suite.arrays.sparse import map_values
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.core import checks, states
@@ -27,6 +27,7 @@ from jaxopt_suite.training.microbatches import Microbatches, Piece, Totals, weig
 from jaxopt_suite.training.objective import Inputs, LossFn, Objective
 from jaxopt_suite.training.per_device import communicates
 from jaxopt_suite.training.placement import OneDevice, OnMesh, Plan
+from jaxopt_suite.training.sources import is_one_batch
 from jaxopt_suite.training.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.clip import Clip
@@ -155,7 +156,7 @@ class Trainer:
 
     def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
         """The loss and the metrics of `eval_fn`, as weighted means over all of `batches`."""
-        if _is_one_batch(batches):
+        if is_one_batch(batches):
             raise TypeError("evaluate takes a list or iterator of batches; for one, pass [batch]")
         run, each = self._placement.run, self._placement.each("Trainer.evaluate", batches)
         results = jax.device_get([run(self._evaluate, _checked(state), batch) for batch in each])
@@ -307,11 +308,6 @@ def _means(totals: Totals) -> Metrics:
     )
 
 
-def _is_one_batch(data: Any) -> bool:
-    parts = data if isinstance(data, tuple) and data else (data,)
-    return isinstance(data, Mapping) or all(isinstance(x, jax.Array | np.ndarray) for x in parts)
-
-
 def _checked(state: TrainState) -> TrainState:
     if not isinstance(state, TrainState):
         raise TypeError(f"expected the TrainState from Trainer.init, got a {type(state).__name__}")
@@ -326,9 +322,7 @@ def _strong(leaf: Any) -> jax.Array:
 
 def _key_data(key: jax.Array) -> jax.Array:
     """Raw data, which every serialiser takes, for a key derived from one of any kind."""
-    if not isinstance(key, jax.Array | np.ndarray) or (
-        key.dtype != np.uint32 and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    ):
+    if not isinstance(key, jax.Array | np.ndarray) or not (key.dtype == np.uint32 or is_key(key)):
         raise TypeError(f"Trainer.init: key must come from jax.random.key(seed), got {key!r}")
     return jax.random.bits(key, (2,), jnp.uint32)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.training.extras import require
 
 FOLDER = "arrays"
@@ -21,10 +22,6 @@ FOLDER = "arrays"
 
 def orbax() -> Any:
     return require("orbax.checkpoint", "checkpoints")
-
-
-def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def has_data(value: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from jaxopt_suite.arrays import storage
+from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.tree import PyTree, some
 from jaxopt_suite.training.checkpoint import arrays, settings
@@ -280,7 +281,7 @@ class Restoring:
 
 def like_dtype(like: Any) -> np.dtype | None:
     """The dtype that a leaf must get. A Python number takes any, and a key's data keep theirs."""
-    return None if arrays.is_key(like) or not hasattr(like, "dtype") else np.dtype(like.dtype)
+    return None if is_key(like) or not hasattr(like, "dtype") else np.dtype(like.dtype)
 
 
 def misfit(leaf: Leaf, source: Leaf, *, coded: bool = False) -> str | None:

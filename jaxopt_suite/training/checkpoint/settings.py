@@ -12,34 +12,19 @@ import jax
 import numpy as np
 import optax
 
+from jaxopt_suite.config import WRAPPERS
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.selectors import is_function
 from jaxopt_suite.core.tree import leaves_with_paths, show
 from jaxopt_suite.schedules import Schedule
-from jaxopt_suite.wrappers.accumulate import Accumulate
-from jaxopt_suite.wrappers.all_reduce import AllReduce
-from jaxopt_suite.wrappers.average_weights import AverageWeights
-from jaxopt_suite.wrappers.clip import Clip
-from jaxopt_suite.wrappers.freeze import Freeze
-from jaxopt_suite.wrappers.larc import Larc
-from jaxopt_suite.wrappers.loss_scale import LossScale
 from jaxopt_suite.wrappers.partition import Partition
 
 Settings = dict[str, dict[str, Any]]
 """For each partition group, or `""`, the arguments of its rule and its wrappers by name."""
 
 RULE = "type"
-_WRAPPERS: dict[type[Stage], str] = {
-    Accumulate: "accumulate",
-    AllReduce: "all_reduce",
-    AverageWeights: "average_weights",
-    Clip: "clip",
-    Freeze: "freeze",
-    Larc: "larc",
-    LossScale: "loss_scale",
-}
 
 
 def stages(opt: optax.GradientTransformation | None) -> list[tuple[str, Stage]]:
@@ -78,10 +63,10 @@ def settings_of(opt: optax.GradientTransformation | None) -> Settings:
                     "partition.selector",
                     part.selector,
                 )
-        elif (wrapper := _WRAPPERS.get(type(stage))) and dataclasses.is_dataclass(stage):
+        elif (wrapper := WRAPPERS.get(type(stage))) and dataclasses.is_dataclass(stage):
             for field in dataclasses.fields(stage):
                 if field.name != "inner":
-                    record(group, f"{wrapper}.{field.name}", getattr(stage, field.name))
+                    record(group, f"{wrapper.__name__}.{field.name}", getattr(stage, field.name))
     return settings
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.tree import PyTree, show, some
 from jaxopt_suite.training.checkpoint import arrays
 from jaxopt_suite.training.checkpoint.errors import CheckpointError
@@ -52,9 +53,7 @@ def shaped_like(saved: Saved, like: PyTree, *, strict: bool) -> tuple[PyTree, li
             f"{'; '.join(problems[:3])}{more}. It has {some(weights)}.{hint}"
         )
     likes = {leaf.name: leaf.value for leaf in leaves}
-    shardings = {
-        k: None if arrays.is_key(x) else arrays.split_sharding(x) for k, x in likes.items()
-    }
+    shardings = {k: None if is_key(x) else arrays.split_sharding(x) for k, x in likes.items()}
     values = saved.read({name: (source, shardings[name]) for name, source in sources.items()})
     converted = []
     for name, value in values.items():
