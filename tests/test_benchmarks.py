@@ -38,6 +38,7 @@ def test_races_run_on_a_tiny_tree(race, monkeypatch):
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile again.
     ours, *peers = harness.time_race(race, rounds=1)
     assert ours.contender == "jaxopt_suite"
+    assert peers[0].contender.split()[0] == ("only" if "what limits" in race.name else "optax")
     assert min(peer.ratio for peer in peers) > 0
 
 

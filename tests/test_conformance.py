@@ -164,7 +164,7 @@ def test_other_leaves_pass_through(name):
 def test_vmap_sweeps_a_traced_rate(name):
     params, gradients = problem({"kernel": "float32"}, steps=2)
     sweep = jax.vmap(lambda lr: train(RULES[name](lr), params, gradients)[0])
-    with jax.check_tracer_leaks(name in ("adam", "sgld")):  # Slow, and all rules share the path.
+    with jax.checking_leaks():
         swept = sweep(jnp.array([0.1, 0.3]))
     reference, expected = stacks.ref.Rule(name, 0.3), jax.tree.map(wide, params)
     for grads in gradients:

@@ -71,7 +71,9 @@ def start_and_terminate(processes, folder):
         group[-1].process.terminate()  # SIGTERM to one is to save and stop them all.
         last_words(group)
         assert [child.process.exitcode for child in group] == [143] * processes
-    assert seen <= js.checkpoint.steps(folder / "saved")[-1] < STEPS
+    # A lone process discards a batch that it read after the signal, so it may stop where it was.
+    earliest = seen if processes == 1 else seen + 1
+    assert earliest <= js.checkpoint.steps(folder / "saved")[-1] < STEPS
 
 
 def finish_and_compare(processes, folder):
