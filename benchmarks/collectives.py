@@ -6,13 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
-_COLLECTIVE = re.compile(
-    r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
+from benchmarks import hlo
+
+_KIND = re.compile(
+    r"(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?"
 )
-_ARRAY = re.compile(r"(pred|[a-z]+\d+)\[([\d,]*)\]")
-_CALLED = re.compile(r"(?:body|calls|to_apply|_computations?)=(\{[^}]*\}|%[\w.-]+)")
-_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +22,14 @@ class Collective:
         dtype: The dtype as HLO spells it, such as `"f32"`.
         shape: The shape of the result on one device.
         repeats: How many times the loops around it run it.
+        in_branch: Whether it is inside a conditional.
     """
 
     kind: str
     dtype: str
     shape: tuple[int, ...]
     repeats: int
+    in_branch: bool
 
     @property
     def size(self) -> int:
@@ -37,7 +37,7 @@ class Collective:
 
     def bytes_sent(self, devices: int) -> float:
         """What each of `devices` sends for it in all, with the usual ring algorithms."""
-        itemsize = 1 if self.dtype == "pred" else int(re.sub(r"\D", "", self.dtype)) // 8
+        itemsize = hlo.Array(self.dtype, self.shape).itemsize
         others = (devices - 1) / devices
         passes = {"all-reduce": 2 * others, "reduce-scatter": devices - 1, "collective-permute": 1}
         return self.repeats * self.size * itemsize * passes.get(self.kind, others)
@@ -45,18 +45,14 @@ class Collective:
 
 def collectives(compiled: Any) -> list[Collective]:
     """Everything that a compiled function may exchange, in any branch of its conditionals."""
-    found = _COMPUTATION.findall(compiled.as_text())
-    bodies = {name: body for _, name, body in found}
 
-    def within(name: str, repeats: int) -> Iterator[Collective]:
-        for line in bodies[name].splitlines():
-            if match := _COLLECTIVE.search(line):
-                for dtype, sizes in _ARRAY.findall(match[1]):
-                    shape = tuple(int(size) for size in sizes.split(",") if size)
-                    yield Collective(match[2], dtype, shape, repeats)
-            trips = _TRIPS.search(line)
-            for callee in re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(line))):
-                yield from within(callee, repeats * (int(trips[1]) if trips else 1))
+    def within(body: hlo.Computation, repeats: int, in_branch: bool) -> Iterator[Collective]:
+        for instruction in body.instructions:
+            if kind := _KIND.fullmatch(instruction.op):
+                for array in instruction.results:
+                    yield Collective(kind[1], array.dtype, array.shape, repeats, in_branch)
+            branches = in_branch or instruction.op == "conditional"
+            for called in instruction.called:
+                yield from within(called, repeats * instruction.trips, branches)
 
-    (entry,) = (name for is_entry, name, _ in found if is_entry)
-    return list(within(entry, 1))
+    return list(within(hlo.parse(compiled), 1, False))

@@ -16,7 +16,8 @@ from benchmarks.workloads import transformer_shapes, weights_and_gradients
 WINDOW = 8
 
 
-def _guarded() -> tuple[js.Optimizer, optax.GradientTransformation]:
+def guarded_adamw() -> tuple[js.Optimizer, optax.GradientTransformation]:
+    """Skip, clip and AdamW: ours, then optax's."""
     chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     ours = js.skip_nonfinite(js.clip(js.adamw(1e-3), global_norm=1.0))
     return ours, optax.apply_if_finite(chain, max_consecutive_errors=10)
@@ -39,7 +40,7 @@ def noise(scale: int) -> list[Contender]:
 
 def guarded(scale: int) -> list[Contender]:
     tree = weights_and_gradients(transformer_shapes(scale))
-    ours, theirs = _guarded()
+    ours, theirs = guarded_adamw()
     return [
         applying("jaxopt_suite", ours, *tree),
         applying("optax", theirs, *tree, target=2.2),
@@ -65,12 +66,12 @@ def crossed(scale: int) -> list[Contender]:
         memory = compiled.memory_analysis()
         return Contender(name, run, scratch_bytes=memory and memory.temp_size_in_bytes)
 
-    return list(map(enter, ("jaxopt_suite", "optax"), _guarded()))
+    return list(map(enter, ("jaxopt_suite", "optax"), guarded_adamw()))
 
 
 def accumulated(scale: int) -> list[Contender]:
     params, grads = weights_and_gradients(transformer_shapes(scale))
-    ours, theirs = _guarded()
+    ours, theirs = guarded_adamw()
     aggregated = aggregating.process(
         optax.identity(), aggregating.accumulate_avg_updates(WINDOW), theirs
     )

@@ -4,7 +4,6 @@ Nothing is allocated or timed, so simulated CPU devices serve.
 """
 
 import argparse
-import functools
 import json
 import math
 import os
@@ -23,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from benchmarks.harness import PyTree
-from benchmarks.workloads import transformer_shapes
+from benchmarks.workloads import abstract_tree, transformer_shapes
 
 Row = dict[str, Any]
 
@@ -67,7 +66,7 @@ def compiled_row(shapes: PyTree, devices: int, shard: Any, per_device: bool) -> 
     mesh = js.parallel.data_mesh(jax.devices()[:devices])
     options: Row = dict(shard=shard, per_device=per_device)
     trainer = js.Trainer(_loss, js.adamw(1e-3), mesh=mesh, microbatches=MICROBATCHES, **options)
-    state = trainer.init(_abstract(shapes, "float32"))
+    state = trainer.init(abstract_tree(shapes, "float32"))
     batch = trainer.place(jnp.zeros((8 * MICROBATCHES, 129), jnp.int32))
     step = jax.jit(trainer.step).lower(state, batch).compile()
     sent = sum(collective.bytes_sent(devices) for collective in collectives(step) if devices > 1)
@@ -81,7 +80,7 @@ def lowered_row(shard: Any, dtype: str, state_dtype: str | None) -> Row:
     trainer = js.Trainer(
         _large_loss, opt, compute_dtype="bfloat16", microbatches=2, mesh=mesh, shard=shard
     )
-    state = trainer.init(_abstract(LARGE_SHAPES, dtype))
+    state = trainer.init(abstract_tree(LARGE_SHAPES, dtype))
     batch = jax.ShapeDtypeStruct((128, 2049), jnp.int32, sharding=NamedSharding(mesh, P("data")))
     traced = jax.jit(trainer.step).trace(state, batch)
     lowered = [
@@ -106,11 +105,6 @@ def lines(results: Sequence[Row]) -> Iterator[str]:
         setting = f"{row['shard']!s:<12}{row['dtype']:<10}{row['state_dtype']!s:<11}"
         sizes = "".join(f"{row[name] / 1e9:>9.2f}" for name in ("weights", "state"))
         yield f"  {setting}{sizes}  {', '.join(row['lowered_for'])}"
-
-
-def _abstract(shapes: PyTree, dtype: str) -> PyTree:
-    struct = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
-    return jax.tree.map(struct, shapes, is_leaf=lambda x: isinstance(x, tuple))
 
 
 def _held(state: js.TrainState) -> Row:

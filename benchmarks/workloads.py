@@ -1,5 +1,7 @@
 """The weights that the races update."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +25,11 @@ def transformer_shapes(scale: int) -> PyTree:
         "down": dense(4 * d, d),
     }
     return {"embedding": (8192, d), "blocks": [block] * 8}
+
+
+def abstract_tree(shapes: PyTree, dtype: str) -> PyTree:
+    struct = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
+    return jax.tree.map(struct, shapes, is_leaf=lambda x: isinstance(x, tuple))
 
 
 def random_tree(shapes: PyTree, seed: int, spread: float, dtype: str = "float32") -> PyTree:
