@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,16 @@ import numpy as np
 import optax
 import pytest
 
+from tests import platforms
 from tests.compiler import QUICK
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000, 30, 100)  # Tracing makes many objects and little garbage.
 
-collect_ignore = ["tests/reference/record.py"]  # It needs TensorFlow, Keras and PyTorch.
+collect_ignore = [
+    "tests/reference/record.py",  # It needs TensorFlow, Keras and PyTorch.
+    "tests/accelerators",  # They need the compilers that `python run.py accelerators` installs.
+]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -25,13 +30,39 @@ def _doctest_names(doctest_namespace: dict[str, object]) -> None:
     doctest_namespace.update(js=js, jax=jax, jnp=jnp, np=np, optax=optax)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _code_for(pytestconfig: pytest.Config) -> Iterator[None]:
+    with platforms.code_for(pytestconfig.option.code_for):
+        yield
+
+
+@pytest.fixture(params=["cpu", "cuda", "tpu"])
+def each_platform(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Runs a test with each platform's code in turn."""
+    with platforms.code_for(request.param):
+        yield
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", type=int, default=1, metavar="N", help="run every Nth test only")
     parser.addoption("--optimize", action="store_true", help="compile as users do, which is slower")
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="run on this machine's GPU or TPU, and leave out the tests marked cpu",
+    )
+    parser.addoption(
+        "--code-for", choices=("cuda", "tpu"), help="run that platform's code on the CPU"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     """Set the flags in the environment, so that the processes which tests start get them too."""
+    if config.option.accelerator:
+        platforms.use_accelerator()
+        return
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
     if config.option.optimize:
         return
     jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -42,5 +73,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Sample within each file, so that a quick pass still visits them all."""
+    if config.option.accelerator:
+        items[:] = [item for item in items if platforms.suits_an_accelerator(item)]
+    if config.option.code_for:
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_code")]
     by_file = itertools.groupby(items, key=lambda item: item.path)
     items[:] = [item for _, group in by_file for item in list(group)[:: config.option.sample]]

@@ -15,6 +15,8 @@ from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
 from tests.support import assert_close, assert_equal, train
 
+pytestmark = pytest.mark.cpu
+
 MESH = parallel.data_mesh()
 STYLES = ("pmap", "checked", "unchecked")
 RNG = np.random.default_rng(0)

@@ -83,6 +83,7 @@ def test_the_smallest_trees(tree, tmp_path):
     assert bits(checkpoint.restore(tmp_path, jax.tree.map(np.zeros_like, tree))) == bits(tree)
 
 
+@pytest.mark.cpu
 def test_saved_on_four_devices_and_restored_on_two_and_one(tmp_path):
     def trainer(devices, shard):
         mesh = devices and js.parallel.data_mesh(jax.devices()[:devices])
@@ -106,6 +107,7 @@ def test_saved_on_four_devices_and_restored_on_two_and_one(tmp_path):
         assert_close(other.step(restored, x)[1]["grad_norm"], after)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("split", [False, True])
 def test_a_save_in_the_background_is_not_hurt_by_donation(split, tmp_path):
     mesh = js.parallel.data_mesh() if split else None

@@ -20,6 +20,8 @@ from jaxopt_suite.core.rule import RuleState
 from tests import numpy_reference, stacks
 from tests.support import RULES, wide
 
+pytestmark = pytest.mark.cpu
+
 QUICK = 10
 SEEDS = range(*map(int, os.environ.get("JAXOPT_SUITE_SEEDS", f"0:{QUICK}").split(":")))
 PRECISIONS = [  # The weights' dtype and compute_dtype. Seeds take them in turn.

@@ -12,6 +12,8 @@ from benchmarks.workloads import transformer_shapes
 from tests.compiler import FULL
 from tests.support import RULES
 
+pytestmark = pytest.mark.cpu
+
 ADAMW = js.adamw(1e-3)
 GUARDED = js.skip_nonfinite(js.clip(ADAMW, global_norm=1.0))
 
@@ -26,6 +28,7 @@ GUARDED = js.skip_nonfinite(js.clip(ADAMW, global_norm=1.0))
     ],
     ids=["plain", "guarded", "accumulated", "scaled"],
 )
+@pytest.mark.cpu_code
 def test_scratch_is_under_two_percent_of_the_weights(opt):
     shapes = transformer_shapes(1)
     shapes["blocks"] = shapes["blocks"][:2]

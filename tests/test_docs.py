@@ -1,7 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -11,12 +10,13 @@ from gpt2 import GPT2
 
 import jaxopt_suite as js
 from tests import reference, takeover, tiny_gpt2
+from tests.pages import BLOCK, ROOT, run
 from tests.support import assert_close
 
-ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.cpu
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|py)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-OWN_TEST = ("finetuning.md", "migration.md")
+OWN_TEST = ("accelerators.md", "finetuning.md", "migration.md")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -24,15 +24,6 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def run(page, **given):
-    """Run a page's blocks in order, and return the names that they leave."""
-    text, namespace = page.read_text("utf-8"), {"__name__": __name__, **given}
-    for block in BLOCK.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, block.start(2))
-        exec(compile(lines_before + block[2], page, "exec"), namespace)
-    return SimpleNamespace(**namespace)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from tests import kill_work
 from tests.children import PATIENCE, children, last_words
 from tests.fit_support import bits, logged
 
+pytestmark = pytest.mark.cpu
+
 KILLS = int(os.environ.get("KILLS", "2"))
 STEPS = 25 * KILLS + 80
 

@@ -116,6 +116,7 @@ def test_runs_repeat_and_resume_and_leaves_round_independently():
     assert np.mean(whole[0]["a"] != whole[0]["b"]) > 0.2
 
 
+@pytest.mark.cpu
 def test_replicas_agree():
     opt = js.adam(1e-3, **SMALLEST)
     w, grads = noise(2, LARGE)

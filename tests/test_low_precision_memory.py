@@ -10,6 +10,8 @@ from benchmarks.harness import nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes
 from tests.compiler import FULL
 
+pytestmark = pytest.mark.cpu
+
 
 def abstract(shapes, dtype):
     return jax.tree.map(
@@ -49,6 +51,7 @@ def test_bytes_of_state(state_dtype, limit):
         ("int8", "bfloat16", "stochastic", lambda opt: opt),
     ],
 )
+@pytest.mark.cpu_code
 def test_scratch_is_that_of_one_leaf(state_dtype, dtype, rounding, wrap):
     params = abstract([(256, 256)] * 7, dtype)  # The Transformer's table is a seventh of it too.
     opt = wrap(js.adamw(1e-3, state_dtype=state_dtype, rounding=rounding))
@@ -57,6 +60,7 @@ def test_scratch_is_that_of_one_leaf(state_dtype, dtype, rounding, wrap):
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.cpu_code
 def test_a_sparse_step_copies_no_table(state_dtype, dtype):
     table = jax.ShapeDtypeStruct((10**6, 64), dtype)
     grads = js.SparseRows(jnp.arange(4096), jnp.ones((4096, 64), dtype), table.shape)
@@ -64,6 +68,7 @@ def test_a_sparse_step_copies_no_table(state_dtype, dtype):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.cpu_code
 def test_accelerators_get_no_loop(platform):
     params = abstract((256, 256), jnp.bfloat16)
     step = traced(js.adamw(1e-3, state_dtype="int8"), params, params)

@@ -100,6 +100,7 @@ def test_accumulated_rows_are_stored_like_sparse_ones():
         assert np.mean(~np.isclose(js.slots(state)[name], slot, 1e-5, 0)) < 1e-3
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("name", "axis_type", "spec"),
     [
@@ -125,6 +126,7 @@ def test_sharded_state_stays_where_it_is_and_gets_the_same_bits(name, axis_type,
             assert np.mean(~np.isclose(wide(x), wide(y), 1e-5, 0)) < 1e-3
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_blocks_may_straddle_devices(axis_type):
     opt, (start, gradients) = (

@@ -8,6 +8,8 @@ import jaxopt_suite as js
 from tests.compiler import FULL
 from tests.support import assert_close
 
+pytestmark = pytest.mark.usefixtures("each_platform")
+
 
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (70, 70)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
@@ -32,3 +34,12 @@ def test_one_bad_entry_is_found(shape, dtype):
         grad = w.copy()
         grad.flat[-1] = entry
         assert js.skipped_count(update(grad, opt.init(w))[1]) == 1
+
+
+@pytest.mark.parametrize("limit", ["norm", "global_norm"])
+@pytest.mark.parametrize("size", [10.0, 1e13])
+def test_the_derivative_of_clipping(limit, size):
+    opt, w = js.clip(js.sgd(1.0), **{limit: 1.0}), np.zeros(2, np.float32)
+    first = jax.grad(lambda g: -opt.update(g, opt.init(w))[0][0])
+    slope = jax.jit(first, compiler_options=FULL)(np.float32([3, 4]) * size)
+    assert_close(slope * size, np.array([16, -12]) / 125)  # Of x / √(x² + y²), at (3, 4).

@@ -18,6 +18,8 @@ from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
 from tests.support import assert_equal, compilations
 
+pytestmark = pytest.mark.cpu
+
 MESH = parallel.data_mesh()
 
 

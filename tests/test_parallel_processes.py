@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.mark.parametrize(
     ("devices", "checks"),

@@ -16,6 +16,8 @@ from tests import parallel_support as checks
 from tests.parallel_support import PARAMS, SHARDS, by_hand, loss_fn, make_batch, trained
 from tests.support import assert_close, assert_equal
 
+pytestmark = pytest.mark.cpu
+
 MESH = parallel.data_mesh()
 SGD = js.sgd(0.1, momentum=0.9)
 BOTH_MODES = pytest.mark.parametrize("per_device", [False, True])
@@ -145,6 +147,7 @@ def test_other_kinds_of_state(opt, sparse):
     assert_close((state.params, loss), by_hand(opt, (8,) * 4, sparse))
 
 
+@pytest.mark.cpu_code
 def test_small_state_and_residuals_are_updated_where_they_lie():
     opt = js.adam(0.01, state_dtype="int8")
     w = jnp.asarray(np.random.default_rng(0).normal(size=(64, 128)), jnp.bfloat16)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.cpu
+
 LAUNCH = """
 import sys, run
-run.install, run.PYTHON = lambda extra: None, sys.executable
+run.install = lambda extras: sys.executable
 sys.exit(run.main("slow"))
 """
 SLOW_TO_SAVE = """

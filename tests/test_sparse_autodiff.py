@@ -251,6 +251,7 @@ def test_casts_apply_to_the_rows(name):
     )
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("lookup", [LOOKUPS["take"], *CASTS.values()], ids=["no_cast", *CASTS])
 def test_no_table_sized_temporary(lookup):
     step = jax.jit(value_and_grad(lambda t, i: jnp.sum(lookup(t, i) ** 2), sparse=True))
@@ -375,6 +376,7 @@ def test_a_slice_that_jax_drops_is_an_error_that_gives_the_fix():
         value_and_grad(lambda table: score(table[:ROWS]), sparse=True)(normal(ROWS, 3))
 
 
+@pytest.mark.cpu
 def test_linen_embed_in_float16_never_casts_its_table():
     model = pytest.importorskip("flax.linen").Embed(1_000_000, 64, dtype=jnp.float16)
     ids = np.zeros(4096, np.int32)

@@ -12,6 +12,8 @@ from jaxopt_suite import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
 from tests.test_sparse_autodiff import assert_close, compare, normal, score
 
+pytestmark = pytest.mark.cpu
+
 PARAMS = {"table": normal(8, 3), "kernel": normal(3, 2, seed=3)}
 IDS = np.random.default_rng(0).integers(-10, 10, (4, 2, 3), np.int32)
 

@@ -74,6 +74,7 @@ def test_arithmetic():
         a + random_rows(rng, shape=(12, 4))
 
 
+@pytest.mark.cpu
 def test_rows_pass_through_transformations_and_to_the_host():
     rows, mesh = js.SparseRows([0, 1, 1, 2], np.arange(4.0), (3,)), js.parallel.data_mesh()
 
@@ -89,6 +90,7 @@ def test_rows_pass_through_transformations_and_to_the_host():
     assert copy.to_dense().tolist() == [0, 12, 3]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("spec", [jax.P("data"), jax.P(None, "data")])
 def test_on_an_explicit_mesh(spec):
     rng, mesh = np.random.default_rng(3), jax.make_mesh((2,), ("data",))
@@ -137,6 +139,7 @@ def test_a_stock_transformation_in_an_optax_chain_is_an_error(stock, order):
         jax.eval_shape(opt.update, js.SparseRows([3], [1.0], (4,)), opt.init(table))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "fn", [lambda x: x + x, jnp.negative, jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")]
 )

@@ -107,6 +107,7 @@ def test_16_bit_tables_and_compute(dtype, compute_dtype):
     assert_equal(state.params["embedding"][4:7], table[4:7])
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("layout", MESHES)
 def test_a_mesh_makes_the_same_lazy_step(layout):
     table = random_table(np.random.default_rng(1), (4096, 4))
@@ -128,11 +129,14 @@ def assert_in_place(compiled, scratch=2**18):
     assert not re.search(r"\[(262144|65536),16\]\S* copy\(", compiled.as_text())
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.cpu_code
 def test_no_rule_copies_the_table(name):
     assert_in_place(compiled_step(RULES[name](0.1, weight_decay=0.1)))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "options",
     [
@@ -142,21 +146,26 @@ def test_no_rule_copies_the_table(name):
     ],
     ids=["float16 compute", "float16 table", "int8 state"],
 )
+@pytest.mark.cpu_code
 def test_no_table_sized_scratch(options):
     assert_in_place(compiled_step(**options))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "options", [{}, dict(mesh=js.parallel.data_mesh(), shard="parameters")], ids=["one", "mesh"]
 )
+@pytest.mark.cpu_code
 def test_a_bfloat16_table_needs_at_most_an_integer_per_row(options):
     assert_in_place(compiled_step(dtype="bfloat16", microbatches=2, **options), scratch=5 * 2**18)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("layout", "rows"),
     [*((layout, 2**18) for layout in MESHES), ("optimizer", 2**18 + 1), ("parameters", 2**18 + 1)],
 )
+@pytest.mark.cpu_code
 def test_devices_exchange_rows_and_not_tables(layout, rows):
     options = dict(mesh=js.parallel.data_mesh(), microbatches=2, **MESHES[layout])
     compiled = compiled_step(rows=rows, **options)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxopt_suite.arrays import scatter, storage
+from jaxopt_suite.arrays import storage
 
 coded = pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 encode = jax.jit(storage.encode, static_argnums=1)
@@ -23,13 +23,32 @@ def values(shape, dtype, decades=3):
 
 
 @coded
-@pytest.mark.parametrize("shape", [(64,), (3, 5), (2, 65), (2, 3, 191)])
+@pytest.mark.usefixtures("each_platform")
+@pytest.mark.parametrize("shape", [(64,), (3, 5), (2, 65), (2, 3, 191), (2, 16, 256)])
 def test_any_shape_is_stored_to_within_half_a_step(dtype, shape):
     x = values(shape, dtype)
     data, scales = encode(x, dtype)
-    assert (data.shape, data.dtype) == (shape, dtype)
-    assert (scales.shape, scales.dtype) == ((*shape[:-1], -(-shape[-1] // 64)), np.float32)
+    assert (data.shape, data.dtype, scales.dtype) == (shape, dtype, np.float32)
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, shape[-1], 64), axis=-1)
+    np.testing.assert_allclose(scales, largest, rtol=1e-4)
     np.testing.assert_allclose(round_trip(x, dtype), x, rtol=1 / 15)  # Three mantissa bits.
+
+
+@pytest.mark.usefixtures("each_platform")
+@pytest.mark.parametrize(("dtype", "top"), [(np.int8, 127), (np.uint8, 254)])
+@pytest.mark.parametrize("shape", [(3, 200), (16, 256)], ids=["ragged", "tiles"])
+def test_every_code_keeps_its_meaning(dtype, top, shape):
+    """Checkpoints hold these codes: the top one is 1, and eight of them make a factor of two."""
+
+    def tiny_float(code):
+        exponent, mantissa = np.divmod(code - top, 8)
+        return np.float32(2.0**exponent * (1 + mantissa / 8))
+
+    codes = np.resize(np.arange(-top if dtype == np.int8 else 0, top + 1), shape)
+    scales = values((shape[0], 4), np.uint8)
+    levels = np.sign(codes) * (tiny_float(np.abs(codes)) - tiny_float(0))
+    expected = np.float32(levels) * np.repeat(scales, 64, axis=1)[:, : shape[1]]
+    np.testing.assert_array_equal(decode(storage.Stored(codes.astype(dtype), scales)), expected)
 
 
 @pytest.mark.parametrize(("dtype", "decades"), [(np.int8, 4), (np.uint8, 8)])
@@ -104,13 +123,3 @@ def test_a_full_slot_holds_its_value(dtype, value):
 )
 def test_which_leaves_are_compressed(shape, wide, expected):
     assert storage.storage_dtype("int8", shape, wide, signed=True).name == expected
-
-
-@pytest.mark.parametrize("indices", [[5, 2**14, 0, 2**14 - 1], [2**14] * 4, []])
-def test_setting_rows_of_a_large_bfloat16_table(indices):
-    table = values((2**14, 64), np.int8).astype(jnp.bfloat16)
-    indices, rows = np.int32(indices), np.arange(64.0 * len(indices)).reshape(-1, 64)
-    expected = table.copy()
-    expected[indices[indices < 2**14]] = rows[indices < 2**14]
-    result = jax.jit(scatter.set_rows)(table, indices, rows)
-    np.testing.assert_array_equal(np.asarray(result).view("uint16"), expected.view("uint16"))

@@ -190,6 +190,7 @@ def test_an_impossible_weight_counts_as_none(weight):
     assert opt.apply(jnp.full(1, 3.0), state, w, weight=2)[0] == -3
 
 
+@pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("limit", ["norm", "global_norm", "adaptive"])
 @pytest.mark.parametrize("scale", [0.0, 1.0])
 def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale):
@@ -199,3 +200,34 @@ def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale):
         return sum(w.sum() for w in opt.apply(grads, opt.init(params), params)[0])
 
     assert_close(jax.grad(after)([jnp.zeros(2), jnp.full(2, scale)]), [np.full(2, -0.5)] * 2)
+
+
+@pytest.mark.usefixtures("each_platform")
+def test_a_meta_gradient_survives_a_skipped_step():
+    def after(rate):
+        opt = js.skip_nonfinite(js.sgd(rate, momentum=0.5))
+        return train(opt, jnp.ones(1), np.float32([[1], [np.nan], [2]]))[0].sum()
+
+    assert_close(jax.grad(after)(0.1), -(1 + 2.5))
+
+
+@pytest.mark.usefixtures("each_platform")
+@pytest.mark.parametrize("library", [js, optax], ids=["ours", "optax"])
+@pytest.mark.parametrize("rule", ["adam", "lamb"])
+def test_a_meta_gradient_survives_a_skip_while_the_moments_are_zero(library, rule):
+    good = np.float32([[1, -2], [3, 0.5]])
+
+    def skipping(b2, w):
+        opt = js.skip_nonfinite(getattr(library, rule)(0.1, b2=b2))
+        return train(opt, w, [np.float32([np.nan, 1]), *good])[0].sum()
+
+    def by_optax(b2, w):
+        opt = getattr(optax, rule)(0.1, b2=b2)
+        state = opt.init(w)
+        for grad in good:
+            update, state = opt.update(grad, state, w)
+            w += update
+        return w.sum()
+
+    at = 0.9, jnp.array([1.0, 2.0])
+    assert_close(jax.grad(skipping, (0, 1))(*at), jax.grad(by_optax, (0, 1))(*at), atol=1e-5)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxopt_suite.arrays.rounding import round_nearest
+
 FLOAT_NAMES = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -39,9 +41,15 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def widen(x: Any) -> jax.Array:
-    """`x` in the dtype that arithmetic on it runs in."""
+    """`x` in the dtype that arithmetic on it runs in.
+
+    If a 16-bit `x` was cast down earlier in the same program, XLA may drop both casts. This reader
+    would then see a finite value where another sees the inf that it overflowed to. So the result is
+    rounded again, which changes nothing if the casts stay.
+    """
     x = jnp.asarray(x)
-    return x.astype(wide_dtype(x.dtype))
+    wide = x.astype(wide_dtype(x.dtype))
+    return round_nearest(wide, x.dtype) if is_narrow(x.dtype) else wide
 
 
 def times(x: jax.Array, factor: jax.Array | float | None) -> jax.Array:

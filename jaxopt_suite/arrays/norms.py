@@ -1,36 +1,33 @@
 """Euclidean norms that neither overflow nor underflow, at the cost of one pass."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_suite.arrays.dtypes import abs_square, times, widen
+from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, wide_dtype, widen
+from jaxopt_suite.arrays.platforms import by_platform
+
+Arrays = Sequence[jax.Array | None]
+Axes = tuple[int, ...] | None
 
 
-def norms(arrays: Sequence[jax.Array | None]) -> jax.Array:
-    """The norm of each array, or 0 for `None`. It is finite exactly when the array is.
-
-    The plain sum of squares nearly always serves, so the second pass is under a `cond`. One covers
-    the whole list, because each costs a round trip to the host on a GPU.
-    """
-    if not arrays:
-        return jnp.zeros(0, jnp.float32)
-    zero = jnp.zeros((), jnp.float32)
-    squares = [zero if x is None else _sum_of_squares(x) for x in arrays]
-    stacked = jnp.stack(squares)
-
-    def rescaled() -> jax.Array:
-        pairs = zip(arrays, squares, strict=True)
-        return jnp.stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
-
-    return lax.cond(_shift(stacked.sum()) == 1, lambda: root(stacked), rescaled)
+def norms(arrays: Arrays) -> jax.Array:
+    """The norm of each array, or 0 for `None`. It is finite exactly when the array is."""
+    if all(x is None for x in arrays):
+        return jnp.zeros(len(arrays), jnp.float32)
+    return by_platform(arrays, cpu=_rescaling_if_needed, accelerator=_in_one_pass)
 
 
-def norm(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
-    """The norm over `axes`, which are kept, or over everything. It always takes two passes."""
-    return _rescaled_norm(x, _sum_of_squares(x, axes=axes), axes=axes)
+def norm(x: jax.Array, axes: Axes = None) -> jax.Array:
+    """The norm over `axes`, which are kept, or over everything. A CPU takes two passes for it."""
+    return by_platform(
+        cpu=lambda: _rescaled_norm(x, _sum_of_squares(x, axes), axes),
+        accelerator=lambda: _best_root(*_three_sums(x, axes)),
+    )
 
 
 @jax.custom_jvp
@@ -42,27 +39,94 @@ def root(squares: jax.Array) -> jax.Array:
 root.defjvps(lambda tangent, y, _: tangent / jnp.where(y > 0, 2 * y, jnp.inf))
 
 
-@jax.jit(static_argnames="axes")
-def _sum_of_squares(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
-    return jnp.sum(abs_square(widen(x)), axes, keepdims=axes is not None)
+def _rescaling_if_needed(arrays: Arrays) -> jax.Array:
+    """For a CPU, where each sum is a pass: the plain one nearly always serves."""
+    zero = jnp.zeros((), jnp.float32)
+    squares = [zero if x is None else _sum_of_squares(x) for x in arrays]
+    stacked = jnp.stack(squares)
+
+    def rescaled() -> jax.Array:
+        pairs = zip(arrays, squares, strict=True)
+        return jnp.stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
+
+    return lax.cond(_shift(stacked.sum()) == 1, lambda: root(stacked), rescaled)
+
+
+def _in_one_pass(arrays: Arrays) -> jax.Array:
+    """For an accelerator, which fuses three sums into one read but runs a `cond` badly."""
+    zeros = (jnp.zeros((), jnp.float32),) * 3
+    sums = [zeros if x is None else _three_sums(x) for x in arrays]
+    return _best_root(*map(jnp.stack, zip(*sums, strict=True)))
 
 
 @jax.jit(static_argnames="axes")
-def _rescaled_norm(
-    x: jax.Array, plain: jax.Array, axes: tuple[int, ...] | None = None
-) -> jax.Array:
-    shift, limits = _shift(plain), jnp.finfo(plain.dtype)
+def _three_sums(x: jax.Array, axes: Axes = None) -> tuple[jax.Array, ...]:
+    """The sums of squares of `x` times each factor that `_shift` may choose: large, 1 and small."""
+    return _three_wide_sums(widen(x), axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _three_wide_sums(x: jax.Array, axes: Axes) -> tuple[jax.Array, ...]:
+    large, nothing = _large(x.dtype), jnp.finfo(x.dtype).tiny
+    # Adding `nothing` changes no sum, but keeps XLA from making (x·c)² into x²·c², with c² = inf.
+    scaled = (jnp.abs(x * large) + nothing, x, jnp.abs(x / large) + nothing)
+    if axes is not None:
+        return tuple(_sum_of_squares(y, axes) for y in scaled)
+    # A GPU needs two kernels for this one reduction, and four for three separate ones.
+    squares, zeros = tuple(map(abs_square, scaled)), (jnp.zeros((), real_dtype(x.dtype)),) * 3
+    return lax.reduce(squares, zeros, lambda a, b: tuple(map(lax.add, a, b)), range(x.ndim))
+
+
+@_three_wide_sums.defjvp
+def _three_slopes(axes: Axes, primals: Any, tangents: Any) -> Any:
+    """A sum that overflowed is never chosen, and must not add 0·inf to a derivative."""
+    (x,), (dx,) = primals, tangents
+
+    def slope(factor: float) -> jax.Array:
+        y = jnp.where(jnp.isfinite(x * factor), x * factor, 0)
+        return 2 * jnp.sum((y.conj() * (dx * factor)).real, axes, keepdims=axes is not None)
+
+    large = _large(x.dtype)
+    return _three_wide_sums(x, axes), (slope(large), slope(1), slope(1 / large))
+
+
+def _best_root(raised: jax.Array, plain: jax.Array, lowered: jax.Array) -> jax.Array:
+    shift = _shift(plain)
+    return _unshifted(jnp.where(shift == 1, plain, jnp.where(shift > 1, raised, lowered)), shift)
+
+
+@jax.jit(static_argnames="axes")
+def _sum_of_squares(x: jax.Array, axes: Axes = None) -> jax.Array:
+    return jnp.sum(abs_square(_wide_on_cpu(x)), axes, keepdims=axes is not None)
+
+
+@jax.jit(static_argnames="axes")
+def _rescaled_norm(x: jax.Array, plain: jax.Array, axes: Axes = None) -> jax.Array:
+    shift = _shift(plain)
     # Adding this changes no sum, but stops LLVM from turning (x·shift)² into x²·shift². It is no
     # constant, because XLA would store one that several leaves share at their full size.
-    nothing = jnp.minimum(shift, limits.tiny)
-    shifted = root(_sum_of_squares(times(x, shift) + nothing, axes))
-    return jnp.where(jnp.isfinite(shifted), jnp.minimum(shifted / shift, limits.max), shifted)
+    nothing = jnp.minimum(shift, jnp.finfo(plain.dtype).tiny)
+    return _unshifted(_sum_of_squares(times(_wide_on_cpu(x), shift) + nothing, axes), shift)
+
+
+def _wide_on_cpu(x: jax.Array) -> jax.Array:
+    """`widen`, whose rounding XLA:CPU cannot fuse with a sum. A barrier keeps the casts instead."""
+    return (lax.optimization_barrier(x) if is_narrow(x.dtype) else x).astype(wide_dtype(x.dtype))
+
+
+def _unshifted(squares: jax.Array, shift: jax.Array) -> jax.Array:
+    """An array's norm, given the sum of squares of `shift` times the array."""
+    shifted, largest = root(squares), jnp.finfo(squares.dtype).max
+    return jnp.where(jnp.isfinite(shifted), jnp.minimum(shifted / shift, largest), shifted)
 
 
 def _shift(sum_of_squares: jax.Array) -> jax.Array:
     """A power of two by which to multiply an array so that its sum of squares is in range."""
-    limits = jnp.finfo(sum_of_squares.dtype)
-    large = 2.0 ** (limits.maxexp * 11 // 16)
-    underflowed = sum_of_squares < float(limits.tiny) ** (2 / 3)
+    large = _large(sum_of_squares.dtype)
+    underflowed = sum_of_squares < float(jnp.finfo(sum_of_squares.dtype).tiny) ** (2 / 3)
     shift = jnp.where(jnp.isfinite(sum_of_squares), jnp.where(underflowed, large, 1), 1 / large)
     return shift.astype(sum_of_squares.dtype)
+
+
+def _large(dtype: jnp.dtype) -> float:
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 11 // 16)

@@ -1,5 +1,6 @@
 """Rounding float32 to 16 bits without losing what is smaller than one step."""
 
+import functools
 import math
 
 import jax
@@ -45,8 +46,9 @@ def random_bits(
     return mix(counter)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def round_nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The float32 nearest to `x` that `dtype` can hold.
+    """The float32 nearest to `x` that `dtype` can hold. Its derivative is 1, as a cast's is.
 
     A pair of casts will not do: XLA may remove it, to keep "excess precision".
     """
@@ -56,6 +58,9 @@ def round_nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
         return rounded
     step = float(info.smallest_subnormal)  # `reduce_precision` flushes subnormals to zero.
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, rounded)
+
+
+round_nearest.defjvp(lambda dtype, x, tangents: (round_nearest(x[0], dtype), tangents[0]))
 
 
 def round_stochastically(x: jax.Array, dtype: DTypeLike, bits: jax.Array) -> jax.Array:
@@ -90,5 +95,5 @@ def residual_of(x: jax.Array, rounded: jax.Array, dtype: DTypeLike) -> jax.Array
 
 def with_residual(weight: jax.Array, residual: jax.Array) -> jax.Array:
     """The float32 that a 16-bit weight and its residual stand for."""
-    rounded = weight.astype(jnp.float32)
+    rounded = round_nearest(weight.astype(jnp.float32), weight.dtype)
     return rounded + residual.astype(jnp.float32) * _residual_unit(rounded, weight.dtype)

@@ -1,11 +1,22 @@
-"""Replacing some rows of a table in place."""
+"""Reading and writing some rows of a table in place.
+
+Indices here are strictly increasing, and those past the table's end are padding. The compiler is
+told so, which spares an accelerator atomic writes and a sort of its own.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxopt_suite.arrays.layouts import row_major
+from jaxopt_suite.arrays.platforms import by_platform
+
 _LARGE_TABLE = 2**20
+_LONGEST_TPU_COLUMN = 32
+_INCREASING: dict[str, Any] = {"indices_are_sorted": True, "unique_indices": True}
 
 
 def gets_widened(table: jax.Array) -> bool:
@@ -14,12 +25,48 @@ def gets_widened(table: jax.Array) -> bool:
     return old and table.dtype == jnp.bfloat16 and table.size >= _LARGE_TABLE
 
 
+def lies_by_columns(table: jax.Array) -> bool:
+    """Whether a TPU should be asked for columns of `table.T` rather than for rows of `table`.
+
+    It stores a narrow table transposed, and would copy all of it to reach some rows. It can reach
+    columns in place, but only short ones.
+    """
+    explicit = jax.typeof(table).sharding.mesh.explicit_axes
+    narrow = table.ndim == 2 and 2 < table.shape[1] <= _LONGEST_TPU_COLUMN
+    return narrow and table.size >= _LARGE_TABLE and not explicit
+
+
+def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """The rows of `table` at `indices`, with zeros for the padding."""
+    options = {"mode": "fill", "fill_value": 0, **_INCREASING}
+
+    def by_rows() -> jax.Array:
+        return table.at[indices].get(**options)
+
+    def by_columns() -> jax.Array:
+        return table.T.at[:, indices].get(**options).T
+
+    # Were this read fused into the write that follows, the table would be copied to keep it valid.
+    return by_platform(
+        cpu=by_rows,
+        accelerator=lambda: lax.optimization_barrier(by_rows()),
+        tpu=(lambda: lax.optimization_barrier(by_columns())) if lies_by_columns(table) else None,
+    )
+
+
+def add_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table` with `rows` added at `indices`."""
+    return table.at[indices].add(rows, mode="drop", **_INCREASING)
+
+
 def set_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    """`table` with the rows at distinct `indices` replaced. An index past its end is ignored."""
-    operands = table, indices, _on_every_device(rows.astype(table.dtype))
-    if gets_widened(table) and indices.size:
-        return lax.platform_dependent(*operands, cpu=_sweep, default=_scatter)
-    return _scatter(*operands)
+    """`table` with the rows at `indices` replaced."""
+    return by_platform(
+        *(table, indices, _on_every_device(rows.astype(table.dtype))),
+        cpu=_sweep if gets_widened(table) and indices.size else _scatter,
+        accelerator=_scatter,
+        tpu=_scatter_columns if lies_by_columns(table) else None,
+    )
 
 
 def _on_every_device(rows: jax.Array) -> jax.Array:
@@ -31,7 +78,13 @@ def _on_every_device(rows: jax.Array) -> jax.Array:
 
 
 def _scatter(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    return table.at[indices].set(rows, mode="drop")
+    return table.at[indices].set(rows, mode="drop", **_INCREASING)
+
+
+def _scatter_columns(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    # Left free, the compiler would lay the operands out by rows after all.
+    columns = row_major(table.T).at[:, indices].set(row_major(rows.T), mode="drop", **_INCREASING)
+    return row_major(columns).T
 
 
 def _sweep(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:

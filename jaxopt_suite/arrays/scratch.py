@@ -1,4 +1,4 @@
-"""Making computations take turns with their temporary memory."""
+"""Making computations on a CPU take turns with their temporary memory."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: 
     XLA:CPU schedules independent work breadth first, whatever barriers it is given, so every
     leaf's temporaries would be alive at once, and a leaf would leave the cache between its passes.
     But it cannot interleave two loops, and it updates a loop's carry in place. So on one CPU device
-    `run` is the body of a loop of one turn.
+    `run` is the body of a loop of one turn. Other platforms need no such help.
 
     Args:
         run: Returns a new carry of the same types. It closes over no array.
@@ -27,25 +27,20 @@ def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: 
     meshes = {jax.typeof(x).sharding.mesh for x in jax.tree.leaves((carry, inputs))}
     if any(mesh.size > 1 or mesh.manual_axes or mesh.explicit_axes for mesh in meshes):
         return run(carry, inputs)  # Such axes are part of a type, which `run` may change.
-    return _on_platform(run, carry, inputs, yes)
+    return _in_a_loop(run, carry, inputs, yes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _on_platform(run: Callable[..., Any], carry: Any, inputs: Any, yes: jax.Array) -> Any:
-    once = jax.jit(run)  # Traced once for both platforms.
-
+def _in_a_loop(run: Callable[..., Any], carry: Any, inputs: Any, yes: jax.Array) -> Any:
     def turn(loop: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         # Tied to the loop's flag, work on the inputs cannot be hoisted out of the loop.
         going, tied = lax.optimization_barrier((loop[0], inputs))
-        return ~going, once(loop[1], tied)
+        return ~going, run(loop[1], tied)
 
-    return lax.platform_dependent(
-        cpu=lambda: lax.while_loop(lambda loop: loop[0], turn, (yes, carry))[1],
-        default=lambda: once(carry, inputs),
-    )
+    return lax.while_loop(lambda loop: loop[0], turn, (yes, carry))[1]
 
 
-@_on_platform.defjvp
+@_in_a_loop.defjvp
 def _without_the_loop(run: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """A `while_loop` has no reverse derivative."""
     return jax.jvp(run, primals[:2], tangents[:2])

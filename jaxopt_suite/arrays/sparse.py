@@ -8,13 +8,13 @@ from typing import Any, Self, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays.dtypes import widen
+from jaxopt_suite.arrays.duplicates import sum_duplicates
 from jaxopt_suite.arrays.explicit import on_auto_axes
 from jaxopt_suite.arrays.guard import guard_for
-from jaxopt_suite.arrays.scatter import set_rows
+from jaxopt_suite.arrays.scatter import set_rows, take_rows
 
 
 def per_row(flags: jax.Array, ndim: int) -> jax.Array:
@@ -207,25 +207,19 @@ def is_real_row(rows: SparseRows) -> jax.Array:
 
 
 def coalesce(rows: SparseRows) -> SparseRows:
-    """The same gradient in float32 or wider, with each row once and zeros in the padding."""
-    count, padding = _unstacked(rows).indices.size, rows.shape[0]
+    """The same gradient in float32 or wider, with strictly increasing indices.
+
+    So each row comes once, and the padding, which holds zeros, comes last.
+    """
+    count, end = _unstacked(rows).indices.size, rows.shape[0]
     values = widen(rows.values)
     if count == 0:
         return with_values(rows, values)
-    real = is_real_row(rows)
-    indices = jnp.where(real, rows.indices, padding)
-    # Each row's sum goes where its index first stands in sorted order. Sorting the indices alone
-    # and searching them is twice as fast as sorting a permutation along, and moves the values once.
-    ordered = lax.sort(indices, is_stable=False)
-    place = jnp.where(real, jnp.searchsorted(ordered, indices), count)
-    first = jnp.diff(ordered, prepend=~ordered[:1]) != 0
-    sums = jnp.zeros_like(values).at[place].add(values, mode="drop")
-    return SparseRows(jnp.where(first, ordered, padding), sums, rows.shape)
-
-
-def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
-    """The rows of `table` at coalesced indices, with zeros for the padding."""
-    return table.at[indices].get(mode="fill", fill_value=0)
+    indices = jnp.where(is_real_row(rows), rows.indices, end)
+    if end + count > jnp.iinfo(indices.dtype).max:
+        indices = indices.astype(jnp.uint32)  # To make room for the padding.
+    distinct, sums = sum_duplicates(indices, values, end)
+    return SparseRows(distinct, sums, rows.shape)
 
 
 def values_of(grad: Gradient) -> jax.Array:
@@ -255,5 +249,5 @@ def dense(grad: Gradient) -> jax.Array:
 def touched_rows(grad: Gradient) -> jax.Array:
     """One flag per row of the leaf. A dense gradient touches them all."""
     if isinstance(grad, SparseRows):
-        return jnp.zeros(grad.shape[0], bool).at[grad.indices].set(True, mode="drop")
+        return set_rows(jnp.zeros(grad.shape[0], bool), grad.indices, is_real_row(grad))
     return grad.touched if isinstance(grad, MaskedRows) else jnp.ones(grad.shape[0], bool)

@@ -4,7 +4,7 @@ The stored array's dtype names its format, so stored state can be read without i
 
 - a wide float holds the values as they are;
 - a 16-bit float holds them rounded stochastically;
-- `int8` (signed values) and `uint8` (non-negative ones) hold codes. Each block of `BLOCK` values
+- `int8` (signed values) and `uint8` (non-negative ones) hold codes. Each block of 64 values
   along the last axis has one float32 scale.
 
 A code is a tiny float with three mantissa bits: the top bits of `|value| / scale + offset`. The
@@ -13,19 +13,17 @@ so adding random bits before truncating is exactly unbiased.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxopt_suite.arrays import blocks
 from jaxopt_suite.arrays.dtypes import is_narrow, wide_dtype
 from jaxopt_suite.arrays.rounding import from_bits, round_stochastically, to_bits
 
-BLOCK = 64
 SMALL_LEAF = 4096
 """A leaf with fewer values than this keeps wide state: there is little to save."""
 
@@ -60,16 +58,21 @@ def full_like(param: jax.Array, value: ArrayLike, dtype: DTypeLike) -> Stored:
     """A slot for `param` that holds `value` everywhere, made without its wide form."""
     if not is_coded(dtype):
         return Stored(jnp.full_like(param, value, dtype))
-    code, scale = _encode_blocks(jnp.full(1, value, jnp.float32), np.dtype(dtype), None)
+    code, scale = _encode_blocks(jnp.full(1, value, jnp.float32), np.dtype(dtype), None, None)
     assert scale is not None
     data = jnp.full_like(param, code[0], dtype)
-    return Stored(data, jnp.full_like(_to_blocks(data)[..., 0], scale[0], jnp.float32))
+    return Stored(data, jnp.full_like(blocks.split(data)[..., 0], scale[0], jnp.float32))
 
 
-def encode(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None = None) -> Stored:
-    """Store `x` as `dtype`: without bias given random `bits`, or else to the nearest value."""
+def encode(
+    x: jax.Array, dtype: DTypeLike, bits: jax.Array | None = None, scales: jax.Array | None = None
+) -> Stored:
+    """Store `x` as `dtype`: without bias given random `bits`, or else to the nearest value.
+
+    `scales` are those that an earlier call found for the same `x`.
+    """
     if is_coded(dtype):
-        return _encode_blocks(x.astype(jnp.float32), np.dtype(dtype), bits)
+        return _encode_blocks(x.astype(jnp.float32), np.dtype(dtype), bits, scales)
     if is_narrow(dtype) and bits is not None:
         x = round_stochastically(x.astype(jnp.float32), dtype, bits)
     return Stored(x.astype(dtype))
@@ -86,12 +89,12 @@ def decode(stored: Stored) -> jax.Array:
 @jax.jit
 def _decode_blocks(data: jax.Array, scales: jax.Array) -> jax.Array:
     _, zero, offset = _code(data.dtype)
-    codes = _to_blocks(data).astype(jnp.int32)
+    codes = data.astype(jnp.int32)
     level = from_bits((jnp.abs(codes).astype(jnp.uint32) << _DROPPED_BITS) + zero) - offset
-    x = level * scales[..., None]
+    x = blocks.combine(jnp.multiply, level, scales)
     if data.dtype == jnp.int8:
-        return _from_blocks(jnp.where(codes < 0, -x, x), data)
-    return _from_blocks(jnp.where(codes == _INFINITE_CODE, jnp.inf, x), data)
+        return jnp.where(codes < 0, -x, x)
+    return jnp.where(codes == _INFINITE_CODE, jnp.inf, x)
 
 
 def _code(dtype: DTypeLike) -> tuple[int, np.uint32, float]:
@@ -102,55 +105,20 @@ def _code(dtype: DTypeLike) -> tuple[int, np.uint32, float]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _encode_blocks(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None) -> Stored:
+def _encode_blocks(
+    x: jax.Array, dtype: DTypeLike, bits: jax.Array | None, scales: jax.Array | None
+) -> Stored:
     top, zero, offset = _code(dtype)
-    blocks = _to_blocks(x)
-    finite = jnp.isfinite(blocks)
-    magnitude = jnp.where(finite, jnp.abs(blocks), 0)
-    scales = jnp.minimum(_largest(magnitude) / (1 - offset), 2.0**126)
-    level = magnitude / jnp.maximum(scales, jnp.finfo(jnp.float32).tiny)[..., None] + offset
-    if bits is None:
-        noise = jnp.uint32(1 << (_DROPPED_BITS - 1))
-    else:
-        noise = _to_blocks(bits) >> (32 - _DROPPED_BITS)
+    finite = jnp.isfinite(x)
+    magnitude = jnp.where(finite, jnp.abs(x), 0)
+    if scales is None:
+        scales = jnp.minimum(blocks.largest(magnitude) / (1 - offset), 2.0**126)
+    divisors = jnp.maximum(scales, jnp.finfo(jnp.float32).tiny)
+    level = blocks.combine(jnp.divide, magnitude, divisors) + offset
+    noise = jnp.uint32(1 << (_DROPPED_BITS - 1)) if bits is None else bits >> (32 - _DROPPED_BITS)
     codes = jnp.minimum((to_bits(level) - zero + noise) >> _DROPPED_BITS, top).astype(jnp.int32)
     if dtype == jnp.int8:
-        codes = jnp.where(blocks < 0, -codes, codes)
+        codes = jnp.where(x < 0, -codes, codes)
     else:  # Rules divide by these values, so only a true zero may be stored as one.
         codes = jnp.where(finite, jnp.maximum(codes, magnitude > 0), _INFINITE_CODE)
-    return Stored(_from_blocks(codes.astype(dtype), x), scales)
-
-
-def _largest(magnitudes: jax.Array) -> jax.Array:
-    """The maximum along the last axis, of finite values that are not negative.
-
-    Their bits are in the same order, and XLA:CPU vectorises the integer maximum. It also stores
-    the whole operand of a reduction, unless that has two results: hence the needless minimum.
-    """
-
-    def extremes(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return lax.max(a[0], b[0]), lax.min(a[1], b[1])
-
-    bits, start = to_bits(magnitudes), (np.uint32(0), ~np.uint32(0))
-    return from_bits(lax.max(*lax.reduce((bits, bits), start, extremes, (bits.ndim - 1,))))
-
-
-def _to_blocks(x: jax.Array) -> jax.Array:
-    *leading, length = x.shape
-    size = min(BLOCK, length)
-    count = -(-length // size)
-    sharding = jax.typeof(x).sharding
-    shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
-    if shards > 1 and length % (shards * BLOCK):
-        # An Explicit mesh axis cuts through blocks, and must be told to bring them together.
-        x = jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-1])))
-    if padding := count * size - length:
-        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, padding)])
-    return x.reshape(*leading, count, size)
-
-
-def _from_blocks(blocks: jax.Array, like: jax.Array) -> jax.Array:
-    *leading, count, size = blocks.shape
-    x = blocks.reshape(*leading, count * size)[..., : like.shape[-1]]
-    sharding = jax.typeof(like).sharding
-    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.sharding.reshard(x, sharding)
+    return Stored(codes.astype(dtype), scales)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxopt_suite.arrays.scatter import gets_widened
+from jaxopt_suite.arrays.platforms import by_platform
+from jaxopt_suite.arrays.scatter import gets_widened, lies_by_columns
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff.jaxprs import bind
 from jaxopt_suite.autodiff.placement import collect, unsharded, vary, varying_axes
@@ -86,7 +87,7 @@ class Lookup:
         # The value for a missing row has the dtype of the view, which the table's may not hold.
         fill_late = mode is Mode.FILL_OR_DROP and self.view.casts
         changes = {"fill_value": 0} if fill_late else {}
-        (result,) = bind(self.eqn, _operands(self.view.uncast(), indices), **changes)
+        result = self._bind(self.view.uncast(), indices, changes)
         result = self.view.cast(result if probe is None else result + unsharded(probe))
         if fill_late:
             fill = jnp.asarray(self.eqn.params["fill_value"], result.dtype)
@@ -110,6 +111,34 @@ class Lookup:
         # Devices that share a table sum their gradients for it, which here means pooling rows.
         sharing = self._varying - varying_axes(jax.typeof(self.view.table.array))
         return SparseRows(collect(indices, sharing), collect(values, sharing), self._shape)
+
+    def _bind(self, table: jax.Array, indices: Sequence[Any], changes: dict[str, Any]) -> jax.Array:
+        """The equation on `table`, in the form in which each platform copies none of it."""
+
+        def plainly() -> jax.Array:
+            return bind(self.eqn, [table, *indices], **changes)[0]
+
+        def tied() -> jax.Array:
+            # Tied to the indices, the table's conversion stays in a loop and fuses with the read.
+            return bind(self.eqn, lax.optimization_barrier([table, *indices]), **changes)[0]
+
+        def by_columns() -> jax.Array:
+            transposed = {
+                "dimension_numbers": lax.GatherDimensionNumbers((0,), (1,), (1,)),
+                "slice_sizes": self.window[::-1],
+            }
+            (columns,) = bind(self.eqn, [table.T, *indices], **changes, **transposed)
+            return jnp.moveaxis(columns, 0, self.window_axes[0])
+
+        traced = any(isinstance(x, jax.core.Tracer) for x in indices)
+        one_row_each = self.eqn.params.get("dimension_numbers") == lax.GatherDimensionNumbers(
+            self.window_axes, collapsed_slice_dims=(0,), start_index_map=(0,)
+        )
+        return by_platform(
+            cpu=tied if traced and gets_widened(table) else plainly,
+            accelerator=plainly,
+            tpu=by_columns if one_row_each and lies_by_columns(table) else None,
+        )
 
     def _starts(self, indices: Sequence[Any]) -> dict[int, Any]:
         """Where the equation asks for its windows to start, by axis of the table."""
@@ -169,13 +198,6 @@ def total(table: Table, parts: Sequence[SparseRows]) -> SparseRows:
         return SparseRows([], jnp.zeros((0, *shape[1:]), dtype), shape)
     indices = jnp.concatenate([part.indices for part in parts])
     return SparseRows(indices, jnp.concatenate([part.values for part in parts]), shape)
-
-
-def _operands(table: jax.Array, indices: Sequence[Any]) -> list[Any]:
-    """Tied to the indices, the table's conversion stays in a loop, where it fuses with the read."""
-    if gets_widened(table) and any(isinstance(x, jax.core.Tracer) for x in indices):
-        return lax.optimization_barrier([table, *indices])
-    return [table, *indices]
 
 
 def _result(eqn: JaxprEqn) -> Any:

@@ -8,10 +8,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.dtypes import is_inexact, times, wide_dtype
+from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.sparse import Gradient, SparseRows, coalesce, map_values, values_of
 from jaxopt_suite.arrays.varying import vary_like
 from jaxopt_suite.core.tree import PyTree, Tree
@@ -135,20 +137,44 @@ class Call:
         return self.replace(live=self.live & finite, overflow=self.overflow | (self.live & ~finite))
 
     def when(self, condition: Flag, run: Callable[[], Result], state: Any) -> Result:
-        """`run()` if `condition` holds, and otherwise no change to the weights or to `state`."""
-        if isinstance(condition, np.bool_) and condition:
-            return run()
+        """`run()` if `condition` holds, and otherwise no change to the weights or to `state`.
+
+        This is a real branch on every platform, for work that most calls leave out.
+        """
         branch = jax.jit(run)  # Traced once, though we ask for its types before the `cond` does.
-        outputs, _ = typed = branch.eval_shape()
+        typed = branch.eval_shape()
+        return lax.cond(condition, branch, lambda: self.unchanged(typed, state))
 
-        def skip() -> Result:
-            if self.applying:
-                unchanged = only(self.require_params("apply"), [x is not None for x in outputs])
-            else:
-                unchanged = jax.tree.map(jnp.zeros_like, outputs)
-            return jax.tree.map(vary_like, (unchanged, state), typed)
+    def if_live(self, run: Callable[[Flag], Result], state: Any) -> Result:
+        """`run(live)`, which must itself change nothing if `live` is false, as it seldom is.
 
-        return lax.cond(condition, branch, skip)
+        A CPU branches around `run`. An accelerator does not: there a conditional makes a GPU wait
+        for the host, stops fusion with what follows and would hold collectives, while choosing
+        between a new value and the old one that it came from is free.
+        """
+        if isinstance(self.live, np.bool_):
+            return run(self.live)
+        step = jax.jit(run)  # Traced once for all platforms.
+        return by_platform(
+            cpu=lambda: self.when(self.live, lambda: step(jnp.ones_like(self.live)), state),
+            accelerator=lambda: step(self.live),
+        )
+
+    def unchanged(self, like: Result, state: Any) -> Result:
+        """The result, typed as `like` is, that changes neither the weights nor `state`."""
+        outputs, _ = like
+        if self.applying:
+            outputs = only(self.require_params("apply"), [x is not None for x in outputs])
+        else:
+            outputs = jax.tree.map(jnp.zeros_like, outputs)
+        return jax.tree.map(vary_like, (outputs, state), like)
+
+
+def where(live: Flag, new: PyTree, old: PyTree) -> PyTree:
+    """`new` if `live` holds, and otherwise `old`."""
+    if isinstance(live, np.bool_):
+        return new if live else old
+    return optax.tree.where(live, new, old)
 
 
 def only(leaves: Sequence[Any], keep: Sequence[bool]) -> list[Any]:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.dtypes import is_narrow, widen
+from jaxopt_suite.arrays.platforms import stand_in_unless
 from jaxopt_suite.arrays.sparse import dense
-from jaxopt_suite.core.call import Call, Result, only
+from jaxopt_suite.core.call import Call, Flag, Result, only, where
 from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
 from jaxopt_suite.core.states import ForeignState, LossScaleState, find
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
@@ -43,11 +44,18 @@ class Foreign(Stage):
 
     def step(self, call: Call, state: ForeignState) -> Result:
         expect_state("an optax transformation", state, ForeignState)
-        return call.when(call.live, lambda: self._update(call, state), state)
 
-    def _update(self, call: Call, state: ForeignState) -> Result:
+        def guarded(live: Flag) -> Result:
+            result = self._update(call, state, live)
+            return where(live, result, call.unchanged(result, state))
+
+        return call.if_live(guarded, state)
+
+    def _update(self, call: Call, state: ForeignState, live: Flag) -> Result:
         tree, params = call.tree, call.params
         grads: list[Any] = [None if g is None else dense(g) for g in call.gradients()]
+        if isinstance(live, jax.Array):
+            grads = jax.tree.map(lambda g: stand_in_unless(live, g), grads)
         present = [g is not None for g in grads]
         for i, param in enumerate(params or ()):
             if param is not None and not present[i]:  # It has state, so it needs a gradient.

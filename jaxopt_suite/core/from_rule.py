@@ -57,7 +57,8 @@ def from_rule(
 
     Args:
         rule: `(grad, slots, h) -> (update, slots)`, where `slots` is a dict of arrays and `h` a
-            `Context`. The update is added to the weight.
+            `Context`. The update is added to the weight. It must be pure: an accelerator may run it
+            twice, or on a stand-in for a skipped gradient.
         name: The rule's name in errors and configs.
         hyperparams: Numbers, traced scalars or schedules, which `set_hyperparams` can override.
             One must be `learning_rate`.

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_suite.core import checks
+from jaxopt_suite.core.call import Flag, where
 
 Hyperparam = ArrayLike | Callable[[Any], ArrayLike]
 """A number, a scalar array (traced too), or a schedule from the step count to a value."""
@@ -70,9 +71,12 @@ def initial(own: Mapping[str, Hyperparam], count: jax.Array) -> Hyperparams:
 
 
 def resolve(
-    own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array
+    own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array, live: Flag = np.True_
 ) -> dict[str, jax.Array]:
-    """The values for the update after `count` others: the optimizer's own, unless overridden."""
+    """The values for the update after `count` others: the optimizer's own, unless overridden.
+
+    A call that is not `live` gets those that are held, so that it changes none.
+    """
     values = {}
     for name, given in own.items():
         value = jnp.array(given(count) if callable(given) else given, float)
@@ -80,12 +84,16 @@ def resolve(
             raise ValueError(f"the schedule for {name} must give a scalar, got {value.shape}")
         if name in held.overridden:
             value = jnp.where(held.overridden[name], held.values[name].astype(float), value)
+        if name in held.values:
+            value = where(live, value, held.values[name].astype(float))
         values[name] = value
     return values
 
 
-def refreshed(own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array) -> Hyperparams:
+def refreshed(
+    own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array, live: Flag = np.True_
+) -> Hyperparams:
     """`held`, with its structure and types, showing the values for the update after `count`."""
-    new = resolve(own, held, count)
+    new = resolve(own, held, count, live)
     values = {name: new.get(name, old).astype(old.dtype) for name, old in held.values.items()}
     return held._replace(values=values)

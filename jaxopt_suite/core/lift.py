@@ -9,14 +9,16 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxopt_suite.arrays import norms, rounding, scratch, sparse, storage
 from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, wide_dtype, widen
+from jaxopt_suite.arrays.platforms import by_platform, stand_in_unless, tie_on_tpu
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core.call import missing_params
@@ -101,29 +103,40 @@ class LeafState(NamedTuple):
     residual: jax.Array | None
 
 
-class _Given(NamedTuple):
-    """What one leaf's update reads and does not replace."""
+class Given(NamedTuple):
+    """What one leaf's update reads and does not replace.
+
+    If `live` is an array and false, the gradient may hold anything, and nothing must change.
+    """
 
     grad: Gradient
     factor: jax.Array | None
     hyperparams: Mapping[str, jax.Array]
     step: jax.Array
     leaf_id: jax.Array
-    traced_options: list[jax.Array]
+    live: jax.Array | None
+    traced_options: Sequence[jax.Array] = ()
 
 
 def _blocks_span_rows(stored: Stored) -> bool:
     return stored.scales is not None and stored.data.ndim == 1
 
 
-def _locate(grad: Gradient, state: LeafState, lazy: bool) -> tuple[Rows, jax.Array]:
+def _gathers(recipe: Recipe, grad: Gradient, state: LeafState) -> bool:
+    """Whether only the rows that the gradient lists are read."""
+    lazy = recipe.lazy and isinstance(grad, SparseRows)
+    return lazy and not any(map(_blocks_span_rows, state.slots.values()))
+
+
+def _locate(recipe: Recipe, given: Given, state: LeafState) -> tuple[Rows, jax.Array]:
     """The rows to update, and the gradient for them."""
-    if not lazy or not isinstance(grad, SparseRows | MaskedRows):
-        return Rows(), sparse.dense(grad)
-    if isinstance(grad, SparseRows) and not any(map(_blocks_span_rows, state.slots.values())):
-        return Gathered(grad), grad.values
+    grad: Any = given.grad
+    if _gathers(recipe, grad, state):
+        return Gathered(given.live, grad), grad.values
+    if not recipe.lazy or not isinstance(grad, SparseRows | MaskedRows):
+        return Rows(given.live), sparse.dense(grad)
     masked = MaskedRows(sparse.dense(grad), sparse.touched_rows(grad))
-    return Masked(masked), masked.values
+    return Masked(given.live, masked), masked.values
 
 
 def name_hash(name: str) -> jax.Array:
@@ -132,28 +145,47 @@ def name_hash(name: str) -> jax.Array:
 
 
 def lift(
-    recipe: Recipe,
-    grad: Gradient,
-    factor: jax.Array | None,
-    param: jax.Array | None,
-    state: LeafState,
-    hyperparams: Mapping[str, jax.Array],
-    step: jax.Array,
-    leaf_id: jax.Array,
+    recipe: Recipe, given: Given, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     """Run a rule on one leaf. Returns the new weight, or the update, and the leaf's new state."""
     recipe, tracers = recipe.without_tracers
-    return _lift(recipe, _Given(grad, factor, hyperparams, step, leaf_id, tracers), param, state)
+    return _lift(recipe, given._replace(traced_options=tracers), param, state)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _lift(
-    recipe: Recipe, given: _Given, param: jax.Array | None, state: LeafState
+    recipe: Recipe, given: Given, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
-    if not _has_large_temporaries(recipe, given.grad, state):
-        return _run(recipe, given, param, state)
+    coded = any(slot.scales is not None for slot in state.slots.values())
+    cpu = accelerator = functools.partial(_run, recipe)
+    if _has_large_temporaries(recipe, given.grad, state):
+        cpu = functools.partial(_in_turn, recipe)
+    if coded and not _gathers(recipe, given.grad, state):
+        accelerator = functools.partial(_scales_first, recipe)
+    return by_platform(given, param, state, cpu=cpu, accelerator=accelerator)
 
-    def applying(carry: tuple[Any, LeafState], given: _Given) -> tuple[Any, LeafState]:
+
+def _scales_first(
+    recipe: Recipe, given: Given, param: jax.Array | None, state: LeafState
+) -> tuple[Any, LeafState]:
+    """Run the rule twice: for the new scales of its 8-bit slots, and then for all else.
+
+    A block's codes wait for its scale, so a single run would store every slot wide until then.
+    Reading the 8-bit inputs again is far cheaper. The barrier stops XLA from merging the two runs.
+    """
+    scales = {
+        name: slot.scales for name, slot in _run(recipe, given, param, state)[1].slots.items()
+    }
+    return _run(recipe, *lax.optimization_barrier((given, param, state, scales)))
+
+
+def _in_turn(
+    recipe: Recipe, given: Given, param: jax.Array | None, state: LeafState
+) -> tuple[Any, LeafState]:
+    """Run the rule so that all leaves share one leaf's temporaries."""
+    given = given._replace(live=None)  # A CPU gets here only on a live call: see `Call.if_live`.
+
+    def applying(carry: tuple[Any, LeafState], given: Given) -> tuple[Any, LeafState]:
         return _run(recipe, given, *carry)
 
     def updating(carry: tuple[Any, LeafState], inputs: Any) -> tuple[Any, LeafState]:
@@ -185,13 +217,17 @@ def needs_scratch(rule: RuleFn) -> RuleFn:
 
 
 def _run(
-    recipe: Recipe, given: _Given, param: jax.Array | None, state: LeafState
+    recipe: Recipe,
+    given: Given,
+    param: jax.Array | None,
+    state: LeafState,
+    scales: Mapping[str, jax.Array | None] | None = None,
 ) -> tuple[Any, LeafState]:
-    """Gather, decode, run the rule, round, encode and scatter."""
-    grad, factor, hyperparams, step, leaf_id, traced_options = given
+    """Gather, decode, run the rule, round, encode (by `scales`, if they are known) and scatter."""
+    _, factor, hyperparams, step, leaf_id, live, traced_options = given
     recipe = recipe.with_tracers(traced_options)
-    rows, g = _locate(grad, state, recipe.lazy)
-    g = times(g, factor)
+    rows, g = _locate(recipe, given, state)
+    g = times(g, factor) if live is None else stand_in_unless(live, times(g, factor))
     real = real_dtype(g.dtype)
 
     def random_bits(purpose: str) -> jax.Array:
@@ -203,7 +239,7 @@ def _run(
         return jax.random.fold_in(jax.random.fold_in(key, leaf_id), step)
 
     def rows_of(name: str) -> Rows:
-        return Rows() if name in recipe.scalar_slots else rows
+        return Rows(live) if name in recipe.scalar_slots else rows
 
     def decode(name: str) -> jax.Array:
         value = storage.decode(jax.tree.map(rows_of(name).take, state.slots[name]))
@@ -212,9 +248,9 @@ def _run(
     def encode(name: str) -> Stored:
         old, where, value = state.slots[name], rows_of(name), new_slots[name]
         if _blocks_span_rows(old):
-            where, value = Rows(), where.put(slots[name], value)
-        narrow = old.data.dtype.itemsize < 4
-        new = storage.encode(value, old.data.dtype, random_bits(name) if narrow else None)
+            where, value = Rows(live), where.put(slots[name], value)
+        bits = random_bits(name) if old.data.dtype.itemsize < 4 else None
+        new = storage.encode(value, old.data.dtype, bits, (scales or {}).get(name))
         return jax.tree.map(where.put, old, new)
 
     weight = master = None
@@ -241,6 +277,9 @@ def _run(
         if residual is not None:
             residual = rows.put(residual, rounding.residual_of(target, rounded, param.dtype))
         update = rounded - widen(weight)  # So that whoever adds it lands on `rounded`.
+    if rows.indices is None:
+        alike = [x for x in jax.tree.leaves((stored, residual)) if x.shape == update.shape]
+        update = tie_on_tpu(update, alike, step < 0)
     result = rows.put(param, widen(weight) + update) if recipe.applying else rows.as_update(update)
     return result, LeafState(stored, residual)
 

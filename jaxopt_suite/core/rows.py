@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays import scatter, sparse
+from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
 
 
@@ -13,6 +14,7 @@ class Rows:
     """All of a leaf.
 
     Attributes:
+        live: Whether anything is to be written, if that is in doubt.
         indices: Which row of the leaf each row of the part is, if they differ.
         present: Which rows of the part the gradient touched, if not all.
     """
@@ -20,14 +22,20 @@ class Rows:
     indices: jax.Array | None = None
     present: jax.Array | None = None
 
+    def __init__(self, live: jax.Array | None) -> None:
+        self.live = live
+
     def take(self, whole: jax.Array) -> jax.Array:
         return whole
 
     def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return part.astype(whole.dtype)
+        return self.if_live(part.astype(whole.dtype), whole)
 
     def as_update(self, part: jax.Array) -> Any:
-        return part
+        return part if self.live is None else zero_unless(self.live, part)
+
+    def if_live(self, new: jax.Array, old: jax.Array) -> jax.Array:
+        return new if self.live is None else jnp.where(self.live, new, old)
 
 
 class Gathered(Rows):
@@ -35,17 +43,19 @@ class Gathered(Rows):
 
     indices: jax.Array
 
-    def __init__(self, grad: SparseRows) -> None:
+    def __init__(self, live: jax.Array | None, grad: SparseRows) -> None:
+        super().__init__(live)
         self.indices, self.present, self._shape = grad.indices, sparse.is_real_row(grad), grad.shape
 
     def take(self, whole: jax.Array) -> jax.Array:
-        return sparse.take_rows(whole, self.indices)
+        return scatter.take_rows(whole, self.indices)
 
     def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return scatter.set_rows(whole, self.indices, part)
+        padding = len(whole) + jnp.arange(len(part), dtype=self.indices.dtype)
+        return scatter.set_rows(whole, self.if_live(self.indices, padding), part)
 
     def as_update(self, part: jax.Array) -> SparseRows:
-        return SparseRows(self.indices, part, self._shape)
+        return SparseRows(self.indices, super().as_update(part), self._shape)
 
 
 class Masked(Rows):
@@ -53,11 +63,12 @@ class Masked(Rows):
 
     present: jax.Array
 
-    def __init__(self, grad: MaskedRows) -> None:
+    def __init__(self, live: jax.Array | None, grad: MaskedRows) -> None:
+        super().__init__(live)
         self.present = grad.touched
 
     def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return jnp.where(sparse.per_row(self.present, part.ndim), part.astype(whole.dtype), whole)
+        return jnp.where(sparse.per_row(self.present, part.ndim), super().put(whole, part), whole)
 
     def as_update(self, part: jax.Array) -> jax.Array:
         return self.put(jnp.zeros_like(part), part)

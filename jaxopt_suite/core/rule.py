@@ -14,9 +14,9 @@ from jaxopt_suite.arrays import storage
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_narrow, real_dtype, wide_dtype
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, hyperparams
-from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
-from jaxopt_suite.core.lift import LeafState, Recipe, RuleFn, lift, name_hash
+from jaxopt_suite.core.lift import Given, LeafState, Recipe, RuleFn, lift, name_hash
 from jaxopt_suite.core.optimizer import Stage, expect_state
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
@@ -114,25 +114,27 @@ class Rule(Stage):
                 f"{self.name}: this state belongs to another rule: expected the slots "
                 f"{sorted(self.slots)}, got {sorted(state.slots)}"
             )
-        return call.when(call.live, lambda: self._update(call, state), state)
+        return call.if_live(functools.partial(self._update, call, state), state)
 
-    def _update(self, call: Call, state: RuleState) -> Result:
-        tree, values = call.tree, self.current_hyperparams(state)
+    def _update(self, call: Call, state: RuleState, live: Flag) -> Result:
+        tree = call.tree
+        values = hyperparams.resolve(self.hyperparams, state.hyperparams, state.count, live)
         step = optax.safe_increment(state.count)
         leaves = self._unpack(call, state)
         recipe = functools.cache(functools.partial(self._recipe, call.applying))
         outputs: list[Any] = [None] * len(leaves)
+        guard = live if isinstance(live, jax.Array) else None
         for i, (grad, leaf, flags) in enumerate(
             zip(call.grads, leaves, self._flags(tree), strict=True)
         ):
             if grad is not None and leaf is not None:
                 param = None if call.params is None else call.params[i]
                 leaf_id = name_hash(tree.names[i])
-                outputs[i], leaves[i] = lift(
-                    recipe(*flags), grad, call.factor_of(i), param, leaf, values, step, leaf_id
-                )
-        held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step)
-        return outputs, _pack(tree, leaves, state._replace(count=step, hyperparams=held))
+                given = Given(grad, call.factor_of(i), values, step, leaf_id, guard)
+                outputs[i], leaves[i] = lift(recipe(*flags), given, param, leaf)
+        held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
+        count = where(live, step, state.count)
+        return outputs, _pack(tree, leaves, state._replace(count=count, hyperparams=held))
 
     def _flags(self, tree: Tree) -> list[tuple[bool, ...]]:
         """For each leaf, whether it decays, and whether each of the rule's selectors picks it."""

@@ -9,7 +9,9 @@ import optax
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
+from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import SparseRows, map_values
+from jaxopt_suite.autodiff.summing import add_results
 from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.batches import batch_size
 
@@ -82,18 +84,10 @@ def in_turn(fn: PieceFn, shared: PyTree, stacked: PyTree, model_state: PyTree) -
     if len(indices) == 1:
         return _alone(fn(*first), model_state)
 
-    fn = jax.jit(fn)  # Traced once, though we ask for its types before the scan does.
-    like = fn.eval_shape(*first)
-
-    def add(carry: Piece, inputs: tuple[PyTree, jax.Array]) -> tuple[Piece, PyTree]:
-        piece = fn(shared, inputs[0], carry.model_state, inputs[1])
-        dense, rows = _split(weighted(piece.means, piece.weight))
-        sums = jax.tree.map(jnp.add, carry.means, dense)
-        return Piece(carry.weight + piece.weight, sums, _carried(piece, carry.model_state)), rows
-
+    like, add_next = _adder(fn, *first)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
     carry = Piece(jnp.zeros((), like.weight.dtype), zeros, model_state)
-    carry, stacked_rows = lax.scan(add, carry, (stacked, indices))
+    carry, stacked_rows = lax.scan(lambda sums, x: add_next(sums, *x), carry, (stacked, indices))
     sums = _map(lambda x, rows: x if rows is None else joined(rows), carry.means, stacked_rows)
     return from_sums(carry.weight, sums, carry.model_state)
 
@@ -106,13 +100,12 @@ def with_remainder(
         return _alone(fn(shared, batch.remainder, model_state, jnp.int32(0)), model_state)
     if batch.remainder is None:
         return totals
-    piece = fn(shared, batch.remainder, totals.model_state, jnp.int32(batch_size(batch.stacked)))
-    sums = _map(
-        lambda x, y: joined(x, y) if isinstance(x, SparseRows) else x if x is None else x + y,
-        weighted(totals.sums, totals.factor * totals.weight),
-        weighted(piece.means, piece.weight),
-    )
-    return from_sums(totals.weight + piece.weight, sums, _carried(piece, totals.model_state))
+    index = jnp.int32(batch_size(batch.stacked))
+    _, add_next = _adder(fn, shared, batch.remainder, totals.model_state, index)
+    dense, rows = _split(weighted(totals.sums, totals.factor * totals.weight))
+    whole, last = add_next(Piece(totals.weight, dense, totals.model_state), batch.remainder, index)
+    sums = _map(lambda x, *rows: x if rows[0] is None else joined(*rows), whole.means, rows, last)
+    return from_sums(whole.weight, sums, whole.model_state)
 
 
 def from_sums(weight: jax.Array, sums: PyTree, model_state: PyTree) -> Totals:
@@ -126,7 +119,7 @@ def weighted(means: PyTree, weight: jax.Array) -> PyTree:
     """
 
     def weigh(x: jax.Array) -> jax.Array:
-        return jnp.where(weight == 0, 0, times(x, weight))
+        return zero_unless(weight != 0, times(x, weight))
 
     return _map(lambda mean: None if mean is None else map_values(weigh, mean), means)
 
@@ -135,6 +128,33 @@ def joined(*parts: SparseRows) -> SparseRows:
     """The sum of sparse gradients, some perhaps stacked along a further axis."""
     flat = [SparseRows(part.indices, part.values, part.shape) for part in parts]
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
+
+
+def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[Piece, Callable[..., Any]]:
+    """The type of `fn`'s result, and a function that adds a micro-batch like `example` to sums.
+
+    That takes the dense sums so far as a `Piece`, and returns the new ones and the sparse rows.
+    """
+    jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(shared, *example)
+
+    def add_next(before: Piece, micro_batch: PyTree, index: jax.Array) -> tuple[Piece, PyTree]:
+        args = jax.tree.leaves((shared, micro_batch, before.model_state, index))
+        sums = dict(jax.tree.leaves_with_path(before.means))
+        targets = [
+            sums.get(tuple(path)) if field.name == "means" else None
+            for (field, *path), _ in jax.tree.leaves_with_path(like)
+        ]
+        results = add_results(jaxpr, args, targets, _add)
+        piece = jax.tree.unflatten(jax.tree.structure(like), results)
+        dense, rows = _split(piece.means)
+        after = Piece(before.weight + piece.weight, dense, _carried(piece, before.model_state))
+        return after, weighted(rows, piece.weight)
+
+    return like, add_next
+
+
+def _add(total: jax.Array, mean: jax.Array, weight: jax.Array) -> jax.Array:
+    return total + weighted(mean, weight)
 
 
 def _alone(piece: Piece, before: PyTree) -> Totals:

@@ -61,6 +61,17 @@ class Objective:
         weight = self._scalar("the weight", weight).astype(float)
         return Piece(weight, metrics, self._model_state(loss, model_state))
 
+    def steepest(self, grad: jax.Array) -> jax.Array:
+        """The direction of steepest ascent, given JAX's gradient for one of the weights."""
+        if jnp.iscomplexobj(grad):
+            return jnp.conj(grad)
+        if self.compute_dtype != "float16" or grad.dtype == jnp.float16:
+            return grad
+        # It was computed in float16, and must overflow even if XLA drops that cast.
+        if grad.dtype == jnp.float32:
+            return grad.astype(jnp.float16)
+        return jnp.where(jnp.abs(grad) > 2.0**16, jnp.inf, grad)
+
     def _cast(self, leaf: Any) -> Any:
         floating = is_inexact(leaf) and not jnp.iscomplexobj(leaf)
         return leaf.astype(self.compute_dtype) if floating and self.compute_dtype else leaf

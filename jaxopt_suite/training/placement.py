@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.platforms import stored_on_gpu
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
@@ -43,6 +44,10 @@ class Plan:
     def for_update(self, grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         """The gradient and the weights, as they should lie for the optimizer."""
         return grads, params
+
+    def updated(self, params: PyTree, grads: PyTree) -> PyTree:
+        """The new weights, as they should lie when they leave the optimizer."""
+        return params
 
 
 class OneDevice:
@@ -117,6 +122,16 @@ class MeshPlan(Plan):
 
         grads = jax.tree.map(to_all, self._pin_dense(grads, grads), is_leaf=is_leaf)
         return grads, self._pin_dense(params, grads)
+
+    def updated(self, params: PyTree, grads: PyTree) -> PyTree:
+        if self.updating is self.state.params:
+            return params
+        # They are about to be gathered. Unpinned, both the old weights and the new would be, for
+        # the guard to choose between. And a GPU's gather would transpose the update's kernel, which
+        # could then not write the state in place.
+        dense = jax.tree.map(lambda g, p: None if is_leaf(g) else p, grads, params, is_leaf=is_leaf)
+        stored = self._pin_dense(stored_on_gpu(self._pin_dense(dense, grads)), grads)
+        return jax.tree.map(lambda x, p: p if x is None else x, stored, params, is_leaf=is_leaf)
 
     def _pin_dense(self, tree: PyTree, grads: PyTree) -> PyTree:
         """`tree`, with the leaves that have a dense gradient laid out as their state is."""

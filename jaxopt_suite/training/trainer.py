@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import norms
-from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times, widen
 from jaxopt_suite.arrays.sparse import map_values
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.core import checks, states
@@ -197,7 +197,7 @@ class Trainer:
         if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
             metrics["learning_rate"] = rate
         state = state._replace(
-            params=params,
+            params=plan.updated(params, call.tree.unflatten(call.grads)),
             opt_state=opt_state,
             model_state=optax.tree.where(call.live, model_state, state.model_state),
             batches_seen=optax.safe_increment(state.batches_seen),
@@ -253,8 +253,8 @@ class Trainer:
         (_, piece), grads = differentiate(inputs.params)
         tree = Tree(grads)
         needed = _needed(self._stage, Tree(inputs.params))
-        descent = (  # JAX's gradient of a complex leaf is the conjugate of the steepest direction.
-            map_values(jnp.conj, g) if g is not None and is_needed else None
+        descent = (
+            map_values(self._loss.steepest, g) if g is not None and is_needed else None
             for g, is_needed in zip(tree.leaves, needed, strict=True)
         )
         return piece._replace(means=(piece.means, plan.micro_gradient(tree.unflatten(descent))))
@@ -298,7 +298,7 @@ def _needed(stage: Stage, tree: Tree) -> list[bool]:
 def _stays_finite(before: PyTree, after: PyTree) -> jax.Array:
     """Whether no entry has become an inf or a NaN. A running minimum may start at inf."""
     pairs = zip(*map(jax.tree.leaves, (before, after)), strict=True)
-    kept = [(jnp.isfinite(y) | ~jnp.isfinite(x)).all() for x, y in pairs if is_inexact(x)]
+    kept = [(jnp.isfinite(widen(y)) | ~jnp.isfinite(x)).all() for x, y in pairs if is_inexact(x)]
     return jnp.array(kept, bool).all()
 
 

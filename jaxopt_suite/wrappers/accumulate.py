@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.arrays import sparse
+from jaxopt_suite.arrays import scatter, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
+from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Flag, Result
@@ -102,13 +103,13 @@ def _add(
 
     The sum restarts here, not when a window closes, so that the closing branch only reads it.
     """
-    total = jnp.where(started, total, 0)
+    total = zero_unless(started, total)
     touched = None if touched is None else touched & started
     if grad is None:
         return total, touched
-    values = jnp.where(counts, times(sparse.values_of(grad), factor), 0).astype(total.dtype)
+    values = zero_unless(counts, times(sparse.values_of(grad), factor)).astype(total.dtype)
     if isinstance(grad, SparseRows):
-        total = total.at[grad.indices].add(values, mode="drop")
+        total = scatter.add_rows(total, grad.indices, values)
     else:
         total += values
     return total, None if touched is None else touched | (sparse.touched_rows(grad) & counts)

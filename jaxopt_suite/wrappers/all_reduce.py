@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import sparse
+from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.arrays.varying import vary_like, varying_axes
 from jaxopt_suite.core import checks
@@ -59,7 +60,7 @@ class AllReduce(Wrapper):
             ) from None
 
     def _sum(self, grad: Gradient, counts: jax.Array, device: jax.Array) -> Gradient:
-        values = jnp.where(counts, sparse.values_of(grad), 0)
+        values = zero_unless(counts, sparse.values_of(grad))
         sent = (
             values if self.dtype is None or jnp.iscomplexobj(values) else values.astype(self.dtype)
         )

@@ -10,12 +10,14 @@ import optax
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype, widen
+from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.call import Call, Result
+from jaxopt_suite.core.call import Call, Result, where
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Wrapper, add_update, expect_state, optimizer_of
 from jaxopt_suite.core.states import AverageState
 from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.wrappers.accumulate import Accumulate
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +48,17 @@ class AverageWeights(Wrapper):
         old = call.tree.flatten(state.average, "the state")
         clocks = zip(states.counts(state.inner), states.counts(inner), strict=True)
         updated = jnp.stack([before != after for (before, _), (after, _) in clocks]).any()
-        average = lax.cond(updated, lambda: list(map(follow, old, params, outputs)), lambda: old)
+
+        def moved() -> list[Any]:
+            return list(map(follow, old, params, outputs))
+
+        def in_a_branch() -> list[Any]:
+            return lax.cond(updated, moved, lambda: old)
+
+        if self.inner.contains(Accumulate):  # Most calls make no update.
+            average = in_a_branch()
+        else:  # With no branch in between, an accelerator does this in the rule's own kernel.
+            average = by_platform(cpu=in_a_branch, accelerator=lambda: where(updated, moved(), old))
         return outputs, AverageState(call.tree.unflatten(average), inner)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.arrays import norms, sparse
+from jaxopt_suite.arrays import norms, scatter, sparse
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call, Result
@@ -42,7 +42,7 @@ def _rows_under(grad: Gradient | None, param: jax.Array | None) -> jax.Array | N
     if grad is None or param is None:
         return None
     if isinstance(grad, SparseRows):
-        return sparse.take_rows(param, grad.indices)
+        return scatter.take_rows(param, grad.indices)
     if isinstance(grad, MaskedRows):
         return jnp.where(sparse.per_row(grad.touched, param.ndim), param, 0)
     return param

@@ -1,0 +1,35 @@
+"""Telling a compiler how an array is to lie in memory."""
+
+from typing import Any
+
+import jax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, laid out in row-major order wherever asking for that does no harm.
+
+    Before JAX 0.12, a layout constraint gathers a sharded array onto every device. And `jax.export`
+    refuses one, which shows only when the program is lowered: hence a primitive.
+    """
+    return x if jax.__version_info__ < (0, 12) else _row_major_p.bind(x)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    if ctx.module_context.lowering_parameters.for_export:
+        return [x]
+    return mlir.lower_fun(_constrained, multiple_results=False)(ctx, x)
+
+
+def _constrained(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+
+
+_row_major_p = Primitive("row_major")
+_row_major_p.def_impl(lambda x: x)
+_row_major_p.def_abstract_eval(lambda x: x)
+ad.deflinear2(_row_major_p, lambda cotangent, _: [cotangent])
+batching.defvectorized(_row_major_p)
+mlir.register_lowering(_row_major_p, _lower)
