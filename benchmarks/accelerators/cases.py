@@ -1,0 +1,139 @@
+"""The rows of the report: each of our steps, and optax's way to do the same work."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import optax
+from jax.sharding import Mesh
+
+import jaxopt_suite as js
+from benchmarks.accelerators import steps
+from benchmarks.accelerators.compilers import mesh_of
+from benchmarks.accelerators.counts import Counts, count
+from benchmarks.accelerators.steps import Optimizer, Step
+from benchmarks.dense import WINDOW, guarded_adamw
+
+SMALLEST: dict[str, Any] = {"state_dtype": "int8", "rounding": "stochastic"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Some work, as `build(mesh, optimizer)` makes it into a step.
+
+    Attributes:
+        ours: Our optimizer.
+        optax: Optax's for the same work, if it has one.
+        window: Over how many calls to average, of which one takes the heavier branch.
+        devices: On how many devices it makes sense.
+    """
+
+    build: Callable[[Mesh, Optimizer], Step]
+    ours: js.Optimizer
+    optax: Optimizer | None = None
+    window: int = 1
+    devices: tuple[int, ...] = (1, 8)
+
+    def measure(self, opt: Optimizer, chip: str, devices: int = 1) -> Counts:
+        """One device's counts, with bytes given per weight of the whole model."""
+        step = self.build(mesh_of(chip, devices), opt)
+        compiled = step.compile()
+        heavy = count(compiled)
+        light = count(compiled, min) if self.window > 1 else heavy
+
+        def per_call(name: str) -> float:
+            return (getattr(heavy, name) + (self.window - 1) * getattr(light, name)) / self.window
+
+        sizes = {name: per_call(name) for name in ("moved", "copied")}
+        sizes |= {"scratch": heavy.scratch, "peak": heavy.peak}
+        return dataclasses.replace(heavy, **{k: v / step.weights for k, v in sizes.items()})
+
+
+def _clipped(opt: js.Optimizer) -> js.Optimizer:
+    return js.clip(opt, global_norm=1.0)
+
+
+def _rules() -> Iterator[tuple[str, Case]]:
+    names = "sgd rmsprop adam adamw amsgrad nadam adamax adagrad adadelta lion lamb lars novograd"
+    for name in names.split():
+        yield name, Case(steps.update, getattr(js, name)(1e-3), getattr(optax, name)(1e-3))
+    with_momentum = (library.sgd(1e-3, momentum=0.9) for library in (js, optax))
+    yield "sgd with momentum", Case(steps.update, *with_momentum)
+    yield "ftrl", Case(steps.update, js.ftrl(1e-3))
+    yield "sgld", Case(steps.update, js.sgld(1e-3))
+
+
+def _wrappers() -> Iterator[tuple[str, Case]]:
+    ours, theirs = guarded_adamw()
+    yield "skip, clip, adamw", Case(steps.update, ours, theirs)
+    stepped = optax.MultiSteps(theirs, WINDOW).gradient_transformation()
+    yield "accumulated", Case(steps.update, js.accumulate(ours, WINDOW), stepped, WINDOW)
+    yield "accumulated sgd", Case(steps.update, js.accumulate(js.sgd(1e-3), WINDOW), None, WINDOW)
+    yield "in Flax's TrainState", Case(steps.in_train_state, ours, theirs)
+    yield "in nnx.Optimizer", Case(steps.in_nnx, ours, theirs)
+    yield "loss_scale", Case(steps.update, js.loss_scale(_clipped(js.adamw(1e-3))))
+    logmax = js.loss_scale(js.adamw(1e-3), mode="logmax")
+    yield "loss_scale by logmax", Case(steps.update, logmax)
+    for limit in ("value", "norm", "adaptive"):
+        clipped = js.skip_nonfinite(js.clip(js.adamw(1e-3), **{limit: 1.0}))
+        yield f"clip by {limit}", Case(steps.update, clipped)
+    yield "skip, lamb", Case(steps.update, js.skip_nonfinite(js.lamb(1e-3)))
+    yield "average_weights", Case(steps.update, js.average_weights(ours, 0.999))
+    yield "larc", Case(steps.update, js.larc(js.sgd(1e-3, momentum=0.9), eta=0.01))
+    groups = {"tables": ("embedding|head", js.adamw(1e-3)), "rest": (True, js.adamw(1e-4))}
+    yield "partition", Case(steps.update, js.skip_nonfinite(_clipped(js.partition(groups))))
+    yield "around optax.adamw", Case(steps.update, js.skip_nonfinite(_clipped(optax.adamw(1e-3))))
+
+
+def _precision() -> Iterator[tuple[str, Case]]:
+    narrow = functools.partial(steps.update, dtype="bfloat16")
+    yield "bfloat16 state", Case(steps.update, js.adamw(1e-3, state_dtype="bfloat16"))
+    yield "int8 state", Case(steps.update, js.adamw(1e-3, state_dtype="int8"))
+    yield "compensated weights", Case(narrow, js.adamw(1e-3))
+    yield "stochastic weights", Case(narrow, js.adamw(1e-3, rounding="stochastic"))
+    yield "smallest", Case(narrow, js.adamw(1e-3, **SMALLEST))
+    yield "smallest, guarded", Case(narrow, js.skip_nonfinite(_clipped(js.adamw(1e-3, **SMALLEST))))
+
+
+def _sparse() -> Iterator[tuple[str, Case]]:
+    ours, theirs = _clipped(js.adam(1e-3)), optax.chain(optax.clip_by_global_norm(1), optax.adam(1))
+    yield "float32", Case(steps.lookup, ours, theirs)
+    for rows, width in [(10_000_000, 16), (1_000_000, 64)]:
+        narrower = functools.partial(steps.lookup, table=(rows, width))
+        yield f"rows of {width}", Case(narrower, ours, theirs)
+    narrow = functools.partial(steps.lookup, dtype="bfloat16")
+    yield "smallest", Case(narrow, _clipped(js.adam(1e-3, **SMALLEST)))
+    yield "4 micro-batches", Case(functools.partial(steps.lookup, microbatches=4), ours)
+    split = functools.partial(steps.lookup, shard="parameters")
+    yield "shard=parameters", Case(split, ours, devices=(8,))
+
+
+def _whole_steps() -> Iterator[tuple[str, Case]]:
+    ours, small = _clipped(js.adamw(1e-3)), _clipped(js.adamw(1e-3, **SMALLEST))
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    whole = functools.partial(functools.partial, steps.whole)
+    yield "float32", Case(whole(), ours, theirs)
+    yield "float32, 4 micro-batches", Case(whole(microbatches=4), ours)
+    uneven = whole(microbatches=4, examples=9)
+    yield "float32, 4 micro-batches and a remainder", Case(uneven, ours, devices=(1,))
+    yield "bfloat16 compute", Case(whole(compute_dtype="bfloat16"), ours)
+    yield "smallest", Case(whole(dtype="bfloat16"), small)
+    yield "smallest, 4 micro-batches", Case(whole(dtype="bfloat16", microbatches=4), small)
+    yield "accumulated", Case(whole(), js.accumulate(ours, WINDOW), window=WINDOW)
+    for shard in ("optimizer", "parameters"):
+        yield f"shard={shard}", Case(whole(shard=shard), ours, devices=(8,))
+        windowed = Case(whole(shard=shard), js.accumulate(ours, WINDOW), None, WINDOW, (8,))
+        yield f"shard={shard}, accumulated", windowed
+        in_parts = whole(shard=shard, microbatches=4)
+        yield f"shard={shard}, 4 micro-batches", Case(in_parts, ours, devices=(8,))
+
+
+_GROUPS = {
+    "rules": _rules,
+    "wrappers": _wrappers,
+    "precision": _precision,
+    "sparse": _sparse,
+    "step": _whole_steps,
+}
+CASES = {f"{group}/{name}": case for group, make in _GROUPS.items() for name, case in make()}

@@ -1,0 +1,166 @@
+"""The steps that are compiled, ours beside optax's. They are shapes: nothing is allocated."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from flax.training.train_state import TrainState
+from jax.sharding import Mesh
+
+import jaxopt_suite as js
+from benchmarks.accelerators.compilers import compile_for
+from benchmarks.harness import PyTree, optimizer_step
+from benchmarks.workloads import abstract_tree
+
+Optimizer = optax.GradientTransformation
+
+LEAVES = {
+    "embedding": (32000, 2048),
+    "attention": (4, 2048, 2048),
+    "up": (2, 2048, 8192),
+    "down": (2, 8192, 2048),
+    "norm": (2048,),
+    "head": (2048, 32000),
+}
+"""215M weights, for the optimizer's step alone."""
+
+MODEL = {
+    "embedding": (32000, 2048),
+    "layers": {"up": (16, 2048, 8192), "down": (16, 8192, 2048)},
+    "head": (2048, 32000),
+}
+"""668M weights in 16 scanned and rematerialised MLP layers, for a whole step."""
+
+CONTEXT = 256
+TABLE, IDS = (1_000_000, 128), 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A function `(carry, *inputs) -> carry` with the shapes of its arguments, on a mesh.
+
+    Attributes:
+        weights: How many weights it trains, or for a sparse step how many it looks up.
+    """
+
+    mesh: Mesh
+    fn: Callable[..., PyTree]
+    arguments: tuple[PyTree, ...]
+    weights: int
+
+    def compile(self) -> Any:
+        return compile_for(self.mesh, self.fn, *self.arguments)
+
+
+def update(mesh: Mesh, opt: Optimizer, dtype: str = "float32") -> Step:
+    """The optimizer alone. On several devices the weights, gradients and state are all split."""
+    params = abstract_tree(LEAVES, dtype)
+    carry, grads = _split(((params, jax.eval_shape(opt.init, params)), params), mesh)
+    return Step(mesh, optimizer_step(opt), (carry, grads), _size(params))
+
+
+def in_train_state(mesh: Mesh, opt: Optimizer) -> Step:
+    """`apply_gradients` of Flax's `TrainState`."""
+    params = abstract_tree(LEAVES, "float32")
+    create = functools.partial(TrainState.create, apply_fn=None, tx=opt)
+    arguments = _split((jax.eval_shape(create, params=params), params), mesh)
+    return Step(mesh, lambda state, g: state.apply_gradients(grads=g), arguments, _size(params))
+
+
+def in_nnx(mesh: Mesh, opt: Optimizer) -> Step:
+    """`update` of `nnx.Optimizer`."""
+
+    def create() -> tuple[nnx.Module, nnx.Optimizer]:
+        model = nnx.Dict({name: nnx.Param(jnp.zeros(shape)) for name, shape in LEAVES.items()})
+        return model, nnx.Optimizer(model, opt, wrt=nnx.Param)
+
+    pair = nnx.eval_shape(create)
+    (graph, state), params = nnx.split(pair), nnx.state(pair[0])
+
+    def step(state: PyTree, grads: PyTree) -> PyTree:
+        model, optimizer = nnx.merge(graph, state)
+        optimizer.update(model, grads)
+        return nnx.state((model, optimizer))
+
+    return Step(mesh, step, _split((state, params), mesh), _size(params))
+
+
+def whole(
+    mesh: Mesh, opt: Optimizer, dtype: str = "float32", examples: int = 8, **options: Any
+) -> Step:
+    """A step of the language model on `examples` per device. `options` are a `Trainer`'s."""
+    params = abstract_tree(MODEL, dtype)
+    tokens = jax.ShapeDtypeStruct((examples * mesh.size, CONTEXT + 1), jnp.int32)
+    return Step(mesh, *training(mesh, _model_loss, opt, params, tokens, **options), _size(params))
+
+
+def lookup(
+    mesh: Mesh,
+    opt: Optimizer,
+    dtype: str = "float32",
+    table: tuple[int, int] = TABLE,
+    **options: Any,
+) -> Step:
+    """A step of a linear head on 4,096 rows of a Flax `Embed`, which is sparse for our rules."""
+    model = nn.Sequential([nn.Embed(*table, param_dtype=dtype), nn.Dense(1)])
+    ids = jax.ShapeDtypeStruct((IDS,), jnp.int32)
+    params = jax.eval_shape(model.init, jax.random.key(0), ids)
+
+    def loss(params: PyTree, ids: jax.Array) -> jax.Array:
+        return jnp.mean(model.apply(params, ids).astype(jnp.float32) ** 2)
+
+    step = training(mesh, loss, opt, params, ids, sparse="embedding", **options)
+    return Step(mesh, *step, IDS * table[1])
+
+
+def training(
+    mesh: Mesh,
+    loss: Callable[..., Any],
+    opt: Optimizer,
+    params: PyTree,
+    batch: PyTree,
+    **options: Any,
+) -> tuple[Callable[..., PyTree], tuple[PyTree, PyTree]]:
+    """A step and its arguments: `Trainer`'s for our optimizer, and one by hand for optax's."""
+    by_example = jax.NamedSharding(mesh, jax.P("data"))
+    batch = jax.tree.map(lambda x: x.update(sharding=by_example), batch)
+    if isinstance(opt, js.Optimizer):
+        trainer = js.Trainer(loss, opt, mesh=mesh if mesh.size > 1 else None, **options)
+        state = trainer.init(params) if mesh.size > 1 else jax.eval_shape(trainer.init, params)
+        return trainer.step, (state, batch)
+
+    def step(carry: PyTree, batch: PyTree) -> PyTree:
+        value, grads = jax.value_and_grad(loss)(carry[0], batch)
+        return optimizer_step(opt)(carry, grads), value
+
+    return step, ((params, jax.eval_shape(opt.init, params)), batch)
+
+
+def _model_loss(params: PyTree, tokens: jax.Array) -> jax.Array:
+    @jax.checkpoint
+    def layer(x: jax.Array, w: PyTree) -> tuple[jax.Array, None]:
+        return x + jax.nn.gelu(x @ w["up"]) @ w["down"], None
+
+    x, _ = jax.lax.scan(layer, params["embedding"][tokens[:, :-1]], params["layers"])
+    logits = (x @ params["head"]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def _split(tree: PyTree, mesh: Mesh) -> PyTree:
+    """`tree`, with each matrix split over the devices by its rows."""
+
+    def by_rows(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        spec = jax.P(*[None] * (x.ndim - 2), "data") if x.ndim > 1 else jax.P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    return jax.tree.map(by_rows, tree)
+
+
+def _size(params: PyTree) -> int:
+    return sum(x.size for x in jax.tree.leaves(params))

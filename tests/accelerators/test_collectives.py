@@ -1,0 +1,36 @@
+"""What eight devices exchange, and where."""
+
+import pytest
+
+from tests.accelerators.support import H100, each_chip, ours
+
+
+@each_chip
+@pytest.mark.parametrize(
+    "name",
+    [
+        "wrappers/skip, clip, adamw",
+        "wrappers/loss_scale",
+        "wrappers/clip by adaptive",
+        "wrappers/around optax.adamw",
+        "rules/lamb",
+        "sparse/shard=parameters",
+        "step/shard=optimizer",
+    ],
+)
+def test_no_collective_is_inside_a_conditional(chip, name):
+    counts = ours(name, chip, 8)
+    assert counts.collectives
+    assert not any(c.in_branch for c in counts.collectives)
+
+
+@each_chip
+def test_closing_a_window_exchanges_only_the_sums_for_its_norm(chip):
+    inside = [c for c in ours("wrappers/accumulated", chip, 8).collectives if c.in_branch]
+    assert 0 < sum(c.bytes_sent(8) for c in inside) < 1024
+
+
+def test_sharding_lowers_the_peak():
+    """Of 16 bytes, each of 8 devices holds an eighth of the moments and the gradient, or of all."""
+    assert ours("step/shard=optimizer", H100, 8).peak <= 7.2
+    assert ours("step/shard=parameters", H100, 8).peak <= 4.5
