@@ -21,7 +21,8 @@ SECTIONS = {
     "config": "Configs",
     "arrays": "Sparse gradients",
     "autodiff": "Sparse gradients",
-    "training": "Training",
+    "step": "Training",
+    "loop": "Training",
 }
 
 

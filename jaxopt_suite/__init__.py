@@ -1,13 +1,10 @@
 """Fast, composable, optax-compatible optimizers for JAX."""
 
-from jaxopt_suite import compat, parallel, schedules
+from jaxopt_suite import checkpoint, compat, parallel, schedules
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.config import from_config, to_config
-from jaxopt_suite.core.from_rule import from_rule
-from jaxopt_suite.core.lift import Context
-from jaxopt_suite.core.optimizer import Optimizer, apply_updates
-from jaxopt_suite.core.readers import (
+from jaxopt_suite.core.accessors import (
     averaged_params,
     current_loss_scale,
     hyperparams,
@@ -19,7 +16,13 @@ from jaxopt_suite.core.readers import (
     slots,
     step_count,
 )
+from jaxopt_suite.core.from_rule import from_rule
+from jaxopt_suite.core.lift import Context
+from jaxopt_suite.core.optimizer import Optimizer, apply_updates
 from jaxopt_suite.core.rule import Slot
+from jaxopt_suite.loop import callbacks
+from jaxopt_suite.loop.batches import batches
+from jaxopt_suite.loop.fit import fit
 from jaxopt_suite.optimizers.adadelta import adadelta
 from jaxopt_suite.optimizers.adagrad import adagrad
 from jaxopt_suite.optimizers.adam import adam, adamw, amsgrad, lamb, nadam
@@ -31,11 +34,8 @@ from jaxopt_suite.optimizers.novograd import novograd
 from jaxopt_suite.optimizers.rmsprop import rmsprop
 from jaxopt_suite.optimizers.sgd import sgd
 from jaxopt_suite.optimizers.sgld import sgld
-from jaxopt_suite.training import callbacks, checkpoint
-from jaxopt_suite.training.batches import batches
-from jaxopt_suite.training.fit import fit
-from jaxopt_suite.training.state import Loss, TrainState
-from jaxopt_suite.training.trainer import Trainer
+from jaxopt_suite.step.state import Loss, TrainState
+from jaxopt_suite.step.trainer import Trainer
 from jaxopt_suite.wrappers.accumulate import accumulate
 from jaxopt_suite.wrappers.all_reduce import all_reduce
 from jaxopt_suite.wrappers.average_weights import average_weights

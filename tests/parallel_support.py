@@ -170,7 +170,7 @@ def check_memory(mesh, opt, shard, dtype):
     assert share(state.params) <= limit if shard == "parameters" else share(state.params) == 1
 
 
-def check_readers_and_setters(mesh):
+def check_accessors(mesh):
     opt = js.average_weights(js.sgd(0.5, momentum=0.5), 0.5)
     trainer = js.Trainer(lambda w, x: (w * x).sum(1).mean(), opt, mesh=mesh, shard="parameters")
     batch = own(np.ones((4, 8), np.float32))

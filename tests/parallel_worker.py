@@ -33,7 +33,7 @@ def guards_and_state(mesh):
         checks.check_an_inf_on_one_device_skips_on_all(mesh, per_device)
         checks.check_dropout_masks_differ(mesh, per_device)
     checks.check_batch_norm(mesh, per_device=False)
-    checks.check_readers_and_setters(mesh)
+    checks.check_accessors(mesh)
     for shard in ("optimizer", "parameters"):
         checks.check_memory(mesh, js.adam(0.1), shard, "float32")
 

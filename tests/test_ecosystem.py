@@ -197,7 +197,7 @@ def test_extra_arguments_pass_through_multisteps():
     assert_close(opt.apply(jnp.array(-6.0), opt.init(w), w, value=9.0)[0], 1.5)
 
 
-def test_readers_and_setters_on_an_nnx_optimizer():
+def test_accessors_on_an_nnx_optimizer():
     model = nnx_model()
     optimizer = nnx.Optimizer(model, js.loss_scale(js.adam(0.1), initial=1), wrt=nnx.Param)
     before = jax.tree.structure(optimizer.opt_state)

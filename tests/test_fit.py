@@ -96,7 +96,7 @@ def test_a_generator_gives_one_epoch_and_no_more():
 
 
 def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
-    from jaxopt_suite.training import loop
+    from jaxopt_suite.loop import loop
 
     taken, lags, on_host = [], [], loop.on_host
 

@@ -48,8 +48,8 @@ def test_batch_norm(per_device):
     checks.check_batch_norm(MESH, per_device)
 
 
-def test_readers_and_setters():
-    checks.check_readers_and_setters(MESH)
+def test_accessors():
+    checks.check_accessors(MESH)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ import jaxopt_suite
 from docs import build_api
 
 PACKAGE = Path(jaxopt_suite.__file__).parent
-LAYERS = "arrays core optimizers wrappers schedules config autodiff parallel training compat"
-ORDER = LAYERS.split()
+ORDER = [
+    *("arrays", "core", "optimizers", "wrappers", "schedules", "config", "autodiff", "parallel"),
+    *("step", "checkpoint", "loop", "compat"),
+]
 
 
 def test_names_and_signatures():

@@ -10,7 +10,9 @@ from jax import lax
 Carry = TypeVar("Carry")
 
 
-def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: jax.Array) -> Carry:
+def in_turn(
+    run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, runtime_true: jax.Array
+) -> Carry:
     """`run(carry, inputs)`, in place, with temporaries that no other such call overlaps.
 
     XLA:CPU schedules independent work breadth first, whatever barriers it is given, so every
@@ -22,22 +24,22 @@ def in_turn(run: Callable[[Carry, Any], Carry], carry: Carry, inputs: Any, yes: 
         run: Returns a new carry of the same types. It closes over no array.
         carry: What `run` replaces.
         inputs: What it only reads.
-        yes: A boolean that holds, but not so evidently that the compiler can tell.
+        runtime_true: Always true, but computed at run time, so that XLA cannot remove the loop.
     """
     meshes = {jax.typeof(x).sharding.mesh for x in jax.tree.leaves((carry, inputs))}
     if any(mesh.size > 1 or mesh.manual_axes or mesh.explicit_axes for mesh in meshes):
         return run(carry, inputs)  # Such axes are part of a type, which `run` may change.
-    return _in_a_loop(run, carry, inputs, yes)
+    return _in_a_loop(run, carry, inputs, runtime_true)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _in_a_loop(run: Callable[..., Any], carry: Any, inputs: Any, yes: jax.Array) -> Any:
+def _in_a_loop(run: Callable[..., Any], carry: Any, inputs: Any, runtime_true: jax.Array) -> Any:
     def turn(loop: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         # Tied to the loop's flag, work on the inputs cannot be hoisted out of the loop.
         going, tied = lax.optimization_barrier((loop[0], inputs))
         return ~going, run(loop[1], tied)
 
-    return lax.while_loop(lambda loop: loop[0], turn, (yes, carry))[1]
+    return lax.while_loop(lambda loop: loop[0], turn, (runtime_true, carry))[1]
 
 
 @_in_a_loop.defjvp

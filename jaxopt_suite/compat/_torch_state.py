@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxopt_suite.core import readers, states
+from jaxopt_suite.core import accessors, states
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.selectors import Selector, check_selector, select
@@ -99,7 +99,7 @@ def load_state_dict(
         if strict:  # A rule without slots does not tell its leaves, unless it is the only one.
             _check_hyperparams(rule, (theirs if alone and not rule.slots else own).values())
         count = _step(rule, own.values()) if step is None else step
-        return readers.set_step_count(rule, count, opt=opt)
+        return accessors.set_step_count(rule, count, opt=opt)
 
     state = states.rewrite(state, (RuleState,), load)
     if unused:
@@ -210,11 +210,11 @@ def _with_slots(rule: RuleState, own: Mapping[str, _Parameter], arrange: Convert
             )
         return array
 
-    for slot, old in readers.slots(rule).items():
+    for slot, old in accessors.slots(rule).items():
         tree = Tree(old)
         leaves = zip(tree.names, tree.leaves, strict=True)
         new = tree.unflatten(None if x is None else value(keys[slot], p, x) for p, x in leaves)
-        rule = readers.set_slots(rule, **{slot: new})
+        rule = accessors.set_slots(rule, **{slot: new})
     return rule
 
 

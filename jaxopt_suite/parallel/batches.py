@@ -1,5 +1,8 @@
 """Splitting a batch over devices."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
@@ -78,3 +81,13 @@ def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
 def from_parts(part: PyTree, sharding: NamedSharding) -> PyTree:
     """Arrays that span the processes, of which each gives an equal part. Nothing is exchanged."""
     return jax.make_array_from_process_local_data(sharding, jax.device_get(part))
+
+
+def is_one_batch(data: Any) -> bool:
+    """Whether `data` is an array, a tuple of arrays or a mapping, rather than several batches."""
+    parts = data if isinstance(data, tuple) and data else (data,)
+    return isinstance(data, Mapping) or are_arrays(parts)
+
+
+def are_arrays(parts: Iterable[Any]) -> bool:
+    return all(isinstance(x, jax.Array | np.ndarray) for x in parts)

@@ -1,1 +1,1 @@
-"""The training step and the loop around it."""
+"""Kept only so that pickles from the first release find their classes."""

@@ -1,49 +1,5 @@
-"""What a training step carries, and what a loss function returns."""
+"""Where the first release defined these classes, and so where its pickles look for them."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple
+from jaxopt_suite.step.state import Loss, TrainState
 
-import jax
-from jax.typing import ArrayLike
-
-from jaxopt_suite.core.optimizer import State
-from jaxopt_suite.core.tree import PyTree
-
-
-class TrainState(NamedTuple):
-    """Everything that changes during training, as a pytree of plain arrays.
-
-    Attributes:
-        params: The weights.
-        opt_state: The state of `Trainer.optimizer`.
-        model_state: What the model carries from batch to batch, such as batch-norm statistics.
-        key: The raw data of the key from which every step's keys are derived, or `None`.
-        batches_seen: How many times `step` was called, skipped and accumulating calls included.
-    """
-
-    params: PyTree
-    opt_state: State
-    model_state: PyTree
-    key: jax.Array | None
-    batches_seen: jax.Array
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Loss:
-    """What a loss function returns when it has more to say than the loss.
-
-    Attributes:
-        value: The batch's mean loss.
-        weight: What that is a mean over, such as the number of real tokens; by default the number
-            of examples. With weight 0 the batch is ignored, so `value` may then be NaN.
-        metrics: Other means over the same weight, by name.
-        model_state: The new model state, if it changed.
-    """
-
-    value: ArrayLike
-    _: dataclasses.KW_ONLY
-    weight: ArrayLike | None = None
-    metrics: Mapping[str, ArrayLike] | None = None
-    model_state: PyTree = None
+__all__ = ["Loss", "TrainState"]

@@ -12,10 +12,10 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks
+from jaxopt_suite.core.accessors import current_loss_scale
 from jaxopt_suite.core.call import Call, Flag, Result
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Wrapper, expect_state, optimizer_of
-from jaxopt_suite.core.readers import current_loss_scale
 from jaxopt_suite.core.states import AccumulateState
 from jaxopt_suite.core.tree import Tree
 

@@ -82,7 +82,7 @@ def partition(groups: Mapping[str, tuple[Selector, optax.GradientTransformation]
     """Train each group of leaves with its own optimizer.
 
     The first selector that picks a leaf takes it, and a trainable leaf that none picks is an
-    error. Readers such as `hyperparams` take a group's name as `group=`.
+    error. Accessors such as `hyperparams` take a group's name as `group=`.
 
     Example:
         >>> opt = js.partition({"wide": ("^wide", js.ftrl(0.5)), "deep": (True, js.adagrad(0.25))})

@@ -16,11 +16,11 @@ import jax
 import numpy as np
 import optax
 
+from jaxopt_suite.checkpoint import arrays, folders, together
+from jaxopt_suite.checkpoint.names import named_leaves
+from jaxopt_suite.checkpoint.settings import settings_of
 from jaxopt_suite.config import to_config
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.checkpoint import arrays, folders, together
-from jaxopt_suite.training.checkpoint.names import named_leaves
-from jaxopt_suite.training.checkpoint.settings import settings_of
 
 STATE = "state"
 _POLL_SECONDS = 0.01

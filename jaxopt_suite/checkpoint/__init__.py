@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 import numpy as np
 import optax
 
-from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.checkpoint import arrays, claims, folders, together, weights
-from jaxopt_suite.training.checkpoint.errors import (
+from jaxopt_suite.checkpoint import arrays, claims, folders, together, weights
+from jaxopt_suite.checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
     DamagedCheckpointError,
 )
-from jaxopt_suite.training.checkpoint.reading import Saved, find
-from jaxopt_suite.training.checkpoint.restoring import Restoring, report
-from jaxopt_suite.training.checkpoint.writing import STATE, Saving
-from jaxopt_suite.training.paths import local_path
-from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.checkpoint.paths import local_path
+from jaxopt_suite.checkpoint.reading import Saved, find
+from jaxopt_suite.checkpoint.restoring import Restoring, report
+from jaxopt_suite.checkpoint.writing import STATE, Saving
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.step.state import TrainState
 
 __all__ = [
     "CheckpointError",

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.feed import Feed
+from jaxopt_suite.loop.data_stream import DataStream
 
 _LONGEST_UNSAVED = 1000
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class FitOptions:
     """The arguments of `fit`, checked."""
 
     steps: int | None
@@ -26,16 +26,16 @@ class Plan:
     max_nonfinite: int | None
     progress: bool
 
-    def is_complete(self, step: int, feed: Feed) -> bool:
+    def is_complete(self, step: int, stream: DataStream) -> bool:
         return (self.steps is not None and step >= self.steps) or (
-            self.epochs is not None and feed.epoch >= self.epochs
+            self.epochs is not None and stream.epoch >= self.epochs
         )
 
-    def last_step(self, step: int, feed: Feed) -> int | None:
+    def last_step(self, step: int, stream: DataStream) -> int | None:
         """Where a run that is now at `step` will end, if that is known."""
         limits = [] if self.steps is None else [self.steps]
-        if self.epochs is not None and (length := feed.epoch_length()):
-            limits.append(step + (self.epochs - feed.epoch) * length - feed.in_epoch)
+        if self.epochs is not None and (length := stream.epoch_length()):
+            limits.append(step + (self.epochs - stream.epoch) * length - stream.in_epoch)
         return max(min(limits), step) if limits else None
 
     def evaluates_at(self, step: int, ends_epoch: bool) -> bool:

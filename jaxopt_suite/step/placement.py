@@ -17,21 +17,21 @@ from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
-from jaxopt_suite.training import microbatches, per_device
-from jaxopt_suite.training.mesh_batches import Feeder, Part
-from jaxopt_suite.training.microbatches import Microbatches, PieceFn, Totals
-from jaxopt_suite.training.objective import Inputs
-from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.step import microbatches, per_device
+from jaxopt_suite.step.mesh_batches import BatchPlacer, Part
+from jaxopt_suite.step.microbatches import Microbatches, PieceFn, Totals
+from jaxopt_suite.step.objective import Inputs
+from jaxopt_suite.step.state import TrainState
 
 Start = Callable[[PyTree, PyTree, Any], TrainState]
 """`(params, model_state, key data) -> TrainState`."""
 
 Program = Callable[..., Any]
-"""`(plan, state, batch, *arguments) -> results`."""
+"""`(step_layout, state, batch, *arguments) -> results`."""
 
 
-class Plan:
-    """What a program asks about devices while it is traced. With one, the answers are trivial."""
+class StepLayout:
+    """Where a step's arrays lie while it is traced. On one device, this changes nothing."""
 
     def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: PyTree) -> Totals:
         """The totals of `fn` over the whole batch."""
@@ -75,7 +75,7 @@ class OneDevice:
         if fn not in self._programs:
 
             def program(state: TrainState, batch: PyTree, *args: Any) -> Any:
-                return fn(Plan(), state, microbatches.cut(batch, self._count), *args)
+                return fn(StepLayout(), state, microbatches.cut(batch, self._count), *args)
 
             program.__name__ = fn.__name__
             self._programs[fn] = jax.jit(program, donate_argnums=0 if updates else ())
@@ -83,7 +83,7 @@ class OneDevice:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MeshPlan(Plan):
+class MeshLayout(StepLayout):
     """The layout of one model's state on a mesh.
 
     Attributes:
@@ -154,18 +154,18 @@ class OnMesh:
         sparse: Selector | None,
     ) -> None:
         self._mesh, self._shard, self._per_device, self._sparse = mesh, shard, per_device, sparse
-        self._feeder = Feeder(mesh, count)
-        self.place, self.each = self._feeder.place, self._feeder.each
+        self._batch_placer = BatchPlacer(mesh, count)
+        self.place, self.each = self._batch_placer.place, self._batch_placer.each
         self._given: dict[Hashable, PyTree] = {}
-        self._plans: dict[Hashable, MeshPlan] = {}
-        self._settled: dict[Hashable, MeshPlan] = {}
-        self._programs: dict[tuple[Program, MeshPlan], Any] = {}
+        self._plans: dict[Hashable, MeshLayout] = {}
+        self._settled: dict[Hashable, MeshLayout] = {}
+        self._programs: dict[tuple[Program, MeshLayout], Any] = {}
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         like = layout.made_by(params, self._mesh) if is_function(params) else params
         shapes = jax.eval_shape(start, *layout.shapes_of((like, model_state, key)))
-        plan = self._plan(shapes._replace(params=like, model_state=model_state))
-        shardings = meshes.shardings(self._mesh, plan.state)
+        step_layout = self._plan(shapes._replace(params=like, model_state=model_state))
+        shardings = meshes.shardings(self._mesh, step_layout.state)
         if not isinstance(self._mesh, Mesh) or (like is params and meshes.is_abstract(params)):
             return meshes.abstract(shapes, shardings)
 
@@ -182,7 +182,7 @@ class OnMesh:
             return start(*jax.tree.map(jnp.copy, given))
 
         donated = 0 if made_here else ()
-        return meshes.compiled(init, self._mesh, plan.state, donate_argnums=donated)(*given)
+        return meshes.compiled(init, self._mesh, step_layout.state, donate_argnums=donated)(*given)
 
     def run(
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
@@ -194,36 +194,38 @@ class OnMesh:
                 "inside jit, the processes cannot join their parts of a batch. Pass "
                 "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
             )
-        batch = self._feeder.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
-        plan, state = self._settle(state)
-        if (fn, plan) not in self._programs:
+        batch = self._batch_placer.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
+        step_layout, state = self._settle(state)
+        if (fn, step_layout) not in self._programs:
 
             def program(state: TrainState, *args: Any) -> Any:
-                return fn(plan, lax.with_sharding_constraint(state, plan.state), *args)
+                return fn(
+                    step_layout, lax.with_sharding_constraint(state, step_layout.state), *args
+                )
 
             program.__name__ = fn.__name__
-            outputs, donated = ((plan.state, P()), 0) if updates else (P(), ())
-            self._programs[fn, plan] = meshes.compiled(
+            outputs, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
+            self._programs[fn, step_layout] = meshes.compiled(
                 program, self._mesh, outputs, donate_argnums=donated
             )
-        return self._programs[fn, plan](state, batch, *args)
+        return self._programs[fn, step_layout](state, batch, *args)
 
-    def _settle(self, state: TrainState) -> tuple[MeshPlan, TrainState]:
-        """The plan for `state`, and `state` laid out by it, as a restored one may not yet be."""
+    def _settle(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
+        """The layout for `state`, and `state` placed by it, as a restored one may not yet be."""
         leaves, structure = jax.tree.flatten(state)
         if meshes.is_traced(leaves):
             return self._plan(state), state
         found = tuple(map(layout.sharding_of, leaves))
         signature = (structure, found, tuple(map(np.shape, leaves)))
-        if (plan := self._settled.get(signature)) is None:
-            plan = self._plan(state)
-            wanted = meshes.shardings(self._mesh, plan.state)
+        if (step_layout := self._settled.get(signature)) is None:
+            step_layout = self._plan(state)
+            wanted = meshes.shardings(self._mesh, step_layout.state)
             if found != tuple(jax.tree.leaves(wanted)):
-                return plan, meshes.put(state, wanted)
-            self._settled[signature] = plan
-        return plan, state
+                return step_layout, meshes.put(state, wanted)
+            self._settled[signature] = step_layout
+        return step_layout, state
 
-    def _plan(self, state: TrainState) -> MeshPlan:
+    def _plan(self, state: TrainState) -> MeshLayout:
         given = self._given_specs((state.params, state.model_state))
         key = (_shapes(state), tuple(jax.tree.leaves(given)))
         if key not in self._plans:
@@ -240,7 +242,7 @@ class OnMesh:
             self._given[key] = layout.given_specs(model, self._mesh)
         return self._given[key]
 
-    def _new_plan(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshPlan:
+    def _new_plan(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshLayout:
         mesh, params = self._mesh, state.params
         updating, opt_state = given, layout.state_specs(state.opt_state, params, given, mesh)
         if self._shard is not None:
@@ -260,7 +262,7 @@ class OnMesh:
         specs = jax.tree.map(lambda _: P(), state)._replace(
             params=resting, opt_state=opt_state, model_state=model_state
         )
-        return MeshPlan(specs, gathered, updating, self._per_device, whole_weights=not split)
+        return MeshLayout(specs, gathered, updating, self._per_device, whole_weights=not split)
 
 
 def _shapes(tree: PyTree) -> Hashable:

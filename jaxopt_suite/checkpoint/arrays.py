@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxopt_suite.arrays.dtypes import is_key
-from jaxopt_suite.training.extras import require
+from jaxopt_suite.checkpoint.extras import require
 
 FOLDER = "arrays"
 

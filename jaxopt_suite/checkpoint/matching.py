@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping, Sequence
 
-from jaxopt_suite.training.checkpoint.names import Leaf
+from jaxopt_suite.checkpoint.names import Leaf
 
 _COMPANIONS = {"scales": "slots", "overridden": "hyperparams"}
 _PER_WEIGHT = ("slots", "foreign")

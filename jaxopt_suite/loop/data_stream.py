@@ -9,9 +9,9 @@ from types import GeneratorType
 from typing import Any
 
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training import bookmarks
-from jaxopt_suite.training.batches import Batches
-from jaxopt_suite.training.sources import length_of
+from jaxopt_suite.loop.batches import Batches
+from jaxopt_suite.loop.iterator_state import decode, encode
+from jaxopt_suite.loop.sources import length_of
 
 _END = object()
 _ONE_SHOT = (
@@ -28,10 +28,10 @@ _DRAWN: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """How far `fit` has read each generator, which a later call must not skip forward again."""
 
 
-class Feed:
-    """Batches without end. A lap is one pass over the data.
+class DataStream:
+    """An endless stream of batches, which passes over the data again and again.
 
-    An epoch is one lap or, with `steps_per_epoch`, that many batches wherever the laps end.
+    An epoch is one pass or, with `steps_per_epoch`, that many batches wherever the passes end.
 
     Args:
         guard: The context for each read. If it raises, the position stays as it was.
@@ -39,7 +39,7 @@ class Feed:
     Attributes:
         epoch: How many epochs are complete.
         in_epoch: How many batches of the current one were taken.
-        bookmark: The iterator's own state after the last batch taken, if it has one, as JSON data.
+        iterator_state: The iterator's `get_state()` after the last batch taken, as JSON data.
     """
 
     def __init__(
@@ -53,8 +53,8 @@ class Feed:
         self._data, self._steps_per_epoch = data, steps_per_epoch
         self._guard, self._resumable = guard, resumable
         self.one_shot = isinstance(data, Iterator)
-        self.epoch = self.in_epoch = self._lap = self._in_lap = 0
-        self.bookmark: Any = None
+        self.epoch = self.in_epoch = self._pass = self._in_pass = 0
+        self.iterator_state: Any = None
         self._iterator: Any = None
         self._ahead: list[PyTree] = []
 
@@ -68,16 +68,16 @@ class Feed:
             raise ValueError(_ONE_SHOT.format(reason))
 
     def take(self) -> PyTree:
-        if self._lap_is_over() and self._in_lap:
-            self._next_lap()
-        if self._lap_is_over():
+        if self._pass_is_over() and self._in_pass:
+            self._next_pass()
+        if self._pass_is_over():
             with self._guard():
-                if self._lap == self._in_lap == 0:
+                if self._pass == self._in_pass == 0:
                     raise ValueError("fit: data holds no batches")
                 raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
         if self._resumable and _saves_position(self._iterator):
-            self.bookmark = bookmarks.encode(self._iterator.get_state())
-        self._in_lap += 1
+            self.iterator_state = encode(self._iterator.get_state())
+        self._in_pass += 1
         self.in_epoch += 1
         return self._ahead.pop()
 
@@ -85,8 +85,8 @@ class Feed:
         """Move on to the next epoch if this one is over, which may take a `peek` to tell."""
         if self._steps_per_epoch is not None:
             over = self.in_epoch >= self._steps_per_epoch
-        elif over := peek and min(self._in_lap, self.in_epoch) > 0 and self._lap_is_over():
-            self._next_lap()
+        elif over := peek and min(self._in_pass, self.in_epoch) > 0 and self._pass_is_over():
+            self._next_pass()
         if over:
             self.epoch, self.in_epoch = self.epoch + 1, 0
         return over
@@ -94,9 +94,9 @@ class Feed:
     def skip(self, count: int) -> None:
         """Go from the start to where `count` batches have been taken."""
         if isinstance(self._data, Batches):
-            self._lap, self._in_lap = divmod(count, len(self._data))
+            self._pass, self._in_pass = divmod(count, len(self._data))
         elif self.one_shot:  # Whoever trained on those batches has taken them from it already.
-            self._in_lap = count
+            self._in_pass = count
             self._iterator = self._data
         else:
             for _ in range(count):
@@ -107,50 +107,50 @@ class Feed:
         self.epoch, self.in_epoch = divmod(count, length) if length else (0, count)
 
     def position(self) -> dict[str, Any]:
-        """Where the feed stands, as JSON-ready data that is the same in every process."""
+        """Where the stream stands, as JSON-ready data that is the same in every process."""
         return {
             "epoch": self.epoch,
             "in_epoch": self.in_epoch,
-            "lap": self._lap,
-            "in_lap": self._in_lap,
+            "lap": self._pass,  # Checkpoints of format 1 call a pass a lap.
+            "in_lap": self._in_pass,
             "batches": self._recipe(),
         }
 
-    def seek(self, position: Mapping[str, Any], bookmark: Any, *, maybe_read: bool) -> None:
+    def seek(self, position: Mapping[str, Any], iterator_state: Any, *, maybe_read: bool) -> None:
         """Go from the start to a saved position. With `maybe_read`, the data may be there."""
         self.epoch, self.in_epoch = position["epoch"], position["in_epoch"]
-        self._lap, self._in_lap = position["lap"], position["in_lap"]
+        self._pass, self._in_pass = position["lap"], position["in_lap"]
         if (old := position["batches"]) and (new := self._recipe()) and old != new:
-            done = self._in_lap * old["batch_size"]
-            self._in_lap = min(done, new["examples"]) // new["batch_size"]
+            done = self._in_pass * old["batch_size"]
+            self._in_pass = min(done, new["examples"]) // new["batch_size"]
             warnings.warn(
                 f"fit: the checkpoint's data was {old}, and is now {new}. The run goes on from "
-                f"example {self._in_lap * new['batch_size']} of the current pass.",
+                f"example {self._in_pass * new['batch_size']} of the current pass.",
                 stacklevel=2,
             )
-        if isinstance(self._data, Batches) or (self._in_lap == 0 and bookmark is None):
+        if isinstance(self._data, Batches) or (self._in_pass == 0 and iterator_state is None):
             return
         iterator = iter(self._data)
-        if bookmark is not None and _saves_position(iterator):
-            self.bookmark = bookmark
-            iterator.set_state(bookmarks.decode(bookmark))  # type: ignore[attr-defined]
-            if self._in_lap == 0:  # It is of the last lap, whose end may shape the next one.
+        if iterator_state is not None and _saves_position(iterator):
+            self.iterator_state = iterator_state
+            iterator.set_state(decode(iterator_state))  # type: ignore[attr-defined]
+            if self._in_pass == 0:  # The state is the last pass's, whose end may shape the next.
                 next(iterator, None)
                 return
         else:
             if maybe_read and self.one_shot and not isinstance(self._data, GeneratorType):
-                warnings.warn(_MAYBE_READ.format(self._in_lap), stacklevel=2)
+                warnings.warn(_MAYBE_READ.format(self._in_pass), stacklevel=2)
             self._skip_forward(iterator)
         self._iterator = iterator
 
     def _skip_forward(self, iterator: Iterator[PyTree]) -> None:
         drawn = _DRAWN.get(self._data, 0) if isinstance(self._data, GeneratorType) else 0
-        drawn += sum(1 for _ in itertools.islice(iterator, max(self._in_lap - drawn, 0)))
+        drawn += sum(1 for _ in itertools.islice(iterator, max(self._in_pass - drawn, 0)))
         self._note_drawn(drawn)
-        saved = f"fit: the checkpoint was saved {self._in_lap} batches into the data"
-        if drawn < self._in_lap:
+        saved = f"fit: the checkpoint was saved {self._in_pass} batches into the data"
+        if drawn < self._in_pass:
             raise ValueError(f"{saved}, which now ends after {drawn}")
-        if drawn > self._in_lap:
+        if drawn > self._in_pass:
             raise ValueError(f"{saved}, but this generator has given {drawn}. Make it afresh.")
 
     def _note_drawn(self, count: int) -> None:
@@ -162,24 +162,24 @@ class Feed:
             return None
         return {name: getattr(self._data, name) for name in ("examples", "batch_size", "seed")}
 
-    def _next_lap(self) -> None:
+    def _next_pass(self) -> None:
         if not self.one_shot:  # That stays at its end, from where a longer one can resume.
-            self._lap, self._in_lap = self._lap + 1, 0
+            self._pass, self._in_pass = self._pass + 1, 0
             self._iterator, self._ahead = None, []
 
-    def _lap_is_over(self) -> bool:
+    def _pass_is_over(self) -> bool:
         if not self._ahead:
             with self._guard():
                 if self._iterator is None:
-                    self._iterator = self._open_lap()
+                    self._iterator = self._open_pass()
                 if (batch := next(self._iterator, _END)) is not _END:
-                    self._note_drawn(self._in_lap + 1)
+                    self._note_drawn(self._in_pass + 1)
             self._ahead.append(batch)
         return self._ahead[0] is _END
 
-    def _open_lap(self) -> Iterator[PyTree]:
+    def _open_pass(self) -> Iterator[PyTree]:
         if isinstance(self._data, Batches):
-            return self._data.epoch(self._lap, start=self._in_lap)
+            return self._data.epoch(self._pass, start=self._in_pass)
         return iter(self._data)
 
 

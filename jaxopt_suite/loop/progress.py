@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxopt_suite.training.history import Row
+from jaxopt_suite.loop.history import Row
 
 _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxopt_suite.training.checkpoint import folders
-from jaxopt_suite.training.checkpoint.errors import CheckpointError
+from jaxopt_suite.checkpoint import folders
+from jaxopt_suite.checkpoint.errors import CheckpointError
 
 _RUN_NAME = "run-name"
 _held: set[Path] = set()

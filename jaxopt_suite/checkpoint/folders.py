@@ -14,7 +14,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from jaxopt_suite.training.checkpoint.errors import CheckpointError, DamagedCheckpointError
+from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = "jaxopt_suite checkpoint"
 VERSION = 1

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxopt_suite.training.checkpoint.errors import CheckpointError, DamagedCheckpointError
+from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError
 
 _KINDS = (DamagedCheckpointError, CheckpointError, FileNotFoundError, OSError, Exception)
 

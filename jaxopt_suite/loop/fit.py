@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
+from jaxopt_suite.checkpoint.arrays import has_data
+from jaxopt_suite.checkpoint.paths import local_path
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.callbacks import Callback
-from jaxopt_suite.training.checkpoint.arrays import has_data
-from jaxopt_suite.training.feed import Feed
-from jaxopt_suite.training.history import History
-from jaxopt_suite.training.hooks import Hooks
-from jaxopt_suite.training.interrupts import Interrupts
-from jaxopt_suite.training.loop import Loop
-from jaxopt_suite.training.paths import local_path
-from jaxopt_suite.training.plan import Plan
-from jaxopt_suite.training.sources import as_batches
-from jaxopt_suite.training.state import TrainState
-from jaxopt_suite.training.trainer import Trainer
+from jaxopt_suite.loop.callbacks import Callback
+from jaxopt_suite.loop.data_stream import DataStream
+from jaxopt_suite.loop.history import History
+from jaxopt_suite.loop.hooks import Hooks
+from jaxopt_suite.loop.interrupts import Interrupts
+from jaxopt_suite.loop.loop import Loop
+from jaxopt_suite.loop.options import FitOptions
+from jaxopt_suite.loop.sources import as_batches
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.step.trainer import Trainer
 
 
 def fit(
@@ -106,7 +106,7 @@ def fit(
     def count(name: str, value: int | None, minimum: int = 1) -> int | None:
         return None if value is None else checks.count("fit", name, value, minimum)
 
-    plan = Plan(
+    options = FitOptions(
         steps=count("steps", steps, minimum=0),
         epochs=1 if steps is None and epochs is None else count("epochs", epochs, minimum=0),
         eval_data=eval_data,
@@ -122,7 +122,7 @@ def fit(
     length = count("steps_per_epoch", steps_per_epoch)
     resumable = checkpoint_dir is not None
     interrupts = Interrupts(enabled=resumable)
-    feed = Feed(as_batches("data", data), length, interrupts.reading, resumable=resumable)
-    if plan.epochs is not None and plan.steps is None:
-        feed.check_epochs(plan.epochs)
-    return Loop(trainer, state, feed, Hooks(callbacks, state), interrupts, plan).run()
+    stream = DataStream(as_batches("data", data), length, interrupts.reading, resumable=resumable)
+    if options.epochs is not None and options.steps is None:
+        stream.check_epochs(options.epochs)
+    return Loop(trainer, state, stream, Hooks(callbacks, state), interrupts, options).run()

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.core.tree import PyTree, Tree, some
-from jaxopt_suite.training.state import TrainState
-from jaxopt_suite.training.trainer import Trainer
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.step.trainer import Trainer
 
 
 def nonfinite_names(tree: PyTree) -> list[str]:

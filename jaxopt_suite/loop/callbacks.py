@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.readers import hyperparams, set_hyperparams
+from jaxopt_suite.core.accessors import hyperparams, set_hyperparams
 from jaxopt_suite.core.rule import RuleState
-from jaxopt_suite.training.history import History
-from jaxopt_suite.training.state import TrainState
-from jaxopt_suite.training.trainer import Trainer
+from jaxopt_suite.loop.history import History
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.step.trainer import Trainer
 
 __all__ = ["Callback", "EarlyStopping", "ReduceOnPlateau", "Run"]
 

@@ -1,13 +1,11 @@
 """What `fit` accepts as data."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.parallel.batches import are_arrays, is_one_batch
 
 
 def as_batches(name: str, data: Any) -> Iterable[PyTree]:
@@ -31,25 +29,16 @@ def length_of(data: Iterable[PyTree]) -> int | None:
     """The number of batches in a pass, if it is known beforehand."""
     try:
         return len(data) if isinstance(data, Sized) else None
-    except (TypeError, NotImplementedError):  # A loader around a stream has `__len__` in vain.
+    except (TypeError, NotImplementedError):
+        # A DataLoader over an iterable dataset defines `__len__`, but calling it raises.
         return None
-
-
-def is_one_batch(data: Any) -> bool:
-    """Whether `data` is an array, a tuple of arrays or a mapping, rather than several batches."""
-    parts = data if isinstance(data, tuple) and data else (data,)
-    return isinstance(data, Mapping) or _are_arrays(parts)
 
 
 def _is_inputs_and_labels(data: Any) -> bool:
     """A list of arrays may be one of batches, but those are alike, as these seldom are."""
-    if not (isinstance(data, list) and _are_arrays(data)):
+    if not (isinstance(data, list) and are_arrays(data)):
         return False
     return len({(x.ndim, x.dtype.kind) for x in data}) > 1
-
-
-def _are_arrays(parts: Iterable[Any]) -> bool:
-    return all(isinstance(x, jax.Array | np.ndarray) for x in parts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxopt_suite.training.checkpoint import arrays, folders, together
-from jaxopt_suite.training.checkpoint.names import Leaf
+from jaxopt_suite.checkpoint import arrays, folders, together
+from jaxopt_suite.checkpoint.names import Leaf
 
 
 class OnDisk(NamedTuple):

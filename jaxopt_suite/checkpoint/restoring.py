@@ -13,13 +13,13 @@ import optax
 
 from jaxopt_suite.arrays import storage
 from jaxopt_suite.arrays.dtypes import is_key
+from jaxopt_suite.checkpoint import arrays, settings
+from jaxopt_suite.checkpoint.errors import CheckpointError
+from jaxopt_suite.checkpoint.matching import match
+from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
+from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.tree import PyTree, some
-from jaxopt_suite.training.checkpoint import arrays, settings
-from jaxopt_suite.training.checkpoint.errors import CheckpointError
-from jaxopt_suite.training.checkpoint.matching import match
-from jaxopt_suite.training.checkpoint.names import Leaf, named_leaves, rebuild
-from jaxopt_suite.training.checkpoint.reading import Saved
 from jaxopt_suite.wrappers.loss_scale import LossScale
 
 _ESSENTIAL = ("plain", "slots", "foreign")

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxopt_suite.arrays.dtypes import is_inexact, widen
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.parallel.batches import batch_size
-from jaxopt_suite.training.microbatches import Piece
-from jaxopt_suite.training.state import Loss
+from jaxopt_suite.step.microbatches import Piece
+from jaxopt_suite.step.state import Loss
 
 LossFn = Callable[..., ArrayLike | Loss]
 

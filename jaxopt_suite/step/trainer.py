@@ -16,19 +16,19 @@ from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times, w
 from jaxopt_suite.arrays.sparse import map_values
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.accessors import current_loss_scale
 from jaxopt_suite.core.call import Call
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, optimizer_of, run
-from jaxopt_suite.core.readers import current_loss_scale
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.parallel.batches import is_one_batch
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, check_mesh
-from jaxopt_suite.training.microbatches import Microbatches, Piece, Totals, weighted
-from jaxopt_suite.training.objective import Inputs, LossFn, Objective
-from jaxopt_suite.training.per_device import communicates
-from jaxopt_suite.training.placement import OneDevice, OnMesh, Plan
-from jaxopt_suite.training.sources import is_one_batch
-from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
+from jaxopt_suite.step.objective import Inputs, LossFn, Objective
+from jaxopt_suite.step.per_device import communicates
+from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
+from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.clip import Clip
 from jaxopt_suite.wrappers.freeze import Freeze
@@ -182,9 +182,9 @@ class Trainer:
         return TrainState(params, opt_state, model_state, key, jnp.zeros((), jnp.int32))
 
     def _step(
-        self, plan: Plan, state: TrainState, batch: Microbatches, extra: dict[str, Any]
+        self, layout: StepLayout, state: TrainState, batch: Microbatches, extra: dict[str, Any]
     ) -> tuple[TrainState, Metrics]:
-        call, metrics, model_state = self._gradient(plan, state, batch, extra)
+        call, metrics, model_state = self._gradient(layout, state, batch, extra)
         call, leaf_norms = call.measured()
         scale = current_loss_scale(state.opt_state)
         metrics["grad_norm"] = jnp.where(call.live, times(norms.norm(leaf_norms), 1 / scale), 0)
@@ -197,28 +197,30 @@ class Trainer:
         if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
             metrics["learning_rate"] = rate
         state = state._replace(
-            params=plan.updated(params, call.tree.unflatten(call.grads)),
+            params=layout.updated(params, call.tree.unflatten(call.grads)),
             opt_state=opt_state,
             model_state=optax.tree.where(call.live, model_state, state.model_state),
             batches_seen=optax.safe_increment(state.batches_seen),
         )
         return state, metrics
 
-    def _nonfinite_leaves(self, plan: Plan, state: TrainState, batch: Microbatches) -> jax.Array:
-        return self._gradient(plan, state, batch, {})[0].measured()[1]
+    def _nonfinite_leaves(
+        self, layout: StepLayout, state: TrainState, batch: Microbatches
+    ) -> jax.Array:
+        return self._gradient(layout, state, batch, {})[0].measured()[1]
 
     def _gradient(
-        self, plan: Plan, state: TrainState, batch: Microbatches, extra: dict[str, Any]
+        self, layout: StepLayout, state: TrainState, batch: Microbatches, extra: dict[str, Any]
     ) -> tuple[Call, Metrics, PyTree]:
         """The scaled gradient as a call of the optimizer, the metrics and the model state."""
         if "weight" in extra:
             raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
         inputs = Inputs(state.params, current_loss_scale(state.opt_state), _step_key(state))
-        piece = functools.partial(self._differentiate, plan)
-        totals = plan.sum_over(piece, inputs, batch, state.model_state)
+        piece = functools.partial(self._differentiate, layout)
+        totals = layout.sum_over(piece, inputs, batch, state.model_state)
         sums, grads = totals.sums
         metrics = _means(totals._replace(sums=sums))
-        grads, params = plan.for_update(grads, state.params)
+        grads, params = layout.for_update(grads, state.params)
         extra = {"value": metrics["loss"], **extra, "weight": totals.weight}
         call = Call.begin(grads, params, extra, applying=True)
         # A negative or non-finite weight is a fault to report, not a batch of padding.
@@ -226,7 +228,12 @@ class Trainer:
         return call, metrics, totals.model_state
 
     def _differentiate(
-        self, plan: Plan, inputs: Inputs, batch: PyTree, model_state: PyTree, index: jax.Array
+        self,
+        layout: StepLayout,
+        inputs: Inputs,
+        batch: PyTree,
+        model_state: PyTree,
+        index: jax.Array,
     ) -> Piece:
         """One micro-batch. Its means are its metrics and its scaled gradient."""
         keywords = {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
@@ -257,10 +264,10 @@ class Trainer:
             map_values(self._loss.steepest, g) if g is not None and is_needed else None
             for g, is_needed in zip(tree.leaves, needed, strict=True)
         )
-        return piece._replace(means=(piece.means, plan.micro_gradient(tree.unflatten(descent))))
+        return piece._replace(means=(piece.means, layout.micro_gradient(tree.unflatten(descent))))
 
     def _evaluate(
-        self, plan: Plan, state: TrainState, batch: Microbatches
+        self, layout: StepLayout, state: TrainState, batch: Microbatches
     ) -> tuple[jax.Array, Metrics]:
         keywords = {"key": None} if self._eval.accepts("key") else {}
 
@@ -268,7 +275,7 @@ class Trainer:
             piece = self._eval(inputs.params, micro_batch, model_state, **keywords)
             return piece._replace(model_state=model_state)
 
-        totals = plan.sum_over(measure, Inputs(state.params), batch, state.model_state)
+        totals = layout.sum_over(measure, Inputs(state.params), batch, state.model_state)
         return totals.weight, _means(totals)
 
 

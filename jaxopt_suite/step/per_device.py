@@ -15,8 +15,8 @@ from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.layout import divided_spec
 from jaxopt_suite.parallel.meshes import AXIS
-from jaxopt_suite.training import microbatches
-from jaxopt_suite.training.microbatches import Microbatches, Piece, PieceFn, Totals
+from jaxopt_suite.step import microbatches
+from jaxopt_suite.step.microbatches import Microbatches, Piece, PieceFn, Totals
 
 Share = Callable[[PyTree, PyTree], PyTree]
 """`(what all devices have, one device's micro-batches) -> its results`."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxopt_suite.training.extras import require
+from jaxopt_suite.checkpoint.extras import require
 
 Mark = list[int]
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_suite.arrays.dtypes import is_key
+from jaxopt_suite.checkpoint import arrays
+from jaxopt_suite.checkpoint.errors import CheckpointError
+from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
+from jaxopt_suite.checkpoint.reading import Saved
+from jaxopt_suite.checkpoint.restoring import like_dtype, misfit
+from jaxopt_suite.checkpoint.writing import STATE
 from jaxopt_suite.core.tree import PyTree, show, some
-from jaxopt_suite.training.checkpoint import arrays
-from jaxopt_suite.training.checkpoint.errors import CheckpointError
-from jaxopt_suite.training.checkpoint.names import Leaf, named_leaves, rebuild
-from jaxopt_suite.training.checkpoint.reading import Saved
-from jaxopt_suite.training.checkpoint.restoring import like_dtype, misfit
-from jaxopt_suite.training.checkpoint.writing import STATE
 
 
 def as_dicts(saved: Saved) -> PyTree:

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jaxopt_suite.training.callbacks import Callback, Run, _Monitor
-from jaxopt_suite.training.history import Row
-from jaxopt_suite.training.memory import Form
-from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.loop.callbacks import Callback, Run, _Monitor
+from jaxopt_suite.loop.history import Row
+from jaxopt_suite.loop.memory import Form
+from jaxopt_suite.step.state import TrainState
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 

@@ -17,20 +17,20 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from jaxopt_suite.checkpoint import together
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.callbacks import Run
-from jaxopt_suite.training.checkpoint import together
-from jaxopt_suite.training.feed import Feed
-from jaxopt_suite.training.history import History, Row, Window, append, has_trained, on_host
-from jaxopt_suite.training.hooks import Hooks
-from jaxopt_suite.training.interrupts import Interrupts, ReadError
-from jaxopt_suite.training.logs import Logs, Mark
-from jaxopt_suite.training.nonfinite import diagnose, nonfinite_names
-from jaxopt_suite.training.plan import Plan
-from jaxopt_suite.training.progress import Progress
-from jaxopt_suite.training.state import TrainState
-from jaxopt_suite.training.store import Store
-from jaxopt_suite.training.trainer import Metrics, Trainer
+from jaxopt_suite.loop.callbacks import Run
+from jaxopt_suite.loop.data_stream import DataStream
+from jaxopt_suite.loop.history import History, Row, Window, append, has_trained, on_host
+from jaxopt_suite.loop.hooks import Hooks
+from jaxopt_suite.loop.interrupts import Interrupts, ReadError
+from jaxopt_suite.loop.logs import Logs, Mark
+from jaxopt_suite.loop.nonfinite import diagnose, nonfinite_names
+from jaxopt_suite.loop.options import FitOptions
+from jaxopt_suite.loop.progress import Progress
+from jaxopt_suite.loop.run_checkpoints import RunCheckpoints
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.step.trainer import Metrics, Trainer
 
 _AHEAD = 3
 """How many steps, each with its batch placed, wait on the device behind the one being read."""
@@ -60,17 +60,22 @@ class Loop:
         self,
         trainer: Trainer,
         state: TrainState,
-        feed: Feed,
+        stream: DataStream,
         hooks: Hooks,
         interrupts: Interrupts,
-        plan: Plan,
+        options: FitOptions,
     ) -> None:
         history: History = {
             name: {"step": [], "epoch": [], "loss": []} for name in ("train", "eval")
         }
-        evaluates = plan.eval_data is not None
+        evaluates = options.eval_data is not None
         self._run = Run(trainer, state, int(state.batches_seen), 0, history, evaluates, {})
-        self._feed, self._hooks, self._interrupts, self._plan = feed, hooks, interrupts, plan
+        self._stream, self._hooks, self._interrupts, self._options = (
+            stream,
+            hooks,
+            interrupts,
+            options,
+        )
         self._pending: collections.deque[_Pending] = collections.deque()
         self._burst, self._burst_time = 1, time.perf_counter()
         self._off_host = jax.default_backend() != "cpu"  # Else there is no transfer to hide.
@@ -79,9 +84,11 @@ class Loop:
         self._voted = 0  # A signal that some process has received.
         self._save_due = False
         self._due: list[_Task] = []
-        self._store: Store | None = None
-        if plan.checkpoint_dir is not None:
-            self._store = Store(plan.checkpoint_dir, trainer.optimizer, plan.keep)
+        self._checkpoints: RunCheckpoints | None = None
+        if options.checkpoint_dir is not None:
+            self._checkpoints = RunCheckpoints(
+                options.checkpoint_dir, trainer.optimizer, options.keep
+            )
         self._logs: Logs | None = None
         self._mark: Mark | None = None
 
@@ -100,15 +107,15 @@ class Loop:
         return run.state, run.history
 
     def _start(self, stack: contextlib.ExitStack) -> None:
-        run, plan, leader = self._run, self._plan, jax.process_index() == 0
+        run, options, leader = self._run, self._options, jax.process_index() == 0
         name = uuid.uuid4().hex[:12]
-        if self._store is not None:
-            name = stack.enter_context(self._store.claimed())
+        if self._checkpoints is not None:
+            name = stack.enter_context(self._checkpoints.claimed())
         resumed = self._resume()
         self._saved_step, self._saved_point = run.step, self._point()
-        if self._store is not None:
+        if self._checkpoints is not None:
             self._infinite = nonfinite_names(run.state.params)  # A mask, say.
-        if (eval_data := plan.eval_data) is not None:
+        if (eval_data := options.eval_data) is not None:
             self._hooks.check_monitors(lambda: self._measure(itertools.islice(eval_data, 1)))
         if run.step and not resumed and self._is_over():
             warnings.warn(
@@ -117,17 +124,17 @@ class Loop:
                 "state._replace(batches_seen=0 * state.batches_seen).",
                 stacklevel=4,
             )
-        if (log_dir := plan.log_dir) is not None:
+        if (log_dir := options.log_dir) is not None:
             together.on_first(lambda: self._open_logs(log_dir, name, stack))
         self._progress = Progress(
             run.step,
-            plan.last_step(run.step, self._feed),
-            plan.epochs,
-            shown=plan.progress and leader,
+            options.last_step(run.step, self._stream),
+            options.epochs,
+            shown=options.progress and leader,
         )
         stack.callback(self._progress.close)
         if resumed:
-            self._progress.say(f"resumed from step {run.step} in {plan.checkpoint_dir}")
+            self._progress.say(f"resumed from step {run.step} in {options.checkpoint_dir}")
         self._hooks.call("on_start", run)
         self._clock, self._examples, self._speed = time.perf_counter(), 0, 0.0
 
@@ -138,7 +145,9 @@ class Loop:
     def _resume(self) -> bool:
         """Take up the newest checkpoint if there is one, and put the data where the state is."""
         run, given_step = self._run, self._run.step
-        saved = self._store.resume(run.state, self._hooks.memories) if self._store else None
+        saved = (
+            self._checkpoints.resume(run.state, self._hooks.memories) if self._checkpoints else None
+        )
         if saved is not None:
             run.state, run.step = saved.state, int(saved.state.batches_seen)
         if saved is not None and (loop := saved.loop) is not None:
@@ -147,10 +156,12 @@ class Loop:
             if saved.loop_step == run.step:
                 run.epoch, self._window = loop["epoch"], Window(loop["window"])
                 self._streak, self._due = loop["nonfinite"], loop["due"]
-                self._feed.seek(loop["data"], saved.bookmark, maybe_read=given_step == run.step)
+                self._stream.seek(
+                    loop["data"], saved.iterator_state, maybe_read=given_step == run.step
+                )
                 return True
-        self._feed.skip(run.step)
-        run.epoch = self._feed.epoch + (self._feed.in_epoch > 0)
+        self._stream.skip(run.step)
+        run.epoch = self._stream.epoch + (self._stream.in_epoch > 0)
         return saved is not None
 
     def _train(self) -> BaseException | None:
@@ -164,25 +175,25 @@ class Loop:
         except ReadError as error:
             failure, unsaved = error.__cause__, self._run.step > self._saved_step
         self._read(leaving=0)
-        if self._store is not None:
+        if self._checkpoints is not None:
             if unsaved:
-                self._save(self._store)
-            self._store.wait()
+                self._save(self._checkpoints)
+            self._checkpoints.wait()
         return failure
 
     def _point(self) -> tuple[object, ...]:
         """How far the run has come, which may change without a step."""
         return self._run.step, self._run.epoch, self._hooks.stopped_by, *self._due
 
-    def _save_if_due(self, store: Store, ends_epoch: bool) -> None:
-        store.poll()
-        self._save_due |= self._plan.saves_at(self._run.step, ends_epoch)
+    def _save_if_due(self, checkpoints: RunCheckpoints, ends_epoch: bool) -> None:
+        checkpoints.poll()
+        self._save_due |= self._options.saves_at(self._run.step, ends_epoch)
         if self._save_due and not self._is_over():
             self._read(leaving=0)
             if not self._streak:  # Or a failing run would push out the checkpoints from before.
-                self._save(store)
+                self._save(checkpoints)
 
-    def _save(self, store: Store) -> None:
+    def _save(self, checkpoints: RunCheckpoints) -> None:
         run = self._run
         if spoilt := [x for x in nonfinite_names(run.state.params) if x not in self._infinite]:
             raise FloatingPointError(
@@ -191,7 +202,7 @@ class Loop:
             )
         loop = {
             "epoch": run.epoch,
-            "data": self._feed.position(),
+            "data": self._stream.position(),
             "history": run.history,
             "window": self._window.saved(),
             "nonfinite": self._streak,
@@ -199,24 +210,26 @@ class Loop:
             "stopped_by": self._hooks.stopped_by,
             "log_mark": self._mark if self._logs is None else self._logs.mark(),
         }
-        store.save(run.step, run.state, self._hooks.memories, loop, self._feed.bookmark)
+        checkpoints.save(
+            run.step, run.state, self._hooks.memories, loop, self._stream.iterator_state
+        )
         self._save_due, self._saved_step, self._saved_point = False, run.step, self._point()
 
     def _is_over(self) -> bool:
-        return self._hooks.stopped or self._plan.is_complete(self._run.step, self._feed)
+        return self._hooks.stopped or self._options.is_complete(self._run.step, self._stream)
 
     def _step(self) -> None:
-        run, feed = self._run, self._feed
-        if feed.end_epoch():  # Only a resumed run can find its epoch over before a step.
+        run, stream = self._run, self._stream
+        if stream.end_epoch():  # Only a resumed run can find its epoch over before a step.
             self._close_step(ends_epoch=True)
             self._do_what_is_due()
             return
-        if run.epoch <= feed.epoch:
-            run.epoch = feed.epoch + 1
+        if run.epoch <= stream.epoch:
+            run.epoch = stream.epoch + 1
             self._hooks.call("on_epoch_start", run)
             if self._hooks.stopped:
                 return
-        batch = feed.take()
+        batch = stream.take()
         placed = run.trainer.place(batch) if self._off_host else batch
         run.state, metrics = run.trainer.step(run.state, placed)
         run.step += 1
@@ -228,25 +241,25 @@ class Loop:
 
     def _do_what_is_due(self) -> None:
         """All that follows a step. What a failed read leaves undone stays in `_due`."""
-        run, feed = self._run, self._feed
+        run, stream = self._run, self._stream
         if not self._due:
             return
         if "log" in self._due:
             # After the last step, a peek would cost an iterator a batch that its owner may want.
-            is_last = feed.one_shot and run.step == self._plan.steps
-            self._close_step(feed.end_epoch(peek=not is_last))
+            is_last = stream.one_shot and run.step == self._options.steps
+            self._close_step(stream.end_epoch(peek=not is_last))
         if "eval" in self._due:
             self._evaluate()
         ends_epoch, self._due = "epoch_end" in self._due, []
         if ends_epoch:
             self._hooks.call("on_epoch_end", run)
-        if self._store is not None:
-            self._save_if_due(self._store, ends_epoch)
+        if self._checkpoints is not None:
+            self._save_if_due(self._checkpoints, ends_epoch)
 
     def _close_step(self, ends_epoch: bool) -> None:
         """See to the last step's row, and list what else it brings."""
         run = self._run
-        ends_row = ends_epoch or run.step % self._plan.log_every == 0
+        ends_row = ends_epoch or run.step % self._options.log_every == 0
         if ends_row and self._pending:
             self._pending[-1] = self._pending[-1]._replace(ends_row=True)
         elif ends_row and self._window.steps:
@@ -255,7 +268,7 @@ class Loop:
             self._read(leaving=0)  # Callbacks see a history that is up to date.
         elif len(self._pending) >= _AHEAD + self._burst:
             self._read_burst()
-        self._due = ["eval"] if self._plan.evaluates_at(run.step, ends_epoch) else []
+        self._due = ["eval"] if self._options.evaluates_at(run.step, ends_epoch) else []
         if ends_epoch:
             self._due.append("epoch_end")
 
@@ -281,7 +294,10 @@ class Loop:
             self._streak = 0 if has_trained(metrics) else self._streak + int(metrics["skipped"])
             if done.ends_row:
                 self._log(done.step, done.epoch)
-            if self._plan.max_nonfinite is not None and self._streak >= self._plan.max_nonfinite:
+            if (
+                self._options.max_nonfinite is not None
+                and self._streak >= self._options.max_nonfinite
+            ):
                 raise self._diverged(done, float(metrics["loss"]))
 
     def _log(self, step: int, epoch: int) -> None:
@@ -297,12 +313,12 @@ class Loop:
 
     def _evaluate(self) -> None:
         run = self._run
-        if self._plan.eval_data is None or run.history["eval"]["step"][-1:] == [run.step]:
+        if self._options.eval_data is None or run.history["eval"]["step"][-1:] == [run.step]:
             return
         self._read(leaving=0)
         start = time.perf_counter()
         with self._interrupts.reading():
-            metrics = self._measure(self._plan.eval_data)
+            metrics = self._measure(self._options.eval_data)
         self._clock += time.perf_counter() - start
         row = {"step": run.step, "epoch": run.epoch, "loss": None} | metrics
         self._progress.evaluated(row)
@@ -336,7 +352,7 @@ class Loop:
         state = run.state._replace(batches_seen=run.state.batches_seen - (run.step - last.step + 1))
         return FloatingPointError(
             f"fit: the last {self._streak} steps, up to step {last.step}, were all non-finite "
-            f"(max_nonfinite={self._plan.max_nonfinite}). "
+            f"(max_nonfinite={self._options.max_nonfinite}). "
             + diagnose(run.trainer, state, last.batch, loss)
         )
 

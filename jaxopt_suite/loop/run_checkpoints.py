@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import optimizer_of
-from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.training.checkpoint import arrays, claims, folders, together
-from jaxopt_suite.training.checkpoint.errors import (
+from jaxopt_suite.checkpoint import arrays, claims, folders, together
+from jaxopt_suite.checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
     DamagedCheckpointError,
 )
-from jaxopt_suite.training.checkpoint.reading import Saved
-from jaxopt_suite.training.checkpoint.restoring import Restoring, report
-from jaxopt_suite.training.checkpoint.writing import STATE, Saving, cannot_save
-from jaxopt_suite.training.state import TrainState
+from jaxopt_suite.checkpoint.reading import Saved
+from jaxopt_suite.checkpoint.restoring import Restoring, report
+from jaxopt_suite.checkpoint.writing import STATE, Saving, cannot_save
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import optimizer_of
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.loss_scale import LossScale
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
@@ -35,10 +35,10 @@ class Resumed(NamedTuple):
     memories: Mapping[str, PyTree] = {}
     loop: dict[str, Any] | None = None
     loop_step: int | None = None
-    bookmark: Any = None
+    iterator_state: Any = None
 
 
-class Store:
+class RunCheckpoints:
     """The `checkpoint_dir` of one run. At most one save is in progress."""
 
     def __init__(
@@ -77,8 +77,8 @@ class Store:
             own = next((saved for saved in sound if "loop" in saved.manifest), None)
         if own is not None and "loop" in own.manifest:
             loop, remembered = own.manifest["loop"], _memories(own, memories, notes)
-            bookmark = _bookmark(loop["bookmarks"], notes)
-            resumed = Resumed(resumed.state, remembered, loop, own.manifest["step"], bookmark)
+            iterator_state = _own_iterator_state(loop["bookmarks"], notes)
+            resumed = Resumed(resumed.state, remembered, loop, own.manifest["step"], iterator_state)
         if notes:
             _warn(report(newest.folder, notes))
         return resumed
@@ -89,11 +89,14 @@ class Store:
         state: TrainState,
         memories: Mapping[str, PyTree],
         loop: Mapping[str, Any],
-        bookmark: Any,
+        iterator_state: Any,
     ) -> None:
         self.wait()
         trees = {STATE: state} | {_tree(name): x for name, x in memories.items() if x}
-        notes = {"extra": None, "loop": {**loop, "bookmarks": together.on_each(lambda: bookmark)}}
+        notes = {
+            "extra": None,
+            "loop": {**loop, "bookmarks": together.on_each(lambda: iterator_state)},
+        }
         self._saving = Saving(self._directory, step, trees, self._opt, notes, self._keep)
 
     def poll(self) -> None:
@@ -172,7 +175,7 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
     return memories
 
 
-def _bookmark(bookmarks: list[Any], notes: list[str]) -> Any:
+def _own_iterator_state(bookmarks: list[Any], notes: list[str]) -> Any:
     if len(bookmarks) == jax.process_count():
         return bookmarks[jax.process_index()]
     if any(x is not None for x in bookmarks):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxopt_suite.training.checkpoint.names import named_leaves
+from jaxopt_suite.checkpoint.names import named_leaves
 
 
 class Form:

@@ -14,7 +14,7 @@ from jaxopt_suite.parallel import batches, meshes, processes
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.parallel.layout import sharding_of
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
-from jaxopt_suite.training.microbatches import Microbatches, cut
+from jaxopt_suite.step.microbatches import Microbatches, cut
 
 _SPECS = Microbatches(stacked=P(None, AXIS), remainder=P())
 
@@ -34,7 +34,7 @@ class Part:
     placed: Microbatches | None
 
 
-class Feeder:
+class BatchPlacer:
     """Cuts batches into `count` micro-batches split over the mesh, and a replicated remainder."""
 
     def __init__(self, mesh: AnyMesh, count: int) -> None:

@@ -1,0 +1,1 @@
+"""The training loop: `fit`, with its data, metrics, callbacks and signals."""

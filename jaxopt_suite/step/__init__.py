@@ -1,0 +1,1 @@
+"""The training step: `Trainer`, with its loss, its micro-batches and its devices."""
