@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.cpu
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
-from tests.test_sparse_autodiff import assert_close, compare, normal, score
+from tests.autodiff.test_sparse_autodiff import assert_close, compare, normal, score
 
 pytestmark = pytest.mark.cpu
 

@@ -29,7 +29,7 @@ def test_two_processes(devices, checks, tmp_path):
         for index, log in enumerate(logs):
             worker = subprocess.Popen(
                 [*command, str(index), devices, *checks.split()],
-                cwd=Path(__file__).parents[1],
+                cwd=Path(__file__).parents[2],
                 env={**os.environ, "JAX_PLATFORMS": "cpu"},
                 stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,

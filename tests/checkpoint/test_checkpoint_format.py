@@ -14,7 +14,7 @@ import numpy as np
 import jaxopt_suite as js
 from tests.support import assert_close, wide
 
-FOLDER = Path(__file__).parent / "reference" / "checkpoint-v1"
+FOLDER = Path(__file__).parents[1] / "reference" / "checkpoint-v1"
 GRADIENT = np.tile(np.float32([1, -0.5, 0.25, 2]), (64, 16))
 
 

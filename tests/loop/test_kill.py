@@ -1,6 +1,6 @@
 """Real processes, killed at random moments or refused their writes.
 
-`KILLS=20 pytest tests/test_kill.py` kills each kind of run that many times; by default twice.
+`KILLS=20 pytest tests/loop/test_kill.py` kills each kind of run that many times; by default twice.
 """
 
 import os
