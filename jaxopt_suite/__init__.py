@@ -5,14 +5,10 @@ from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.config import from_config, to_config
 from jaxopt_suite.core.accessors import (
-    averaged_params,
-    current_loss_scale,
     hyperparams,
-    scale_loss,
     set_hyperparams,
     set_slots,
     set_step_count,
-    skipped_count,
     slots,
     step_count,
 )
@@ -38,13 +34,13 @@ from jaxopt_suite.step.state import Loss, TrainState
 from jaxopt_suite.step.trainer import Trainer
 from jaxopt_suite.wrappers.accumulate import accumulate
 from jaxopt_suite.wrappers.all_reduce import all_reduce
-from jaxopt_suite.wrappers.average_weights import average_weights
+from jaxopt_suite.wrappers.average_weights import average_weights, averaged_params
 from jaxopt_suite.wrappers.clip import clip
 from jaxopt_suite.wrappers.freeze import freeze
 from jaxopt_suite.wrappers.larc import larc
-from jaxopt_suite.wrappers.loss_scale import loss_scale
+from jaxopt_suite.wrappers.loss_scale import current_loss_scale, loss_scale, scale_loss
 from jaxopt_suite.wrappers.partition import partition
-from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite, skipped_count
 
 __all__ = [
     "Context",

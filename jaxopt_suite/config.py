@@ -6,12 +6,11 @@ change to the format, or to the name of an argument, needs a new version that st
 """
 
 import contextlib
-import dataclasses
 import inspect
 import math
 import re
 import reprlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,51 +19,16 @@ import optax
 
 from jaxopt_suite import schedules
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.foreign import Foreign, stage_of
+from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.from_rule import RuleOptions
-from jaxopt_suite.core.optimizer import Optimizer, Stage, own_stage
-from jaxopt_suite.core.rule import Rule
-from jaxopt_suite.optimizers.adadelta import adadelta
-from jaxopt_suite.optimizers.adagrad import adagrad
-from jaxopt_suite.optimizers.adam import adam, adamw, amsgrad, lamb, nadam
-from jaxopt_suite.optimizers.adamax import adamax
-from jaxopt_suite.optimizers.ftrl import ftrl
-from jaxopt_suite.optimizers.lars import lars
-from jaxopt_suite.optimizers.lion import lion
-from jaxopt_suite.optimizers.novograd import novograd
-from jaxopt_suite.optimizers.rmsprop import rmsprop
-from jaxopt_suite.optimizers.sgd import sgd
-from jaxopt_suite.optimizers.sgld import sgld
+from jaxopt_suite.core.optimizer import CONFIG_TYPES, Optimizer, Stage, own_stage
 from jaxopt_suite.schedules import Schedule
-from jaxopt_suite.wrappers.accumulate import Accumulate, accumulate
-from jaxopt_suite.wrappers.all_reduce import AllReduce, all_reduce
-from jaxopt_suite.wrappers.average_weights import AverageWeights, average_weights
-from jaxopt_suite.wrappers.clip import Clip, clip
-from jaxopt_suite.wrappers.freeze import Freeze, freeze
-from jaxopt_suite.wrappers.larc import Larc, larc
-from jaxopt_suite.wrappers.loss_scale import LossScale, loss_scale
-from jaxopt_suite.wrappers.partition import Partition, partition
-from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite, skip_nonfinite
 
 Constructor = Callable[..., Any]
 
 VERSION = 1
 _MAX_DEPTH, _MAX_VALUES = 64, 200_000
 
-_RULES: tuple[Constructor, ...] = (
-    *(sgd, rmsprop, adam, adamw, amsgrad, nadam, adamax, adagrad),
-    *(adadelta, ftrl, lion, lamb, lars, novograd, sgld),
-)
-WRAPPERS: dict[type[Stage], Constructor] = {
-    Accumulate: accumulate,
-    AllReduce: all_reduce,
-    AverageWeights: average_weights,
-    Clip: clip,
-    Freeze: freeze,
-    Larc: larc,
-    LossScale: loss_scale,
-    SkipNonfinite: skip_nonfinite,
-}
 _COMMON = tuple(RuleOptions.__annotations__)
 # Arguments in which "0" is a name or a pattern, not a number, and no schedule belongs.
 _LITERAL = ("selector", "mask", "weight_decay_mask", "trust_ratio_mask", "axis_name", "name")
@@ -85,7 +49,10 @@ def to_config(opt: optax.GradientTransformation | Schedule) -> dict[str, Any]:
     if isinstance(opt, Schedule):
         config = {"version": VERSION, "schedule": _encode(opt, "schedule")}
     else:
-        config = {"version": VERSION, "optimizer": _encode(stage_of("to_config", opt), "optimizer")}
+        config = {
+            "version": VERSION,
+            "optimizer": _encode_stage(stage_of("to_config", opt), "optimizer"),
+        }
     _check_size("to_config", config)
     return config
 
@@ -98,7 +65,7 @@ def from_config(
     Args:
         config: From `to_config`, or written by hand. An argument left out takes its default, and a
             number may be spelled as YAML gives it: `"1e-3"`, or `4.0` for a count.
-        custom: The constructors of your own rules, under the names that they give `from_rule`.
+        custom: The constructors of your own rules and wrappers, under their names.
 
     Example:
         >>> config = {"version": 1, "optimizer": {"type": "adam", "learning_rate": "1e-3"}}
@@ -120,7 +87,7 @@ def from_config(
         )
     key, kind = ("schedule", Schedule) if "schedule" in config else ("optimizer", Optimizer)
     with _errors_at("the top level"):
-        _check_keys("the config", config, ("version", key), required=(key,))
+        checks.keys("the config", config, ("version", key), required=(key,))
     own = {f"custom.{name}": make for name, make in (custom or {}).items()}
     if not isinstance(made := _decode(config[key], key, own), kind):
         raise TypeError(
@@ -176,8 +143,8 @@ def _encode(value: Any, path: str, literal: bool = False) -> Any:
             return {"type": "regex", "pattern": value.pattern, "flags": int(value.flags)}
         case Schedule() if not literal:
             return _encode_call(f"schedules.{value.name}", value.arguments, path)
-        case Stage():
-            return _encode_stage(value, path)
+        case Optimizer():
+            return _encode_stage(stage_of("to_config", value), path)
         case list() if type(value) is list:
             return each(value)
         case tuple() if type(value) is tuple:
@@ -185,7 +152,7 @@ def _encode(value: Any, path: str, literal: bool = False) -> Any:
         case dict() if type(value) is dict:
             if "type" in value or not all(isinstance(key, str) for key in value):
                 return {"type": "dict", "items": each(map(list, value.items()))}
-            return {key: _encode(x, f"{path}.{key}", literal) for key, x in value.items()}
+            return _encode_arguments(value, path, literal)
     if callable(value) and jax.tree.leaves(value) == [value]:
         instead = "a regular expression or a dict of booleans" if literal else "js.schedules"
         raise _unstorable(path, "a function", f"; use {instead} instead")
@@ -195,23 +162,10 @@ def _encode(value: Any, path: str, literal: bool = False) -> Any:
 
 
 def _encode_stage(stage: Stage, path: str) -> dict[str, Any]:
-    if isinstance(stage, Rule):
-        # The name alone cannot tell: a user's own rule may be called "adam" too.
-        home = str(getattr(stage.rule, "__module__", ""))
-        prefix = "" if home.startswith("jaxopt_suite.optimizers.") else "custom."
-        return _encode_call(prefix + stage.name, stage.arguments(), path)
-    if isinstance(stage, Partition):
-        # A list, since order matters and JSON and YAML writers sort a dict's keys.
-        groups = [
-            _encode_arguments(dict(name=name, selector=selector, opt=inner), f"{path}.groups[{i}]")
-            for i, (name, selector, inner) in enumerate(stage.groups)
-        ]
-        return {"type": "partition", "groups": groups}
-    if isinstance(stage, Foreign):
+    if not stage.name:
         raise _unstorable(path, "a foreign transformation", "; only js rules and wrappers can")
-    fields = {f.name: getattr(stage, f.name) for f in dataclasses.fields(stage)}  # type: ignore[arg-type]
-    fields["opt"] = fields.pop("inner")
-    return _encode_call(WRAPPERS[type(stage)].__name__, fields, path)
+    name = stage.name if stage.is_built_in() else f"custom.{stage.name}"
+    return _encode_call(name, stage.arguments(), path)
 
 
 def _encode_call(name: str, arguments: Mapping[str, Any], path: str) -> dict[str, Any]:
@@ -220,25 +174,14 @@ def _encode_call(name: str, arguments: Mapping[str, Any], path: str) -> dict[str
     return {"type": name, **_encode_arguments(arguments, path)}
 
 
-def _encode_arguments(arguments: Mapping[str, Any], path: str) -> dict[str, Any]:
-    return {key: _encode(x, f"{path}.{key}", key in _LITERAL) for key, x in arguments.items()}
+def _encode_arguments(
+    values: Mapping[str, Any], path: str, literal: bool = False
+) -> dict[str, Any]:
+    return {k: _encode(x, f"{path}.{k}", literal or k in _LITERAL) for k, x in values.items()}
 
 
 def _unstorable(path: str, what: str, advice: str = "") -> TypeError:
     return TypeError(f"to_config: {path} is {what}, so it cannot be stored{advice}")
-
-
-def _partition(groups: list[dict[str, Any]]) -> Optimizer:
-    keys = ("name", "selector", "opt")
-    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
-        raise TypeError(f"partition: groups must be a list of dicts with the keys {keys}")
-    named = {}
-    for i, group in enumerate(groups):
-        _check_keys(f"groups[{i}]", group, keys, required=keys)
-        if not isinstance(group["name"], str) or group["name"] in named:
-            raise ValueError(f"groups[{i}].name must be a new string, got {group['name']!r}")
-        named[group["name"]] = (group["selector"], group["opt"])
-    return partition(named)
 
 
 _CONTAINERS: dict[str, Constructor] = {
@@ -247,11 +190,7 @@ _CONTAINERS: dict[str, Constructor] = {
     "text": lambda value: value,
     "tuple": lambda items: tuple(items),
 }
-_BUILT_IN: dict[str, Constructor] = {
-    **{make.__name__: make for make in (*_RULES, *WRAPPERS.values())},
-    "partition": _partition,
-    **{f"schedules.{n}": getattr(schedules, n) for n in schedules.__all__ if n != "Schedule"},
-}
+_SCHEDULES = {f"schedules.{n}": getattr(schedules, n) for n in schedules.__all__ if n != "Schedule"}
 
 
 def _decode(node: Any, path: str, custom: Mapping[str, Constructor], literal: bool = False) -> Any:
@@ -280,10 +219,11 @@ def _decode(node: Any, path: str, custom: Mapping[str, Constructor], literal: bo
         if name.startswith("custom."):
             own = name.removeprefix("custom.")
             raise ValueError(f"{own!r} is a custom rule: pass custom={{{own!r}: its_constructor}}")
-        if name not in _BUILT_IN:
-            known = ", ".join([*custom, *_BUILT_IN])
+        built_in = CONFIG_TYPES | _SCHEDULES
+        if name not in built_in:
+            known = ", ".join([*custom, *sorted(CONFIG_TYPES), *_SCHEDULES])
             raise ValueError(f"unknown type {reprlib.repr(name)}; the types are {known}")
-        return _call(name, _BUILT_IN[name], arguments)
+        return _call(name, built_in[name], arguments)
 
 
 @contextlib.contextmanager
@@ -303,35 +243,25 @@ def _keywords(make: Constructor) -> tuple[list[str], list[str], bool]:
     return [p.name for p in named], required, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _check_keys(
-    owner: str, given: Collection[str], known: Collection[str], required: Collection[str] = ()
-) -> None:
-    if unknown := [key for key in given if key not in known]:
-        listed = ", ".join(known)
-        raise ValueError(f"{owner} has no key {reprlib.repr(unknown[0])}; its keys are {listed}")
-    if missing := [key for key in required if key not in given]:
-        raise ValueError(f"{owner} needs the key {missing[0]!r}")
-
-
 def _call(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
     named, required, _ = _keywords(make)
-    _check_keys(name, arguments, named, required)
+    checks.keys(name, arguments, named, required)
     return make(**arguments)
 
 
 def _call_custom(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
     """Call a user's constructor, which may fix some of its rule's arguments and not take them."""
     named, required, takes_more = _keywords(make)
-    _check_keys(name, arguments, arguments, required)
+    checks.keys(name, arguments, arguments, required)
     if takes_more and "learning_rate" not in named:  # It only forwards its keywords.
         named += [key for key in arguments if key not in _COMMON]
 
     def attempt(keys: list[str]) -> tuple[Any, list[str]]:
         """What `make` gives for these of the arguments, and which ones it then has wrong."""
         opt = make(**{key: x for key, x in arguments.items() if key in keys})
-        if not isinstance(rule := own_stage(opt), Rule):
+        if (stage := own_stage(opt)) is None or (stage.children() and "opt" not in arguments):
             raise TypeError(f"the constructor of {name} must return what js.from_rule does")
-        has = rule.arguments()
+        has = stage.arguments()
         wrong = [k for k, x in arguments.items() if (has[k] != x if k in has else k not in keys)]
         # These are checked by `from_rule`, which may respell them.
         return opt, [key for key in wrong if not (key in keys and key in _COMMON)]

@@ -94,7 +94,8 @@ def test_every_rule_with_every_option(make):
 def test_every_schedule_and_wrapper_is_covered():
     assert {schedule.name for schedule in SCHEDULES} == set(s.__all__) - {"Schedule"}
     homes = {name: getattr(getattr(js, name), "__module__", "") for name in js.__all__}
-    assert set(WRAPPED) == {name for name, home in homes.items() if ".wrappers." in home}
+    accessors = {"averaged_params", "current_loss_scale", "scale_loss", "skipped_count"}
+    assert set(WRAPPED) == {name for name, at in homes.items() if ".wrappers." in at} - accessors
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule.name)
@@ -266,7 +267,10 @@ GROUP = {"name": "a", "selector": True, "opt": adam()}
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ({"type": "os.system"}, "at optimizer: unknown type 'os.system'; the types are sgd"),
+        (
+            {"type": "os.system"},
+            "at optimizer: unknown type 'os.system'; the types are accumulate, .*sgd",
+        ),
         (adam(beta=0.9), "adam has no key 'beta'; its keys are learning_rate, b1"),
         (adam(inner_decay=True), "adam has no key 'inner_decay'"),
         ({"type": "adam"}, "adam needs the key 'learning_rate'"),

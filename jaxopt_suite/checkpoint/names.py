@@ -14,14 +14,6 @@ from jaxopt_suite.core import states
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
 
-_WRAPPERS = {
-    states.AccumulateState: "accumulate",
-    states.AverageState: "average_weights",
-    states.LossScaleState: "loss_scale",
-    states.SkipState: "skip_nonfinite",
-}
-_OURS = (*_WRAPPERS, states.PartitionState, RuleState, states.ForeignState)
-
 
 class Leaf(NamedTuple):
     """One leaf of a state, or a place where a leaf could be.
@@ -93,7 +85,11 @@ def _is_gap(node: Any) -> bool:
 
 def _is_state(node: Any) -> bool:
     from_optax = hasattr(node, "_fields") and type(node).__module__.startswith("optax.")
-    return from_optax or isinstance(node, _OURS)
+    return from_optax or _is_ours(node)
+
+
+def _is_ours(node: Any) -> bool:
+    return type(node) in states.DECLARED or isinstance(node, RuleState | states.ForeignState)
 
 
 def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
@@ -120,7 +116,7 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
         return _walk(value, at._replace(name=at.name + name, role=root + (role or name), kind=kind))
 
     for field, value in zip(state._fields, state, strict=True):
-        if isinstance(state, _OURS) and field == "inner":
+        if _is_ours(state) and field == "inner":
             yield from _walk(value, at._replace(role=at.name, kind="foreign"))
         elif field in ("groups", "inner_states") and type(value) is dict:
             for group in sorted(value):
@@ -134,12 +130,12 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
             yield from part(value.overridden, "overridden", ("overridden",))
         elif isinstance(state, RuleState):
             yield from part(value, field, (field,))
-        elif (wrapper := _WRAPPERS.get(type(state))) is None:
+        elif (wrapper := states.DECLARED.get(type(state))) is None:
             yield from part(value, "foreign", (field,), (type(state).__name__, field))
         elif field == "skipped":
-            yield from part(value, field, (wrapper, field), (field,))
+            yield from part(value, field, (wrapper.name, field), (field,))
         else:
-            yield from part(value, wrapper, (wrapper, field))
+            yield from part(value, wrapper.name, (wrapper.name, field))
 
 
 def _check(leaf: Leaf) -> None:

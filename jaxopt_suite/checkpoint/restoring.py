@@ -19,11 +19,11 @@ from jaxopt_suite.checkpoint.matching import match
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.core.states import DECLARED, WrapperState
 from jaxopt_suite.core.tree import PyTree, some
-from jaxopt_suite.wrappers.loss_scale import LossScale
 
 _ESSENTIAL = ("plain", "slots", "foreign")
-_START_AT_ZERO = ("accumulate", "skipped", "residual", "overridden", "count")
+_START_AT_ZERO = ("skipped", "residual", "overridden", "count")
 _INJECTED = re.compile(r"Inject\w*HyperparamsState/hyperparams/")
 _FEW = 64  # Counters and the like have no more values than this, even under `pmap`.
 
@@ -116,7 +116,7 @@ class Restoring:
             else:
                 whole.append(source)
         for leaf in self._wanted.values():
-            if leaf.kind == "average_weights" and leaf.name not in self._sources:
+            if _declared(leaf).starts_from == "weights" and leaf.name not in self._sources:
                 whole += self._weights_for(leaf)
         return needed | {leaf.name: (leaf.value, None) for leaf in whole}
 
@@ -126,10 +126,10 @@ class Restoring:
             return self._hyperparam(leaf, source)
         if source is None:
             return self._fresh(leaf)
-        if leaf.role.endswith("loss_scale/scale") and leaf.kind == "loss_scale":
-            for _, stage in self._stages:
-                if isinstance(stage, LossScale) and stage.mode == "fixed":
-                    return np.full(source.value.shape, stage.initial, leaf.value.dtype)
+        for _, stage in self._stages:
+            for field, fixed in stage.fixed_state().items():
+                if _is_field(leaf, stage.name, field):
+                    return np.full(source.value.shape, fixed, leaf.value.dtype)
         value, old, new = self._read[source.name], source.value.dtype, like_dtype(leaf.value)
         if new is None or new == old:
             return value
@@ -146,7 +146,8 @@ class Restoring:
 
     def _fresh(self, leaf: Leaf) -> Any:
         """The value of a leaf that the checkpoint has nothing for."""
-        if leaf.kind == "average_weights":
+        starts_from = _declared(leaf).starts_from
+        if starts_from == "weights":
             if weights := self._weights_for(leaf):
                 return self._read[weights[0].name].astype(leaf.value.dtype)
             self._topics["no average or weight was saved, so it starts anew"].append(leaf.name)
@@ -154,11 +155,11 @@ class Restoring:
             self._topics["not trained before, so starting anew"].append(leaf.name)
         elif leaf.kind == "residual":
             self._topics["compensated rounding starts with no residual"].append(leaf.name)
-        elif leaf.kind == "accumulate" and self._window_is_open():
+        elif self._window_is_open(leaf):
             self._topics["missing from the open accumulation window"].append(leaf.name)
         elif leaf.kind == "count" and not leaf.group:
             self._topics["no count of updates was saved, so it starts from 0"].append(leaf.name)
-        if leaf.kind in _START_AT_ZERO:
+        if starts_from == "zeros" or leaf.kind in _START_AT_ZERO:
             return np.zeros(*arrays.describe(leaf.value))
         if not arrays.has_data(leaf.value):
             raise CheckpointError(
@@ -217,9 +218,11 @@ class Restoring:
         ]
         return weights if len(weights) == 1 else []
 
-    def _window_is_open(self) -> bool:
-        weights = (x for x in self._saved.values() if x.role.endswith("accumulate/weight"))
-        return any(x.kind == "accumulate" and self._read[x.name].any() for x in weights)
+    def _window_is_open(self, leaf: Leaf) -> bool:
+        """Whether the checkpoint holds unapplied gradients for the wrapper that owns `leaf`."""
+        field = _declared(leaf).window_weight
+        weights = (x for x in self._saved.values() if field and _is_field(x, leaf.kind, field))
+        return any(self._read[x.name].any() for x in weights)
 
     def _note_dropped(self) -> None:
         taken = collections.defaultdict(list)
@@ -235,8 +238,8 @@ class Restoring:
             if leaf.kind == "hyperparams":
                 rival = self._read[taken[leaf.role][0]] if taken[leaf.role] else None
                 self._changed(leaf.group, leaf.within, value, rival)
-            elif leaf.kind == "accumulate":
-                if self._window_is_open():
+            elif _declared(leaf).window_weight:
+                if self._window_is_open(leaf):
                     self._topics["dropped from a half-full accumulation window"].append(leaf.name)
             elif leaf.kind == "residual":
                 self._topics["dropped, as rounding is no longer compensated"].append(leaf.name)
@@ -277,6 +280,15 @@ class Restoring:
         subject = "the rule" if name == settings.RULE else name
         old, new = (x[()] if isinstance(x, np.ndarray) else x for x in (old, new))
         self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}"
+
+
+def _declared(leaf: Leaf) -> WrapperState:
+    """What the wrapper that owns `leaf` declares, or the defaults if no known wrapper does."""
+    return next((x for x in DECLARED.values() if x.name == leaf.kind), WrapperState(leaf.kind))
+
+
+def _is_field(leaf: Leaf, wrapper: str, field: str) -> bool:
+    return leaf.kind == wrapper and leaf.role.endswith(f"{wrapper}/{field}")
 
 
 def like_dtype(like: Any) -> np.dtype | None:

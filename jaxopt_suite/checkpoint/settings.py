@@ -3,7 +3,6 @@
 Unlike its config, these exist for every optimizer: a function is recorded only as being one.
 """
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,14 +11,11 @@ import jax
 import numpy as np
 import optax
 
-from jaxopt_suite.config import WRAPPERS
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Stage
-from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.selectors import is_function
 from jaxopt_suite.core.tree import leaves_with_paths, show
 from jaxopt_suite.schedules import Schedule
-from jaxopt_suite.wrappers.partition import Partition
 
 Settings = dict[str, dict[str, Any]]
 """For each partition group, or `""`, the arguments of its rule and its wrappers by name."""
@@ -29,44 +25,19 @@ RULE = "type"
 
 def stages(opt: optax.GradientTransformation | None) -> list[tuple[str, Stage]]:
     """Each stage, with its group."""
-
-    def walk(stage: Stage, groups: tuple[str, ...]) -> Iterator[tuple[str, Stage]]:
-        yield "/".join(groups), stage
-        if isinstance(stage, Partition):
-            for group in stage.groups:
-                yield from walk(group.stage, (*groups, group.name))
-        else:
-            for child in stage.children():
-                yield from walk(child, groups)
-
-    return [] if opt is None else list(walk(stage_of("checkpoint", opt), ()))
+    walk = () if opt is None else stage_of("checkpoint", opt).walk()
+    return [("/".join(groups), stage) for groups, stage in walk]
 
 
 def settings_of(opt: optax.GradientTransformation | None) -> Settings:
     """The arguments under their public names, as in `b1` and `clip.global_norm`."""
     settings: Settings = {}
-
-    def record(group: str, name: str, value: Any) -> None:
-        arguments = settings.setdefault(group, {})
-        while name in arguments:  # Two wrappers of a kind.
-            name = f"inner {name}"
-        arguments[name] = _plain(value)
-
-    for group, stage in stages(opt):
-        if isinstance(stage, Rule):
-            for name, value in {RULE: stage.name, **stage.arguments()}.items():
-                record(group, name, value)
-        elif isinstance(stage, Partition):
-            for part in stage.groups:
-                record(
-                    f"{group}/{part.name}" if group else part.name,
-                    "partition.selector",
-                    part.selector,
-                )
-        elif (wrapper := WRAPPERS.get(type(stage))) and dataclasses.is_dataclass(stage):
-            for field in dataclasses.fields(stage):
-                if field.name != "inner":
-                    record(group, f"{wrapper.__name__}.{field.name}", getattr(stage, field.name))
+    for outer, stage in () if opt is None else stage_of("checkpoint", opt).walk():
+        for inner, name, value in stage.settings():
+            arguments = settings.setdefault("/".join(outer + inner), {})
+            while name in arguments:  # Two wrappers of a kind.
+                name = f"inner {name}"
+            arguments[name] = _plain(value)
     return settings
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxopt_suite.core import accessors, states
-from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.optimizer import Groups, Optimizer
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree, some
@@ -91,7 +91,7 @@ def load_state_dict(
     arrange = _arranger(state, transpose, convert)
     alone = len(states.find(state, RuleState)) == 1 and not unused
 
-    def load(rule: RuleState, _: states.Groups) -> RuleState:
+    def load(rule: RuleState, _: Groups) -> RuleState:
         own = _own_parameters(rule, theirs)
         for path in own:
             unused.pop(path, None)

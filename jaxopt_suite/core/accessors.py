@@ -10,18 +10,17 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays import storage
-from jaxopt_suite.arrays.dtypes import times, wide_dtype
+from jaxopt_suite.arrays.dtypes import wide_dtype
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core import hyperparams as hyper
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State
+from jaxopt_suite.core.optimizer import Groups, Optimizer, State
 from jaxopt_suite.core.rule import Rule, RuleState
-from jaxopt_suite.core.states import AverageState, ForeignState, Groups, LossScaleState, SkipState
+from jaxopt_suite.core.states import ForeignState
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, some
 
 S = TypeVar("S")
@@ -32,10 +31,10 @@ def step_count(state: State, *, group: str | None = None) -> jax.Array:
 
     This is the clock that schedules read. If groups differ, it is the largest.
     """
-    counts = _in_group("step_count", state, states.counts(state), group)
+    counts = in_group("step_count", state, states.counts(state), group)
     if not counts:
         raise _not_ours("step_count")
-    return _largest(counts)
+    return largest(counts)
 
 
 def set_step_count(
@@ -80,7 +79,7 @@ def _with_count(node: RuleState, n: ArrayLike, rule: Rule | None) -> RuleState:
 def hyperparams(state: State, *, group: str | None = None) -> dict[str, jax.Array]:
     """The values that the next update will use."""
     values = _one_rule("hyperparams", state, group).hyperparams.values
-    return {name: _unboxed(value) for name, value in values.items()}
+    return {name: unboxed(value) for name, value in values.items()}
 
 
 def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLike) -> S:
@@ -120,7 +119,7 @@ def slots(state: State, *, group: str | None = None) -> dict[str, PyTree]:
             tree, stored = _stored(rule, name)
             decoded = (None if s.data is None else storage.decode(s) for s in stored)
             trees.setdefault(name, []).append(tree.unflatten(decoded))
-    return {name: _merge(parts) for name, parts in trees.items()}
+    return {name: merge(parts) for name, parts in trees.items()}
 
 
 def set_slots(state: S, /, *, group: str | None = None, **trees: PyTree) -> S:
@@ -161,57 +160,21 @@ def _store(slot: str, leaf: str, old: Stored, value: ArrayLike | None) -> Stored
     return jax.tree.map(_overwrite, old, new)
 
 
-def current_loss_scale(state: State, *, group: str | None = None) -> jax.Array:
-    """The loss scale, or 1 if the state has none."""
-    if isinstance(state, optax.GradientTransformation):
-        raise TypeError("the loss scale is in the optimizer's state: pass that, not the optimizer")
-    found = _in_group("current_loss_scale", state, states.find(state, LossScaleState), group)
-    if len(found) > 1:
-        raise ValueError("this state holds several loss scales: pass one optimizer's state")
-    return _unboxed(found[0].scale) if found else jnp.ones((), jnp.float32)
-
-
-def scale_loss(loss: ArrayLike, state: State) -> jax.Array:
-    """The loss times the state's loss scale, in float32 or wider. Differentiate this."""
-    return times(jnp.asarray(loss), current_loss_scale(state))
-
-
-def skipped_count(state: State, *, group: str | None = None) -> jax.Array:
-    """How many gradients were dropped for holding an inf or a NaN."""
-    found = states.find(state, SkipState, LossScaleState, nested=True)
-    # An inner guard also counts what an outer one dropped, so the largest count is the total.
-    counts = [guard.skipped for guard in _in_group("skipped_count", state, found, group)]
-    return _largest(counts) if counts else jnp.zeros((), jnp.int32)
-
-
-def averaged_params(state: State, *, group: str | None = None) -> PyTree:
-    """The average that `average_weights` tracks, in float32 or wider.
-
-    A leaf that it never saw, being frozen outside it, comes from `state.params` if `state` is a
-    `TrainState`, and is otherwise `None`.
-    """
-    found = _in_group("averaged_params", state, states.find(state, AverageState), group)
-    if not found:
-        raise ValueError("averaged_params: wrap the optimizer in js.average_weights first")
-    fallback = [state.params] if hasattr(state, "params") else []
-    return _merge([node.average for node in found] + fallback)
-
-
 def _overwrite(old: jax.Array, new: ArrayLike) -> jax.Array:
     """`new` with the shape, dtype, placement and box of `old`, so that nothing compiles again."""
     return jax.tree.map(lambda x: jnp.where(True, jnp.asarray(new).astype(x.dtype), x), old)
 
 
-def _unboxed(x: Any) -> jax.Array:
+def unboxed(x: Any) -> jax.Array:
     """An array, without the variable in which `nnx.Optimizer` holds it."""
     return jax.tree.leaves(x)[0]
 
 
-def _largest(counts: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.maximum, map(_unboxed, counts))
+def largest(counts: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.maximum, map(unboxed, counts))
 
 
-def _merge(trees: Sequence[PyTree]) -> PyTree:
+def merge(trees: Sequence[PyTree]) -> PyTree:
     """For each leaf, the first value that is not `None`."""
     return jax.tree.map(
         lambda *xs: next((x for x in xs if x is not None), None), *trees, is_leaf=is_leaf
@@ -223,9 +186,10 @@ def _matches(groups: Groups, group: str | None) -> bool:
     return group is None or not groups or group in (*groups, "/".join(groups))
 
 
-def _in_group(
+def in_group(
     who: str, state: State, found: Sequence[tuple[Any, Groups]], group: str | None
 ) -> list[Any]:
+    """The nodes among `found` that belong to `group`, which must be one that `state` has."""
     if group is not None:
         known = [groups for _, groups in states.counts(state) if groups]
         if not any(_matches(groups, group) for groups in known):
@@ -235,7 +199,7 @@ def _in_group(
 
 
 def _rules(who: str, state: State, group: str | None) -> list[RuleState]:
-    if rules := _in_group(who, state, states.find(state, RuleState), group):
+    if rules := in_group(who, state, states.find(state, RuleState), group):
         return rules
     raise _not_ours(who)
 

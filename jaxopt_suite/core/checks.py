@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import reprlib
 from collections.abc import Collection
 from typing import Any
 
@@ -92,3 +93,14 @@ def dtype_name(owner: str, name: str, value: Any, options: Collection[str]) -> s
         return choice(owner, name, jnp.dtype(value).name, options)
     except TypeError:
         return choice(owner, name, value, options)
+
+
+def keys(
+    owner: str, given: Collection[str], known: Collection[str], required: Collection[str] = ()
+) -> None:
+    """Raise unless the `given` keys are all `known` and include those that are `required`."""
+    if unknown := [key for key in given if key not in known]:
+        listed = ", ".join(known)
+        raise ValueError(f"{owner} has no key {reprlib.repr(unknown[0])}; its keys are {listed}")
+    if missing := [key for key in required if key not in given]:
+        raise ValueError(f"{owner} needs the key {missing[0]!r}")

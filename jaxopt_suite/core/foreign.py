@@ -14,7 +14,7 @@ from jaxopt_suite.arrays.platforms import stand_in_unless
 from jaxopt_suite.arrays.sparse import dense
 from jaxopt_suite.core.call import Call, Flag, Result, only, where
 from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
-from jaxopt_suite.core.states import ForeignState, LossScaleState, find
+from jaxopt_suite.core.states import DECLARED, ForeignState, find
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 
 
@@ -22,16 +22,14 @@ from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 class Foreign(Stage):
     """Hands a transformation dense, wide gradients, and keeps its state's types fixed."""
 
+    name = ""
     transformation: optax.GradientTransformation
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> ForeignState:
         state = self.transformation.init(tree.unflatten(params))
-        if find(state, LossScaleState):
-            raise ValueError(
-                "a loss_scale inside an optax transformation is hidden from the wrappers or the "
-                "Trainer around that, so it could not back off. Put it outside: "
-                "js.loss_scale(optax.chain(...))."
-            )
+        for kind, declared in DECLARED.items():
+            if declared.not_inside_optax and find(state, kind):
+                raise ValueError(declared.not_inside_optax)
         if any(p is not None and is_narrow(p.dtype) for p in params):
             # Optax gives state the weights' dtype, in which averages stick. Take each array from
             # the state of float32 weights instead; any that only 16-bit weights need stay.

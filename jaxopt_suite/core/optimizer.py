@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,36 @@ from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
 from jaxopt_suite.core.values import ByValue
 
 State = Any
+Groups = tuple[str, ...]
+"""The names of the partition groups, ours or optax's, that something lies in, outermost first."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CONFIG_TYPES: dict[str, Callable[..., Any]] = {}
+
+
+def config_type(name: str) -> Callable[[F], F]:
+    """A decorator for the function that `from_config` calls to make a built-in stage."""
+
+    def register(constructor: F) -> F:
+        CONFIG_TYPES[name] = constructor
+        return constructor
+
+    return register
 
 
 class Stage(ByValue, abc.ABC):
-    """A rule or a wrapper: a frozen dataclass of its arguments, with two pure methods."""
+    """A rule or a wrapper: a frozen dataclass of its arguments, with two pure methods.
+
+    Its other methods declare what configs, checkpoints and `Trainer` need to know of it.
+
+    Attributes:
+        name: Its constructor's name, or `""` if it cannot be stored in a config.
+        guards: Whether it drops non-finite gradients.
+    """
+
+    name: str
+    guards = False
 
     @abc.abstractmethod
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
@@ -30,30 +56,72 @@ class Stage(ByValue, abc.ABC):
     def step(self, call: Call, state: State) -> Result:
         """Serve one call, of `update` and of `apply` alike."""
 
-    def children(self) -> Sequence["Stage"]:
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments with which its constructor makes it again."""
+        return {}
+
+    def settings(self) -> Iterator[tuple[Groups, str, Any]]:
+        """The values whose change a restore reports, each with its inner group and its name."""
+        return (((), f"{self.name}.{k}", x) for k, x in self.arguments().items() if k != "opt")
+
+    def fixed_state(self) -> dict[str, Any]:
+        """The fields of its state that its arguments fix, whatever a checkpoint holds."""
+        return {}
+
+    def reads(self, tree: Tree) -> list[bool]:
+        """Which leaves' gradients it reads. The others need not be computed."""
+        return [True] * len(tree.leaves)
+
+    def is_built_in(self) -> bool:
+        """Whether it is the library's own. A user's stage may have the same name as one."""
+        constructor = CONFIG_TYPES.get(self.name)
+        return constructor is not None and constructor.__module__ == self._module()
+
+    def children(self) -> Sequence[tuple[Groups, "Stage"]]:
+        """The stages just inside it, each with the name of its group if it has one."""
         return ()
 
-    def walk(self) -> Iterator["Stage"]:
-        """This stage and all those inside it, outermost first."""
-        yield self
-        for child in self.children():
-            yield from child.walk()
+    def walk(self, within: Groups = ()) -> Iterator[tuple[Groups, "Stage"]]:
+        """This stage and all those inside it, outermost first, with the groups that they lie in."""
+        yield within, self
+        for groups, child in self.children():
+            yield from child.walk(within + groups)
 
-    def contains(self, *kinds: type) -> bool:
-        return any(isinstance(stage, kinds) for stage in self.walk())
+    def innermost(self) -> list["Stage"]:
+        """The rules and optax transformations at the bottom of the stack."""
+        return [stage for _, stage in self.walk() if not stage.children()]
+
+    def contains(self, kind: type) -> bool:
+        return any(isinstance(stage, kind) for _, stage in self.walk())
+
+    def is_guarded(self) -> bool:
+        return any(stage.guards for _, stage in self.walk())
+
+    def _module(self) -> str | None:
+        return type(self).__module__
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wrapper(Stage):
-    """A stage around one other. Unless it overrides `init`, it adds no state."""
+    """A stage around one other. Unless it overrides `init`, it adds no state.
+
+    Its constructor takes `opt` in place of `inner`, and the other fields by their names.
+    """
 
     inner: Stage
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
         return self.inner.init(tree, params)
 
-    def children(self) -> Sequence[Stage]:
-        return (self.inner,)
+    def arguments(self) -> dict[str, Any]:
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+        return {**own, "opt": optimizer_of(self.inner)}
+
+    def reads(self, tree: Tree) -> list[bool]:
+        return self.inner.reads(tree)
+
+    def children(self) -> Sequence[tuple[Groups, Stage]]:
+        return [((), self.inner)]
 
 
 # The stage lives in these two callables, not in an attribute of the tuple, because `==`,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jaxopt_suite.core import checks, hyperparams
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
 from jaxopt_suite.core.lift import Given, LeafState, Recipe, RuleFn, lift, name_hash
-from jaxopt_suite.core.optimizer import Stage, expect_state
+from jaxopt_suite.core.optimizer import Groups, Stage, expect_state
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.core.values import ByValue
@@ -81,10 +81,15 @@ class Rule(Stage):
     rounding: str
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments with which the rule's constructor makes it again."""
         common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
         own = {"weight_decay": None, **self.hyperparams, **self.options, **self.selectors}
         return own | {name: getattr(self, name) for name in common}
+
+    def settings(self) -> Iterator[tuple[Groups, str, Any]]:
+        return (((), k, x) for k, x in {"type": self.name, **self.arguments()}.items())
+
+    def _module(self) -> str | None:
+        return getattr(self.rule, "__module__", None)
 
     def __repr__(self) -> str:
         given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)

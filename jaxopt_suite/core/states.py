@@ -1,18 +1,20 @@
-"""The states of the wrappers, and how to find any state inside another.
+"""What a wrapper declares about its state, and how to find any state inside another.
 
-States are NamedTuples of arrays, which every serialiser in the ecosystem understands. They are
-declared here, below the wrappers that use them, so that the readers can know them all.
+States are NamedTuples of arrays, which every serialiser in the ecosystem understands.
 """
 
+import dataclasses
+import importlib
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 
-from jaxopt_suite.core.optimizer import Stage, State
+from jaxopt_suite.core.optimizer import Groups, Stage, State
 from jaxopt_suite.core.rule import Rule, RuleState
-from jaxopt_suite.core.tree import PyTree
+
+T = TypeVar("T", bound=type)
 
 
 class ForeignState(NamedTuple):
@@ -22,65 +24,34 @@ class ForeignState(NamedTuple):
     inner: State
 
 
-class AccumulateState(NamedTuple):
-    """An accumulation window.
+@dataclasses.dataclass(frozen=True)
+class WrapperState:
+    """A decorator that declares a wrapper's state to checkpoints and accessors.
+
+    The state is a NamedTuple with the wrapped optimizer's state as `inner`. A field called
+    `skipped` counts dropped gradients, and carries over from one guard to another.
 
     Attributes:
-        calls: How many calls the window has taken.
-        weight: Their total weight. While it is 0, `total` and `touched` are stale.
-        total: A tree of weighted sums of gradients.
-        touched: A tree with a flag for each row that some gradient had.
-        inner: The wrapped optimizer's state.
+        name: The wrapper's name, under which a checkpoint stores the fields.
+        starts_from: The value of an array that a checkpoint lacks: what `init` gives, zeros, or
+            the restored weight at the same path.
+        window_weight: The field that is not 0 while the state holds gradients yet to be applied.
+            Only then does a restore report that it added or dropped arrays.
+        not_inside_optax: The error, if the wrapper cannot work inside an optax transformation
+            that one of ours wraps.
     """
 
-    calls: jax.Array
-    weight: jax.Array
-    total: PyTree
-    touched: PyTree
-    inner: State
+    name: str
+    starts_from: Literal["init", "zeros", "weights"] = "init"
+    window_weight: str | None = None
+    not_inside_optax: str | None = None
+
+    def __call__(self, state_class: T) -> T:
+        DECLARED[state_class] = self
+        return state_class
 
 
-class SkipState(NamedTuple):
-    """How many non-finite gradients were dropped, by this wrapper or outside it."""
-
-    skipped: jax.Array
-    inner: State
-
-
-class LogMaxStatistics(NamedTuple):
-    """Bias-corrected moving statistics of log2 of the largest gradient entry."""
-
-    samples: jax.Array
-    fast_mean: jax.Array
-    slow_mean: jax.Array
-    variance: jax.Array
-
-
-class LossScaleState(NamedTuple):
-    """A loss scale, and how many finite gradients it has seen since it last changed."""
-
-    scale: jax.Array
-    streak: jax.Array
-    skipped: jax.Array
-    statistics: LogMaxStatistics | None
-    inner: State
-
-
-class AverageState(NamedTuple):
-    """A moving average of the weights."""
-
-    average: PyTree
-    inner: State
-
-
-class PartitionState(NamedTuple):
-    """The state of each group's optimizer."""
-
-    groups: dict[str, State]
-
-
-Groups = tuple[str, ...]
-"""The names of the partition groups, ours or optax's, that a state lies in, outermost first."""
+DECLARED: dict[type, WrapperState] = {}
 
 _GROUP_FIELDS = (jax.tree_util.GetAttrKey("groups"), jax.tree_util.GetAttrKey("inner_states"))
 
@@ -127,7 +98,7 @@ def counts(state: State) -> list[tuple[jax.Array, Groups]]:
 
 def sole_rule(stage: Stage) -> Rule | None:
     """The rule at the bottom of a stack, if there is just one and it is ours."""
-    innermost = [s for s in stage.walk() if not s.children()]
+    innermost = stage.innermost()
     return innermost[0] if len(innermost) == 1 and isinstance(innermost[0], Rule) else None
 
 
@@ -137,3 +108,18 @@ def learning_rate(stage: Stage, state: State) -> jax.Array | None:
         return None
     ((rule_state, _),) = find(state, RuleState)
     return rule.current_hyperparams(rule_state)["learning_rate"]
+
+
+def __getattr__(name: str) -> type:
+    """The first release defined the wrappers' states here, and its pickles look for them here."""
+    homes = {
+        "AccumulateState": "accumulate",
+        "AverageState": "average_weights",
+        "LogMaxStatistics": "loss_scale",
+        "LossScaleState": "loss_scale",
+        "PartitionState": "partition",
+        "SkipState": "skip_nonfinite",
+    }
+    if name not in homes:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxopt_suite.wrappers.{homes[name]}"), name)

@@ -24,7 +24,6 @@ from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.step.state import TrainState
-from jaxopt_suite.wrappers.loss_scale import LossScale
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
 
@@ -186,7 +185,7 @@ def _own_iterator_state(bookmarks: list[Any], notes: list[str]) -> Any:
 def _unguarded(opt: optax.GradientTransformation) -> optax.GradientTransformation:
     """`opt` without the `skip_nonfinite` that a `Trainer` puts around it."""
     stage = stage_of("fit", opt)
-    if isinstance(stage, SkipNonfinite) and not stage.inner.contains(LossScale, SkipNonfinite):
+    if isinstance(stage, SkipNonfinite) and not stage.inner.is_guarded():
         return optimizer_of(stage.inner)
     return opt
 

@@ -10,14 +10,14 @@ from jax.typing import DTypeLike
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
-from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.optimizer import Optimizer, config_type
 from jaxopt_suite.core.selectors import Selector
 
 P = ParamSpec("P")
 
 
 def with_common_options(constructor: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
-    """Spell `**common` out in a constructor's signature, and let nothing else through it."""
+    """Name a rule's constructor to configs, and spell out `**common`, which takes nothing else."""
     signature = inspect.signature(constructor)
     *own, _ = signature.parameters.values()
     common = [
@@ -37,7 +37,7 @@ def with_common_options(constructor: Callable[P, Optimizer]) -> Callable[P, Opti
         return constructor(*args, **kwargs)
 
     vars(checked)["__signature__"] = signature
-    return checked
+    return config_type(constructor.__name__)(checked)
 
 
 def flags(owner: str, **values: bool) -> dict[str, bool]:

@@ -16,10 +16,9 @@ from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times, w
 from jaxopt_suite.arrays.sparse import map_values
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.accessors import current_loss_scale
 from jaxopt_suite.core.call import Call
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, optimizer_of, run
+from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
 from jaxopt_suite.parallel.batches import is_one_batch
@@ -30,10 +29,8 @@ from jaxopt_suite.step.per_device import communicates
 from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
-from jaxopt_suite.wrappers.clip import Clip
-from jaxopt_suite.wrappers.freeze import Freeze
-from jaxopt_suite.wrappers.loss_scale import LossScale, loss_scale
-from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite, skip_nonfinite
+from jaxopt_suite.wrappers.loss_scale import LossScale, current_loss_scale, loss_scale
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
 
 Metrics = dict[str, jax.Array]
 
@@ -259,7 +256,7 @@ class Trainer:
         differentiate = value_and_grad(scaled_loss, sparse=self._sparse, has_aux=True)
         (_, piece), grads = differentiate(inputs.params)
         tree = Tree(grads)
-        needed = _needed(self._stage, Tree(inputs.params))
+        needed = self._stage.reads(Tree(inputs.params))
         descent = (
             map_values(self._loss.steepest, g) if g is not None and is_needed else None
             for g, is_needed in zip(tree.leaves, needed, strict=True)
@@ -289,17 +286,7 @@ def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:
     opt = optimizer_of(stage)
     if needs_scale and not stage.contains(LossScale):
         return loss_scale(opt)
-    return opt if stage.contains(LossScale, SkipNonfinite) else skip_nonfinite(opt)
-
-
-def _needed(stage: Stage, tree: Tree) -> list[bool]:
-    """Which leaves' gradients the optimizer reads. The others need not be computed."""
-    needed = [True] * len(tree.leaves)
-    while isinstance(stage, Wrapper) and not isinstance(stage, Clip):
-        if isinstance(stage, Freeze):
-            needed = [a and b for a, b in zip(needed, stage.trained(tree), strict=True)]
-        stage = stage.inner
-    return needed
+    return opt if stage.is_guarded() else skip_nonfinite(opt)
 
 
 def _stays_finite(before: PyTree, after: PyTree) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,44 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.accessors import current_loss_scale
 from jaxopt_suite.core.call import Call, Flag, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Wrapper, expect_state, optimizer_of
-from jaxopt_suite.core.states import AccumulateState
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.core.optimizer import (
+    Optimizer,
+    State,
+    Wrapper,
+    config_type,
+    expect_state,
+    optimizer_of,
+)
+from jaxopt_suite.core.states import WrapperState
+from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.wrappers.loss_scale import current_loss_scale
+
+
+@WrapperState("accumulate", starts_from="zeros", window_weight="weight")
+class AccumulateState(NamedTuple):
+    """An accumulation window.
+
+    Attributes:
+        calls: How many calls the window has taken.
+        weight: Their total weight. While it is 0, `total` and `touched` are stale.
+        total: A tree of weighted sums of gradients.
+        touched: A tree with a flag for each row that some gradient had.
+        inner: The wrapped optimizer's state.
+    """
+
+    calls: jax.Array
+    weight: jax.Array
+    total: PyTree
+    touched: PyTree
+    inner: State
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accumulate(Wrapper):
+    name = "accumulate"
+
     steps: int
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> AccumulateState:
@@ -115,6 +144,7 @@ def _add(
     return total, None if touched is None else touched | (sparse.touched_rows(grad) & counts)
 
 
+@config_type(Accumulate.name)
 def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
     """Run `opt` once every `steps` calls, on the mean of their gradients.
 

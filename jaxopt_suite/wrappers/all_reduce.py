@@ -18,11 +18,13 @@ from jaxopt_suite.arrays.varying import vary_like, varying_axes
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AllReduce(Wrapper):
+    name = "all_reduce"
+
     axis_name: Hashable
     reduce: str
     dtype: str | None
@@ -92,6 +94,7 @@ class AllReduce(Wrapper):
                 )
 
 
+@config_type(AllReduce.name)
 def all_reduce(
     opt: optax.GradientTransformation,
     axis_name: Hashable,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,35 @@ from jax import lax
 from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.accessors import in_group, merge
 from jaxopt_suite.core.call import Call, Result, where
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Wrapper, add_update, expect_state, optimizer_of
-from jaxopt_suite.core.states import AverageState
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.core.optimizer import (
+    Optimizer,
+    State,
+    Wrapper,
+    add_update,
+    config_type,
+    expect_state,
+    optimizer_of,
+)
+from jaxopt_suite.core.states import WrapperState
+from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.wrappers.accumulate import Accumulate
+
+
+@WrapperState("average_weights", starts_from="weights")
+class AverageState(NamedTuple):
+    """A moving average of the weights."""
+
+    average: PyTree
+    inner: State
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AverageWeights(Wrapper):
+    name = "average_weights"
+
     decay: float
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> AverageState:
@@ -62,6 +81,7 @@ class AverageWeights(Wrapper):
         return outputs, AverageState(call.tree.unflatten(average), inner)
 
 
+@config_type(AverageWeights.name)
 def average_weights(opt: optax.GradientTransformation, decay: float) -> Optimizer:
     """Track an exponential moving average of the weights, which `averaged_params` reads.
 
@@ -77,3 +97,16 @@ def average_weights(opt: optax.GradientTransformation, decay: float) -> Optimize
     """
     decay = checks.static_number("average_weights", "decay", decay, checks.DECAY)
     return optimizer_of(AverageWeights(stage_of("average_weights", opt), decay))
+
+
+def averaged_params(state: State, *, group: str | None = None) -> PyTree:
+    """The average that `average_weights` tracks, in float32 or wider.
+
+    A leaf that it never saw, being frozen outside it, comes from `state.params` if `state` is a
+    `TrainState`, and is otherwise `None`.
+    """
+    found = in_group("averaged_params", state, states.find(state, AverageState), group)
+    if not found:
+        raise ValueError("averaged_params: wrap the optimizer in js.average_weights first")
+    fallback = [state.params] if hasattr(state, "params") else []
+    return merge([node.average for node in found] + fallback)

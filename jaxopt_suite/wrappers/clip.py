@@ -16,15 +16,17 @@ from jaxopt_suite.arrays.sparse import map_values
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
+from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
-from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
 _SMALLEST_UNIT_NORM = 1e-3  # So that adaptive clipping lets zero-initialised weights move.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Clip(Wrapper):
+    name = "clip"
+
     value: float | None
     norm: float | None
     global_norm: float | None
@@ -33,7 +35,7 @@ class Clip(Wrapper):
     def step(self, call: Call, state: State) -> Result:
         if self.value is not None:
             clip: Callable[..., jax.Array] = functools.partial(
-                _clip_entries, self.value, keep_inf=self.inner.contains(SkipNonfinite)
+                _clip_entries, self.value, keep_inf=self.inner.is_guarded()
             )
             call = call.with_grads(
                 [g if g is None else map_values(clip, g) for g in call.gradients()]
@@ -51,6 +53,9 @@ class Clip(Wrapper):
                 [g if g is None else map_values(functools.partial(clip, p), g) for g, p in pairs]
             )
         return self.inner.step(call, state)
+
+    def reads(self, tree: Tree) -> list[bool]:
+        return [True] * len(tree.leaves)  # Leaves that are frozen further in count in its norm.
 
 
 def _shrinkage(norm: jax.Array, limit: jax.Array | float) -> jax.Array:
@@ -77,6 +82,7 @@ def _clip_units(ratio: float, param: jax.Array, grad: jax.Array) -> jax.Array:
     return times(grad, _shrinkage(norms.norm(grad, axes), limit))
 
 
+@config_type(Clip.name)
 def clip(
     opt: optax.GradientTransformation,
     *,

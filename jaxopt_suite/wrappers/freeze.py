@@ -8,13 +8,15 @@ import optax
 
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Freeze(Wrapper):
+    name = "freeze"
+
     selector: Selector
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
@@ -23,10 +25,14 @@ class Freeze(Wrapper):
     def step(self, call: Call, state: State) -> Result:
         return self.inner.step(call.restricted(self.trained(call.tree)), state)
 
+    def reads(self, tree: Tree) -> list[bool]:
+        return [a and b for a, b in zip(self.trained(tree), self.inner.reads(tree), strict=True)]
+
     def trained(self, tree: Tree) -> list[bool]:
         return [not frozen for frozen in select(self.selector, tree, "freeze: the selector")]
 
 
+@config_type(Freeze.name)
 def freeze(opt: optax.GradientTransformation, selector: Selector) -> Optimizer:
     """Give the selected leaves no update, no decay and no state.
 

@@ -12,13 +12,15 @@ from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Larc(Wrapper):
+    name = "larc"
+
     eta: float
     mode: str
     eps: float
@@ -26,7 +28,7 @@ class Larc(Wrapper):
 
     def step(self, call: Call, state: State) -> Result:
         pairs = zip(call.require_params("larc"), call.grads, strict=True)
-        lazy = all(isinstance(s, Rule) and s.lazy for s in self.walk() if not s.children())
+        lazy = all(isinstance(s, Rule) and s.lazy for s in self.innermost())
         weight_norms = norms.norms([_rows_under(g, p) if lazy else p for p, g in pairs])
         call, grad_norms = call.measured()
         ratio = self.eta * weight_norms / (grad_norms + self.eps)
@@ -48,6 +50,7 @@ def _rows_under(grad: Gradient | None, param: jax.Array | None) -> jax.Array | N
     return param
 
 
+@config_type(Larc.name)
 def larc(
     opt: optax.GradientTransformation,
     *,

@@ -3,17 +3,28 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
+from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import values_of
-from jaxopt_suite.core import checks
+from jaxopt_suite.core import checks, states
+from jaxopt_suite.core.accessors import in_group, unboxed
 from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, expect_state, optimizer_of
-from jaxopt_suite.core.states import LogMaxStatistics, LossScaleState
+from jaxopt_suite.core.optimizer import (
+    Optimizer,
+    Stage,
+    State,
+    Wrapper,
+    config_type,
+    expect_state,
+    optimizer_of,
+)
+from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
 
@@ -22,8 +33,36 @@ _LOG2_FLOAT16_LIMIT = 16.0
 _ONE_IN_A_THOUSAND = 3.09  # The standard normal's 99.9th percentile.
 
 
+class LogMaxStatistics(NamedTuple):
+    """Bias-corrected moving statistics of log2 of the largest gradient entry."""
+
+    samples: jax.Array
+    fast_mean: jax.Array
+    slow_mean: jax.Array
+    variance: jax.Array
+
+
+@WrapperState(
+    "loss_scale",
+    not_inside_optax="a loss_scale inside an optax transformation is hidden from the wrappers or "
+    "the Trainer around that, so it could not back off. Put it outside: "
+    "js.loss_scale(optax.chain(...)).",
+)
+class LossScaleState(NamedTuple):
+    """A loss scale, and how many finite gradients it has seen since it last changed."""
+
+    scale: jax.Array
+    streak: jax.Array
+    skipped: jax.Array
+    statistics: LogMaxStatistics | None
+    inner: State
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class LossScale(Wrapper):
+    name = "loss_scale"
+    guards = True
+
     mode: str
     initial: float
     period: int
@@ -52,6 +91,9 @@ class LossScale(Wrapper):
             state = self._follow_log_max(call, state)
         skipped = state.skipped + call.overflow.astype(jnp.int32)
         return outputs, state._replace(skipped=skipped, inner=inner)
+
+    def fixed_state(self) -> dict[str, Any]:
+        return {"scale": self.initial} if self.mode == "fixed" else {}
 
     def _grow_or_back_off(self, call: Call, state: LossScaleState) -> LossScaleState:
         streak = jnp.where(call.overflow, 0, state.streak + call.live.astype(jnp.int32))
@@ -103,6 +145,7 @@ def check_unscaled(owner: str, inner: Stage) -> None:
         )
 
 
+@config_type(LossScale.name)
 def loss_scale(
     opt: optax.GradientTransformation,
     *,
@@ -162,3 +205,18 @@ def loss_scale(
             f"minimum={minimum!r} and maximum={maximum!r}"
         )
     return optimizer_of(stage)
+
+
+def current_loss_scale(state: State, *, group: str | None = None) -> jax.Array:
+    """The loss scale, or 1 if the state has none."""
+    if isinstance(state, optax.GradientTransformation):
+        raise TypeError("the loss scale is in the optimizer's state: pass that, not the optimizer")
+    found = in_group("current_loss_scale", state, states.find(state, LossScaleState), group)
+    if len(found) > 1:
+        raise ValueError("this state holds several loss scales: pass one optimizer's state")
+    return unboxed(found[0].scale) if found else jnp.ones((), jnp.float32)
+
+
+def scale_loss(loss: ArrayLike, state: State) -> jax.Array:
+    """The loss times the state's loss scale, in float32 or wider. Differentiate this."""
+    return times(jnp.asarray(loss), current_loss_scale(state))

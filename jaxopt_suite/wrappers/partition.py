@@ -1,17 +1,26 @@
 """A different optimizer for each group of leaves."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
+from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Stage, expect_state, optimizer_of
+from jaxopt_suite.core.optimizer import (
+    Groups,
+    Optimizer,
+    Stage,
+    State,
+    config_type,
+    expect_state,
+    optimizer_of,
+)
 from jaxopt_suite.core.selectors import Selector, check_selector, select
-from jaxopt_suite.core.states import PartitionState
+from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import Tree, some
 from jaxopt_suite.wrappers.loss_scale import LossScale
 
@@ -22,12 +31,29 @@ class Group(NamedTuple):
     stage: Stage
 
 
+@WrapperState("partition")
+class PartitionState(NamedTuple):
+    """The state of each group's optimizer."""
+
+    groups: dict[str, State]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Partition(Stage):
+    name = "partition"
+
     groups: tuple[Group, ...]
 
-    def children(self) -> Sequence[Stage]:
-        return [group.stage for group in self.groups]
+    def children(self) -> Sequence[tuple[Groups, Stage]]:
+        return [((group.name,), group.stage) for group in self.groups]
+
+    def arguments(self) -> dict[str, Any]:
+        # A list, since order matters and JSON and YAML writers sort a dict's keys.
+        groups = [dict(name=n, selector=s, opt=optimizer_of(inner)) for n, s, inner in self.groups]
+        return {"groups": groups}
+
+    def settings(self) -> Iterator[tuple[Groups, str, Any]]:
+        return (((group.name,), "partition.selector", group.selector) for group in self.groups)
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> PartitionState:
         members = self._members(tree)
@@ -109,3 +135,17 @@ def partition(groups: Mapping[str, tuple[Selector, optax.GradientTransformation]
             "Write loss_scale(partition({...}))."
         )
     return optimizer_of(stage)
+
+
+@config_type(Partition.name)
+def _from_config(groups: list[dict[str, Any]]) -> Optimizer:
+    keys = ("name", "selector", "opt")
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        raise TypeError(f"partition: groups must be a list of dicts with the keys {keys}")
+    named = {}
+    for i, group in enumerate(groups):
+        checks.keys(f"groups[{i}]", group, keys, required=keys)
+        if not isinstance(group["name"], str) or group["name"] in named:
+            raise ValueError(f"groups[{i}].name must be a new string, got {group['name']!r}")
+        named[group["name"]] = (group["selector"], group["opt"])
+    return partition(named)

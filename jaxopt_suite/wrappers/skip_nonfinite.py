@@ -2,21 +2,43 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_suite.core import states
+from jaxopt_suite.core.accessors import in_group, largest
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Stage, Wrapper, expect_state, optimizer_of
-from jaxopt_suite.core.states import SkipState
+from jaxopt_suite.core.optimizer import (
+    Optimizer,
+    Stage,
+    State,
+    Wrapper,
+    config_type,
+    expect_state,
+    optimizer_of,
+)
+from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 
 
+@WrapperState("skip_nonfinite")
+class SkipState(NamedTuple):
+    """How many non-finite gradients were dropped, by this wrapper or outside it."""
+
+    skipped: jax.Array
+    inner: State
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class SkipNonfinite(Wrapper):
+    name = "skip_nonfinite"
+    guards = True
+
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> SkipState:
         return SkipState(jnp.zeros((), jnp.int32), self.inner.init(tree, params))
 
@@ -38,6 +60,7 @@ def guarded_stage(owner: str, opt: optax.GradientTransformation) -> Stage:
     return inner
 
 
+@config_type(SkipNonfinite.name)
 def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
     """Drop each gradient that holds an inf or a NaN, however many there are in a row.
 
@@ -51,3 +74,12 @@ def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
         ([1.0], 1)
     """
     return optimizer_of(SkipNonfinite(guarded_stage("skip_nonfinite", opt)))
+
+
+def skipped_count(state: State, *, group: str | None = None) -> jax.Array:
+    """How many gradients were dropped for holding an inf or a NaN."""
+    guards = (kind for kind in states.DECLARED if hasattr(kind, "skipped"))
+    found = states.find(state, *guards, nested=True)
+    # An inner guard also counts what an outer one dropped, so the largest count is the total.
+    counts = [guard.skipped for guard in in_group("skipped_count", state, found, group)]
+    return largest(counts) if counts else jnp.zeros((), jnp.int32)
