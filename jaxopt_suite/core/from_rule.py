@@ -6,11 +6,12 @@ from typing import Any, Literal, TypedDict
 from jax.typing import DTypeLike
 
 from jaxopt_suite.core import checks
+from jaxopt_suite.core.block import RuleFn
 from jaxopt_suite.core.hyperparams import Hyperparam, check_hyperparam
-from jaxopt_suite.core.lift import RuleFn
 from jaxopt_suite.core.optimizer import Optimizer, optimizer_of
-from jaxopt_suite.core.rule import Rule, Slot
+from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.selectors import Selector, check_selector
+from jaxopt_suite.core.slot import Slot
 
 
 class CommonOptions(TypedDict, total=False):
@@ -43,6 +44,7 @@ def from_rule(
     options: Mapping[str, Any] | None = None,
     selectors: Mapping[str, Selector] | None = None,
     inner_decay: bool = False,
+    reach: Literal["element", "row", "leaf"] = "row",
     weight_decay: Hyperparam | None = None,
     mask: Selector | None = None,
     decay_mode: str | None = None,
@@ -67,6 +69,8 @@ def from_rule(
         selectors: Static choices of leaves. The rule sees each as this leaf's bool.
         inner_decay: Whether the rule applies `h.weight_decay` itself. That becomes its default
             `decay_mode`, `"inner"`; in other modes and on unselected leaves it reads 0.
+        reach: How much of the leaf the rule needs at once: an `"element"`, a `"row"`, or the whole
+            `"leaf"`. Only with `"leaf"` does it see the rows that a sparse gradient lacks.
         weight_decay: The strength λ of weight decay, or `None` for none.
         mask: A selector of the leaves that decay; by default all.
         decay_mode: `"decoupled"` subtracts ηλw from the update, `"coupled"` adds λw to the
@@ -119,6 +123,7 @@ def from_rule(
         rounding=checks.choice(
             name, "rounding", rounding, ("compensated", "stochastic", "nearest")
         ),
+        reach=checks.choice(name, "reach", reach, ("element", "row", "leaf")),
     )
     return optimizer_of(stage)
 

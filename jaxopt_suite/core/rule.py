@@ -3,47 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite.arrays import storage
-from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_narrow, real_dtype, wide_dtype
+from jaxopt_suite.arrays.dtypes import is_narrow
 from jaxopt_suite.arrays.storage import Stored
-from jaxopt_suite.core import checks, hyperparams
+from jaxopt_suite.core import hyperparams
+from jaxopt_suite.core.block import Given, LeafState, Recipe, RuleFn, name_hash
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
-from jaxopt_suite.core.lift import Given, LeafState, Recipe, RuleFn, lift, name_hash
+from jaxopt_suite.core.lift import lift
 from jaxopt_suite.core.optimizer import Groups, Stage, expect_state
 from jaxopt_suite.core.selectors import Selector, select
+from jaxopt_suite.core.slot import Slot, first_value, followed_axes, follows_rows
 from jaxopt_suite.core.tree import PyTree, Tree
-from jaxopt_suite.core.values import ByValue
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Slot(ByValue):
-    """One array of state that a rule keeps for each leaf.
-
-    Attributes:
-        initial: The value that it starts from.
-        kind: `"signed"` is like the weight. `"magnitude"` is real and never negative, as a mean
-            of squares is, which doubles the range of its 8-bit code. `"scalar"` is one real
-            number for the whole leaf.
-        dtype: How it is stored, whatever `state_dtype` says. `"wide"` means float32 or wider,
-            for a slot that cannot bear rounding noise.
-    """
-
-    initial: ArrayLike = 0.0
-    kind: Literal["signed", "magnitude", "scalar"] = "signed"
-    dtype: DTypeLike | None = None
-
-    def __post_init__(self) -> None:
-        checks.choice("Slot", "kind", self.kind, ("signed", "magnitude", "scalar"))
-        if self.dtype != "wide":
-            checks.dtype_name("Slot", "dtype", self.dtype, ("wide", *FLOAT_NAMES))
 
 
 class RuleState(NamedTuple):
@@ -79,6 +55,7 @@ class Rule(Stage):
     lazy: bool
     state_dtype: str | None
     rounding: str
+    reach: str = "row"
 
     def arguments(self) -> dict[str, Any]:
         common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
@@ -101,7 +78,8 @@ class Rule(Stage):
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
         self._flags(tree)  # A wrong selector should fail here, not at the first update.
         count = jnp.zeros((), jnp.int32)
-        leaves = [None if p is None else self._init_leaf(p) for p in params]
+        named = zip(tree.names, params, strict=True)
+        leaves = [None if p is None else self._init_leaf(name, p) for name, p in named]
         has_residual = any(leaf and leaf.residual is not None for leaf in leaves)
         layout = RuleState(
             count=count,
@@ -136,7 +114,7 @@ class Rule(Stage):
                 param = None if call.params is None else call.params[i]
                 leaf_id = name_hash(tree.names[i])
                 given = Given(grad, call.factor_of(i), values, step, leaf_id, guard)
-                outputs[i], leaves[i] = lift(recipe(*flags), given, param, leaf)
+                outputs[i], leaves[i] = lift(recipe(grad.shape, *flags), given, param, leaf)
         held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
         count = where(live, step, state.count)
         return outputs, _pack(tree, leaves, state._replace(count=count, hyperparams=held))
@@ -147,36 +125,45 @@ class Rule(Stage):
         picks = (select(s, tree, f"{self.name}: {name}") for name, s in selectors.items())
         return list(zip(*picks, strict=True))
 
-    def _recipe(self, applying: bool, decays: bool, *picked: bool) -> Recipe:
+    def _recipe(
+        self, applying: bool, shape: tuple[int, ...], decays: bool, *picked: bool
+    ) -> Recipe:
         return Recipe(
             name=self.name,
             rule=self.rule,
             options={**self.options, **dict(zip(self.selectors, picked, strict=True))},
-            scalar_slots=tuple(name for name, s in self.slots.items() if s.kind == "scalar"),
+            row_slots=tuple(name for name, s in self.slots.items() if follows_rows(s, shape)),
+            whole_leaf=self.reach == "leaf",
             decay_mode=self.decay_mode if decays and "weight_decay" in self.hyperparams else None,
             lazy=self.lazy,
             rounding=self.rounding,
             applying=applying,
         )
 
-    def _init_leaf(self, param: jax.Array) -> LeafState:
-        slots = {name: self._init_slot(slot, param) for name, slot in self.slots.items()}
+    def _init_leaf(self, leaf: str, param: jax.Array) -> LeafState:
+        slots = {}
+        for name, slot in self.slots.items():
+            try:
+                self._check_reach(slot, param.shape)
+                slots[name] = first_value(slot, param, self.state_dtype)
+            except ValueError as error:
+                raise ValueError(f"{self.name}: the slot {name!r} of {leaf!r}: {error}") from error
         residual = jnp.zeros_like(param, jnp.int16) if self._compensates(param) else None
         return LeafState(slots, residual)
 
+    def _check_reach(self, slot: Slot, shape: tuple[int, ...]) -> None:
+        """A statistic across rows must not be taken from only those that a gradient touches."""
+        if slot.kind == "scalar" or followed_axes(slot, shape) == tuple(range(len(shape))):
+            return
+        needed = "row" if follows_rows(slot, shape) else "leaf"
+        if self.reach not in (needed, "leaf"):
+            raise ValueError(
+                f"its axes are {followed_axes(slot, shape)}, so the rule needs more than one "
+                f"{self.reach} at a time. Pass reach={needed!r} to js.from_rule."
+            )
+
     def _compensates(self, param: jax.Array) -> bool:
         return self.rounding == "compensated" and is_narrow(param.dtype)
-
-    def _init_slot(self, slot: Slot, param: jax.Array) -> Stored:
-        signed = slot.kind == "signed"
-        dtype = wide_dtype(param.dtype) if signed else real_dtype(param.dtype)
-        if slot.kind == "scalar":
-            return Stored(jnp.full((), slot.initial, dtype))
-        if slot.dtype is None:
-            dtype = storage.storage_dtype(self.state_dtype, param.shape, dtype, signed=signed)
-        elif slot.dtype != "wide" and dtype.kind != "c":
-            dtype = jax.dtypes.canonicalize_dtype(slot.dtype)
-        return storage.full_like(param, slot.initial, dtype)
 
     def _unpack(self, call: Call, state: RuleState) -> list[LeafState | None]:
         """Each leaf's share of the state; `None` for a leaf that `init` gave no slots."""
@@ -188,7 +175,7 @@ class Rule(Stage):
         columns = {}
         for name, slot in self.slots.items():
             data, scales = flatten(state.slots[name]), flatten(state.scales.get(name))
-            if slot.kind != "scalar":
+            if slot.kind != "scalar" and slot.axes is None:
                 tree.check_shapes(data, "the state")
             columns[name] = list(map(Stored, data, scales))
         leaves: list[LeafState | None] = []

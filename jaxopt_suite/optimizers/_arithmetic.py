@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.core.lift import Context
+from jaxopt_suite.core.block import Context
 
 
 def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core.block import Context, RuleFn, Slots
 from jaxopt_suite.core.from_rule import CommonOptions, RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Context, RuleFn, Slots, needs_scratch
+from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import (
     flags,
     slot_dtype,

@@ -4,12 +4,13 @@ from typing import Unpack
 
 import jax
 
+from jaxopt_suite.core.block import Context, Slots
 from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Context, Slots, needs_scratch
+from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.rule import Slot
 from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import (
     coupled_by_default,
     flags,

@@ -1,5 +1,6 @@
 """Which dimension of each weight, and of each array of state, is split over which mesh axis."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,11 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.core import states
 from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Groups, Stage
+from jaxopt_suite.core.rule import Rule, RuleState
+from jaxopt_suite.core.slot import Slot, followed_axes
 from jaxopt_suite.core.tree import PyTree, check_arrays
 from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, axes_of
@@ -37,12 +42,12 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: AnyMes
         >>> js.slots(state)["momentum"].addressable_shards[0].data.shape
         (7, 2)
     """
-    stage_of("init_sharded", opt)
+    stage = stage_of("init_sharded", opt)
     meshes.check_mesh("init_sharded", mesh)
     check_arrays(params, "init_sharded")
     own = given_specs(params, mesh)
     state = jax.eval_shape(opt.init, shapes_of(params))
-    specs = divided(state_specs(state, params, own, mesh), state, mesh)
+    specs = divided(state_specs(stage, state, params, own, mesh), state, mesh)
     if not meshes.is_traced(params):
         if meshes.is_abstract(params) or not isinstance(mesh, Mesh):
             return meshes.abstract(state, meshes.shardings(mesh, specs))
@@ -89,24 +94,52 @@ def made_by(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
     return traced.out_info[0]
 
 
-def state_specs(state: PyTree, params: PyTree, specs: PyTree, mesh: AnyMesh) -> PyTree:
+def state_specs(
+    stage: Stage, state: PyTree, params: PyTree, specs: PyTree, mesh: AnyMesh
+) -> PyTree:
     """For each array of an optimizer's state, as much of its weight's spec as fits it.
 
     Any optimizer holds per-weight state in trees like the weights', so an array belongs to the
-    weight in whose path its own ends.
+    weight in whose path its own ends. It follows the axes that its slot declares or else, if it has
+    the weight's rank, all of them.
     """
     paths = jax.tree.leaves_with_path(params)
     weights = {
-        path: (np.ndim(x), spec)
+        path: (np.shape(x), spec)
         for (path, x), spec in zip(paths, jax.tree.leaves(specs), strict=True)
     }
 
     def inherited(path: tuple[Any, ...], x: Any) -> P:
         endings = (path[i:] for i in range(len(path) + 1))
-        ndim, spec = next((weights[end] for end in endings if end in weights), (0, P()))
-        return _fitted(spec if ndim == np.ndim(x) else P(), np.shape(x), mesh)
+        shape, spec = next((weights[end] for end in endings if end in weights), ((), P()))
+        if isinstance(x, _OfSlot):
+            axes = followed_axes(x.slot, shape)
+            return _fitted(P(*(None if i is None else spec[i] for i in axes)), x.shape, mesh)
+        return _fitted(spec if len(shape) == np.ndim(x) else P(), np.shape(x), mesh)
 
-    return jax.tree.map_with_path(inherited, state)
+    rules = {groups: s for groups, s in stage.walk() if isinstance(s, Rule)}
+
+    def with_slots(node: RuleState, groups: Groups) -> RuleState:
+        def label(trees: dict[str, PyTree]) -> dict[str, PyTree]:
+            return {name: _labelled(rules[groups].slots[name], x) for name, x in trees.items()}
+
+        if groups not in rules or node.slots.keys() != rules[groups].slots.keys():
+            return node  # Its rule is hidden in an optax transformation, or is not this one.
+        return node._replace(slots=label(node.slots), scales=label(node.scales))
+
+    return jax.tree.map_with_path(inherited, states.rewrite(state, (RuleState,), with_slots))
+
+
+@dataclasses.dataclass
+class _OfSlot:
+    """Stands for an array of a rule's state."""
+
+    slot: Slot
+    shape: tuple[int, ...]
+
+
+def _labelled(slot: Slot, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: _OfSlot(slot, np.shape(x)), tree)
 
 
 def divided(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.platforms import stored_on_gpu
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
@@ -147,6 +148,7 @@ class OnMesh:
 
     def __init__(
         self,
+        stage: Stage,
         mesh: AnyMesh,
         shard: str | None,
         per_device: bool,
@@ -154,17 +156,18 @@ class OnMesh:
         sparse: Selector | None,
     ) -> None:
         self._mesh, self._shard, self._per_device, self._sparse = mesh, shard, per_device, sparse
+        self._stage = stage
         self._batch_placer = BatchPlacer(mesh, count)
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
         self._given: dict[Hashable, PyTree] = {}
-        self._plans: dict[Hashable, MeshLayout] = {}
+        self._layouts: dict[Hashable, MeshLayout] = {}
         self._settled: dict[Hashable, MeshLayout] = {}
         self._programs: dict[tuple[Program, MeshLayout], Any] = {}
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         like = layout.made_by(params, self._mesh) if is_function(params) else params
         shapes = jax.eval_shape(start, *layout.shapes_of((like, model_state, key)))
-        step_layout = self._plan(shapes._replace(params=like, model_state=model_state))
+        step_layout = self._layout(shapes._replace(params=like, model_state=model_state))
         shardings = meshes.shardings(self._mesh, step_layout.state)
         if not isinstance(self._mesh, Mesh) or (like is params and meshes.is_abstract(params)):
             return meshes.abstract(shapes, shardings)
@@ -214,23 +217,23 @@ class OnMesh:
         """The layout for `state`, and `state` placed by it, as a restored one may not yet be."""
         leaves, structure = jax.tree.flatten(state)
         if meshes.is_traced(leaves):
-            return self._plan(state), state
+            return self._layout(state), state
         found = tuple(map(layout.sharding_of, leaves))
         signature = (structure, found, tuple(map(np.shape, leaves)))
         if (step_layout := self._settled.get(signature)) is None:
-            step_layout = self._plan(state)
+            step_layout = self._layout(state)
             wanted = meshes.shardings(self._mesh, step_layout.state)
             if found != tuple(jax.tree.leaves(wanted)):
                 return step_layout, meshes.put(state, wanted)
             self._settled[signature] = step_layout
         return step_layout, state
 
-    def _plan(self, state: TrainState) -> MeshLayout:
+    def _layout(self, state: TrainState) -> MeshLayout:
         given = self._given_specs((state.params, state.model_state))
         key = (_shapes(state), tuple(jax.tree.leaves(given)))
-        if key not in self._plans:
-            self._plans[key] = self._new_plan(state, *given)
-        return self._plans[key]
+        if key not in self._layouts:
+            self._layouts[key] = self._new_layout(state, *given)
+        return self._layouts[key]
 
     def _given_specs(self, model: PyTree) -> PyTree:
         """The user's own sharding. A tracer or a host array hides it, so it is remembered."""
@@ -242,9 +245,12 @@ class OnMesh:
             self._given[key] = layout.given_specs(model, self._mesh)
         return self._given[key]
 
-    def _new_plan(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshLayout:
+    def _new_layout(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshLayout:
         mesh, params = self._mesh, state.params
-        updating, opt_state = given, layout.state_specs(state.opt_state, params, given, mesh)
+        updating, opt_state = (
+            given,
+            layout.state_specs(self._stage, state.opt_state, params, given, mesh),
+        )
         if self._shard is not None:
             updating = layout.divided(given, params, mesh)
             opt_state = layout.divided(opt_state, state.opt_state, mesh)

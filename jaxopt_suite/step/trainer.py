@@ -100,7 +100,7 @@ class Trainer:
         self._placement = (
             OneDevice(count)
             if mesh is None
-            else OnMesh(mesh, shard, self._per_device, count, self._sparse)
+            else OnMesh(self._stage, mesh, shard, self._per_device, count, self._sparse)
         )
 
     @property

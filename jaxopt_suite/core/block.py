@@ -1,0 +1,254 @@
+"""The pure middle of a leaf's update: decode, run the rule, round and encode.
+
+It works on a block, which is all of a leaf or some of its rows, and neither reads nor writes the
+rest. So it knows nothing of sparse gradients, skipped steps or platforms.
+"""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays import norms, rounding, sparse, storage
+from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, widen
+from jaxopt_suite.arrays.sparse import Gradient
+from jaxopt_suite.arrays.storage import Stored
+from jaxopt_suite.core.call import missing_params
+from jaxopt_suite.core.values import ByValue
+
+Slots = dict[str, jax.Array]
+
+
+class Context:
+    """What a rule can know besides its gradient and its slots.
+
+    Every hyperparameter (as a scalar of the leaf's precision), option and selector (as this
+    leaf's bool) is an attribute, under its own name.
+
+    Attributes:
+        step: The number of this update, from 1, as a float.
+    """
+
+    def __init__(
+        self,
+        rule: str,
+        arguments: Mapping[str, Any],
+        step: jax.Array,
+        param: jax.Array | None,
+        present: jax.Array | None,
+        make_key: Callable[[], jax.Array],
+    ) -> None:
+        self._rule, self._arguments, self.step = rule, arguments, step
+        self._param, self._present, self._make_key = param, present, make_key
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._arguments:
+            known = ", ".join(self._arguments)
+            raise AttributeError(f"{self._rule} has no argument {name!r}; it has {known}")
+        return self._arguments[name]
+
+    @property
+    def param(self) -> jax.Array:
+        """The weight, in float32 or wider. Reading it makes the rule need `params`."""
+        if self._param is None:
+            raise missing_params(self._rule)
+        return self._param
+
+    @property
+    def key(self) -> jax.Array:
+        """A random key that differs between leaves, steps and values of the option `seed`."""
+        return self._make_key()
+
+    def norm(self, x: jax.Array) -> jax.Array:
+        """The norm of `x` over the whole leaf or, in a lazy update, over the touched rows."""
+        if self._present is not None:
+            x = jnp.where(sparse.per_row(self._present, x.ndim), x, 0)
+        return norms.root(jnp.sum(abs_square(x)))
+
+
+RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe(ByValue):
+    """Everything static about one leaf's update. Leaves that share it and a shape trace once."""
+
+    name: str
+    rule: RuleFn
+    options: Mapping[str, Any]
+    row_slots: tuple[str, ...]  # Those whose rows are the weight's.
+    whole_leaf: bool
+    decay_mode: str | None  # None if this leaf does not decay.
+    lazy: bool
+    rounding: str
+    applying: bool
+
+
+class LeafState(NamedTuple):
+    """One leaf's share of a rule's state."""
+
+    slots: dict[str, Stored]
+    residual: jax.Array | None
+
+
+class Given(NamedTuple):
+    """What one leaf's update reads and does not replace.
+
+    If `live` is an array and false, the gradient may hold anything, and nothing must change.
+    """
+
+    grad: Gradient
+    factor: jax.Array | None
+    hyperparams: Mapping[str, jax.Array]
+    step: jax.Array
+    leaf_id: jax.Array
+    live: jax.Array | None
+    traced_options: Sequence[jax.Array] = ()
+
+
+class Block(NamedTuple):
+    """The part of a leaf that one update works on.
+
+    Attributes:
+        grad: The true gradient, in float32 or wider.
+        weight: The weight as it is stored, if the caller gave it.
+        state: The state as it is stored.
+        indices: Which row of the leaf each row is, if they differ.
+        present: Which rows the gradient touched, if not all.
+    """
+
+    grad: jax.Array
+    weight: jax.Array | None
+    state: LeafState
+    indices: jax.Array | None
+    present: jax.Array | None
+
+
+def update_block(
+    recipe: Recipe, given: Given, block: Block, scales: Mapping[str, jax.Array | None]
+) -> tuple[jax.Array, LeafState]:
+    """The update to add to the block's stored weight, and the block's new state.
+
+    `scales` are the new scales of 8-bit slots, where an earlier run has found them.
+    """
+    real = real_dtype(block.grad.dtype)
+    weight = _master_weight(block)
+    slots = {name: _decoded(stored, real) for name, stored in block.state.slots.items()}
+    hyperparams = {name: x.astype(real) for name, x in given.hyperparams.items()}
+    context = functools.partial(
+        Context,
+        rule=recipe.name,
+        step=given.step.astype(real),
+        present=None if recipe.whole_leaf else block.present,
+        make_key=functools.partial(_key, recipe, given),
+    )
+    update, new = _run_with_decay(recipe, block.grad, slots, weight, hyperparams, context)
+
+    stored = {}
+    for name, old in block.state.slots.items():
+        value, by_row = new[name], name in recipe.row_slots
+        if by_row and block.present is not None and blocks_span_rows(old):
+            value = jnp.where(block.present, value, slots[name])
+        bits = None
+        if old.data.dtype.itemsize < 4:
+            bits = _random_bits(given, name, value.shape, block.indices if by_row else None)
+        stored[name] = storage.encode(value, old.data.dtype, bits, scales.get(name))
+    update, residual = _rounded(recipe, given, block, weight, update)
+    return update, LeafState(stored, residual)
+
+
+def blocks_span_rows(stored: Stored) -> bool:
+    """Whether rows of an 8-bit slot share a scale, so that none can be rewritten alone."""
+    return stored.scales is not None and stored.data.ndim == 1
+
+
+def name_hash(name: str) -> jax.Array:
+    """A number for a leaf or a slot that is the same in every process."""
+    return jnp.uint32(zlib.crc32(name.encode()))
+
+
+def _master_weight(block: Block) -> jax.Array | None:
+    """The weight in float32 or wider, with the bits that its residual holds."""
+    if block.weight is None:
+        return None
+    if block.state.residual is None:
+        return widen(block.weight)
+    return rounding.with_residual(block.weight, block.state.residual)
+
+
+def _decoded(stored: Stored, real: jnp.dtype) -> jax.Array:
+    value = storage.decode(stored)
+    return value.astype(jnp.promote_types(value.dtype, real))
+
+
+def _run_with_decay(
+    recipe: Recipe,
+    grad: jax.Array,
+    slots: Slots,
+    weight: jax.Array | None,
+    hyperparams: Slots,
+    context: Callable[..., Context],
+) -> tuple[jax.Array, Slots]:
+    mode, arguments = recipe.decay_mode, {**recipe.options, **hyperparams}
+    if mode != "inner":
+        arguments["weight_decay"] = 0.0  # The rule must not apply it again.
+    h = context(arguments=arguments, param=weight)
+    if mode in ("inner", None):
+        return _run_checked(recipe, grad, slots, h)
+    if mode == "coupled":
+        return _run_checked(recipe, grad + times(h.param, hyperparams["weight_decay"]), slots, h)
+    shrinkage = times(h.param, h.learning_rate * hyperparams["weight_decay"])
+    if mode == "before":
+        h = context(arguments=arguments, param=h.param - shrinkage)
+    update, slots = _run_checked(recipe, grad, slots, h)
+    return update - shrinkage, slots
+
+
+def _run_checked(
+    recipe: Recipe, grad: jax.Array, slots: Slots, h: Context
+) -> tuple[jax.Array, Slots]:
+    result = recipe.rule(grad, dict(slots), h)
+    expected, got = jax.tree.map(jnp.shape, ((grad, slots), result))
+    if got != expected:
+        raise ValueError(
+            f"{recipe.name} must return (update, slots) of shapes {expected}, got {got}"
+        )
+    return result
+
+
+def _rounded(
+    recipe: Recipe, given: Given, block: Block, master: jax.Array | None, update: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """The update that lands a 16-bit weight on its rounded new value, and its new residual."""
+    weight, residual = block.weight, block.state.residual
+    if weight is None or not is_narrow(weight.dtype) or recipe.rounding == "nearest":
+        return update, residual
+    assert master is not None
+    target = master + update
+    if recipe.rounding == "stochastic":
+        bits = _random_bits(given, "", target.shape, block.indices)
+        rounded = rounding.round_stochastically(target, weight.dtype, bits)
+    else:
+        rounded = rounding.round_nearest(target, weight.dtype)
+    if residual is not None:
+        residual = rounding.residual_of(target, rounded, weight.dtype)
+    return rounded - widen(weight), residual
+
+
+def _random_bits(
+    given: Given, slot: str, shape: tuple[int, ...], indices: jax.Array | None
+) -> jax.Array:
+    """Bits that differ between steps, leaves, slots and elements. The weight is the slot `""`."""
+    seed = rounding.mix(rounding.mix(given.step.astype(jnp.uint32)) + given.leaf_id)
+    return rounding.random_bits(seed ^ name_hash(slot), shape, indices)
+
+
+def _key(recipe: Recipe, given: Given) -> jax.Array:
+    key = jax.random.key(recipe.options.get("seed", 0))
+    return jax.random.fold_in(jax.random.fold_in(key, given.leaf_id), given.step)

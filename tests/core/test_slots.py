@@ -1,0 +1,153 @@
+"""Rules written outside the package, whose slots have shapes of their own."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from tests.support import assert_close, assert_equal, train
+
+rng = np.random.default_rng(0)
+W = np.float32(rng.normal(size=(8, 12)))
+GRADS = np.float32(rng.normal(size=(4, 8, 12)))
+
+
+def _factored(grad, slots, h):
+    rows, columns = slots["rows"] + (grad**2).sum(1), slots["columns"] + (grad**2).sum(0)
+    scale = jnp.sqrt(jnp.outer(rows, columns) / rows.sum())
+    return -h.learning_rate * grad / scale, {"rows": rows, "columns": columns}
+
+
+def factored(learning_rate, reach="leaf", **common):
+    slots = {
+        name: js.Slot(1.0, "magnitude", axes=(i,)) for i, name in enumerate(["rows", "columns"])
+    }
+    return rule(_factored, learning_rate, slots, name="factored", reach=reach, **common)
+
+
+def rule(fn, learning_rate, slots, name="own", **options):
+    hyperparams = {"learning_rate": learning_rate}
+    return js.from_rule(fn, name=name, hyperparams=hyperparams, slots=slots, **options)
+
+
+def by_numpy(grads):
+    w, seen = np.float64(W), np.zeros(W.shape)
+    for grad in grads:
+        seen += np.float64(grad) ** 2
+        rows, columns = 1 + seen.sum(1, keepdims=True), 1 + seen.sum(0)
+        w -= 0.1 * grad * np.sqrt(rows.sum() / rows / columns)
+    return w
+
+
+def rows_of(grad, indices):
+    """A sparse gradient with those rows of `grad`, and its dense form."""
+    dense = np.where(np.isin(np.arange(len(grad)), indices)[:, None], grad, 0)
+    return js.SparseRows(np.array(indices), grad[indices], grad.shape), dense
+
+
+@pytest.mark.usefixtures("each_platform")
+def test_a_factored_rule_with_a_skipped_step():
+    opt = js.skip_nonfinite(factored(0.1))
+    assert_close(train(opt, W, [GRADS[0], np.nan * W, *GRADS[1:]])[0], by_numpy(GRADS))
+
+
+@pytest.mark.usefixtures("each_platform")
+@pytest.mark.parametrize("lazy", [True, False])
+def test_a_rule_that_needs_the_whole_leaf_gets_it_from_a_sparse_gradient(lazy):
+    sparse, dense = zip(*map(rows_of, GRADS, [[1, 5], [0, 5], [7, 2], [1, 3]]), strict=True)
+    assert_close(train(factored(0.1, lazy=lazy), W, sparse)[0], by_numpy(dense))
+
+
+@pytest.mark.parametrize(("lazy", "moved"), [(True, [1, 5]), (False, range(8))])
+def test_its_norm_is_the_whole_leafs_and_lazy_still_spares_the_absent_rows(lazy, moved):
+    opt = rule(lambda g, s, h: (g * 0 + h.norm(h.param), s), 1, {}, reach="leaf", lazy=lazy)
+    expected = W.copy()
+    expected[list(moved)] += np.linalg.norm(W)
+    assert_close(train(opt, W, [rows_of(GRADS[0], [1, 5])[0]])[0], expected)
+
+
+@pytest.mark.usefixtures("each_platform")
+def test_a_slot_per_row_is_gathered_with_the_rows_and_stays_wide():
+    def count(grad, slots, h):
+        assert slots["n"].shape == (2,)
+        return grad, {"n": slots["n"] + grad.sum(1)}
+
+    opt, table = rule(count, 1, {"n": js.Slot(axes=(0,))}, state_dtype="int8"), jnp.ones((5000, 4))
+    _, state = train(opt, table, [rows_of(np.float32(table) / 7, [3, 4999])[0]])
+    assert_close(state.slots["n"], np.isin(np.arange(5000), [3, 4999]) * 4 / 7)
+
+
+@pytest.mark.usefixtures("each_platform")
+@pytest.mark.parametrize(("state_dtype", "rtol"), [(None, 1e-6), ("bfloat16", 0.02), ("int8", 0.2)])
+def test_first_values_from_the_weight_in_any_format(state_dtype, rtol):
+    slots = {
+        "start": js.Slot(lambda w: w),
+        "gram": js.Slot(lambda w: 2 * jnp.eye(w.shape[1]), axes=(None, None)),
+        "turned": js.Slot(3.0, axes=(-1, 0)),
+    }
+    doubling = rule(
+        lambda g, s, h: (g, {name: 2 * x for name, x in s.items()}),
+        *(1, slots),
+        reach="leaf",
+        state_dtype=state_dtype,
+    )
+    w = jnp.full((64, 128), 1.5)
+    step = jax.jit(lambda w, state: doubling.apply(0 * w, state, w), donate_argnums=(0, 1))
+    _, state = step(w, doubling.init(w))
+    assert {x.dtype.name for x in state.slots.values()} == {state_dtype or "float32"}
+    expected = dict(start=np.full((64, 128), 3), gram=4 * np.eye(128), turned=np.full((128, 64), 6))
+    assert_close(js.slots(state), expected, rtol)
+
+
+def test_configs_and_checkpoints(tmp_path):
+    opt = js.clip(factored(0.1), value=100.0)
+    w, state = train(opt, W, GRADS[:2])
+    js.checkpoint.save(tmp_path, state, opt=opt)
+    config = json.loads(json.dumps(js.checkpoint.metadata(tmp_path)["optimizer"]))
+    again = js.from_config(config, custom={"factored": factored})
+    assert again == opt
+    state = js.checkpoint.restore(tmp_path, again.init(W), opt=again)
+    assert_close(train(again, w, GRADS[2:], state)[0], by_numpy(GRADS))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_slot_is_sharded_like_the_axis_that_it_follows(axis_type):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto, axis_type))
+    trainer = js.Trainer(lambda w, g: jnp.sum(w * g.mean(0)), factored(0.1), mesh=mesh)
+    state = trainer.init(jax.device_put(W, jax.NamedSharding(mesh, jax.P(None, "model"))))
+    for grad in GRADS:
+        state, _ = trainer.step(state, np.stack([grad, grad]))
+    assert_close(state.params, by_numpy(GRADS))
+    held = {name: x.addressable_shards[0].data.shape for name, x in js.slots(state).items()}
+    assert held == {"rows": (8,), "columns": (6,)}
+
+
+def test_set_slots():
+    state = js.set_slots(factored(0.1).init(W), columns=np.arange(12.0))
+    assert_equal(js.slots(state), {"rows": np.ones(8), "columns": np.arange(12.0)})
+
+
+@pytest.mark.parametrize(
+    ("slot", "reach", "message"),
+    [
+        (js.Slot(axes=(1,)), "row", "Pass reach='leaf'"),
+        (js.Slot(axes=()), "row", "Pass reach='leaf'"),
+        (js.Slot(axes=(0,)), "element", "Pass reach='row'"),
+        (js.Slot(axes=(2,)), "leaf", r"got \(2,\) for a weight of shape \(8, 12\)"),
+        (js.Slot(axes=(0, -2)), "leaf", "distinct axes"),
+        (js.Slot(axes=0), "leaf", "must be a tuple"),
+        (js.Slot(axes=(None,)), "leaf", "needs a function as `initial`"),
+        (
+            js.Slot(lambda w: w.T),
+            "leaf",
+            r"gave the shape \(12, 8\), but `axes` calls for \(8, 12\)",
+        ),
+    ],
+)
+def test_a_wrong_declaration_names_the_slot_and_the_leaf(slot, reach, message):
+    with pytest.raises(ValueError, match=f"own: the slot 's' of 'w': .*{message}"):
+        rule(_factored, 0.1, {"s": slot}, reach=reach).init({"w": W})
