@@ -129,10 +129,24 @@ def test_a_guessed_encoding_is_announced_and_can_be_overruled(file, capsys):
     file.write_bytes(TEXT.encode("cp1252"))
     assert text_file.read(file) == TEXT
     assert "Windows-1252, with 'naïve'" in capsys.readouterr().err
-    file.write_bytes("Привет".encode("cp1251"))
-    assert text_file.read(file, "cp1251") == "Привет"
-    file.write_bytes("日本語".encode("iso-2022-jp"))
-    assert text_file.read(file, "iso-2022-jp") == "日本語"
+    file.write_bytes("Łódź".encode("cp1250"))
+    assert text_file.read(file, "cp1250") == "Łódź"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, как дела? Сегодня хорошая погода.", "cp1251"),
+        ("日本語の文章です。今日は良い天気ですね。", "iso-2022-jp"),
+        ("日本語の文章です。今日は良い天気ですね。", "cp932"),
+        ("A plain line.\n" * 20_000 + "café", "cp1252"),
+        ("A \x1b[1mterminal's\x1b[0m log.", "ascii"),
+    ],
+    ids=lambda x: x[:11],
+)
+def test_other_scripts_a_late_accent_and_colour_codes(text, encoding, file):
+    file.write_bytes(text.encode(encoding))
+    assert text_file.read(file) == text
 
 
 @pytest.mark.parametrize(
@@ -144,10 +158,8 @@ def test_a_guessed_encoding_is_announced_and_can_be_overruled(file, capsys):
         (b"Too short", [], "it has 9 tokens, and --context 8 needs 18"),
         (b"PK\x03\x04\x14\x00word/document.xml", [], "looks binary"),
         (TEXT.encode() + b"\0", [], "line 4 has the control character 0x00.*remove that"),
-        ("日本語".encode("iso-2022-jp"), [], "try --encoding iso-2022-jp"),
         (TEXT.encode() + b"caf\xe9", [], "not utf-8 text: line 4 has the byte 0xe9"),
-        ("Привет".encode("cp1251"), [], "name its encoding with --encoding"),
-        (TEXT.encode("utf-16")[:-1], [], "not utf-16 text"),
+        (TEXT.encode("utf-16")[:-1], [], "not UTF-16 text"),
         (b"Text", ["--encoding=utf-9"], "not a text encoding"),
         (b"Text", ["--context=33"], "exceeds the model's 32"),
     ],
