@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxopt_suite.parallel.exchange import start_exchange
 
 
 class ReadError(Exception):
@@ -22,7 +23,6 @@ class Interrupts:
     def __init__(self, *, enabled: bool) -> None:
         self._enabled, self._received = enabled, 0
         self._previous: dict[int, Any] = {}
-        self._ballots: dict[int, jax.Array] = {}
         self._shared = enabled and jax.process_count() > 1
         self._holding = False
 
@@ -57,14 +57,7 @@ class Interrupts:
 
     def vote(self) -> jax.Array | None:
         """Start asking every process for its signal. The answer is read late, like a metric."""
-        if not self._shared:
-            return None
-        if self._received not in self._ballots:
-            sharding = NamedSharding(Mesh(np.array(jax.devices()), ("all",)), PartitionSpec("all"))
-            self._ballots[self._received] = jax.make_array_from_callback(
-                (jax.device_count(),), sharding, lambda _: np.full(1, self._received, np.int32)
-            )
-        return self._ballots[self._received].max()
+        return start_exchange(np.array(self._received, np.int32)).max() if self._shared else None
 
     def signal(self, agreed: int) -> int:
         """The signal to stop for, or 0. Several processes must stop at one step, by a vote."""

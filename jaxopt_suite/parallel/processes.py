@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
 from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, compiled, is_local
+from jaxopt_suite.parallel.exchange import from_each
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, is_local
 
 FINISHED = -1
 """The size that a process announces when it has no more batches."""
@@ -85,21 +85,6 @@ def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
         return np.concatenate([rows[: max(size, 0)] for rows, size in parts])
 
     return jax.tree.map(join, part)
-
-
-def from_each(x: np.ndarray, mesh: Mesh) -> np.ndarray:
-    """Every process's `x`, stacked. It waits for the devices, and for the other processes."""
-    sharding, gather, leaders = _exchange(mesh)
-    copies = np.broadcast_to(x, (len(mesh.local_devices), *x.shape))
-    stacked = jax.make_array_from_process_local_data(sharding, copies, (mesh.size, *x.shape))
-    return np.asarray(gather(stacked))[leaders]
-
-
-@functools.cache
-def _exchange(mesh: Mesh) -> tuple[NamedSharding, Any, np.ndarray]:
-    """A sharding with a row per device, a program that gathers it, and one row of each process."""
-    _, leaders = np.unique([d.process_index for d in mesh.devices.flat], return_index=True)
-    return NamedSharding(mesh, P(mesh.axis_names)), compiled(lambda x: x, mesh, P()), leaders
 
 
 def _content(x: Any) -> int:
