@@ -126,9 +126,9 @@ class Restoring:
             return self._hyperparam(leaf, source)
         if source is None:
             return self._fresh(leaf)
-        for _, stage in self._stages:
+        for group, stage in self._stages:
             for field, fixed in stage.fixed_state().items():
-                if _is_field(leaf, stage.name, field):
+                if group == leaf.group and _is_field(leaf, stage.name, field):
                     return np.full(source.value.shape, fixed, leaf.value.dtype)
         value, old, new = self._read[source.name], source.value.dtype, like_dtype(leaf.value)
         if new is None or new == old:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError
-from jaxopt_suite.parallel.exchange import from_each
+from jaxopt_suite.parallel.exchange import allgather
 
 _KINDS = (DamagedCheckpointError, CheckpointError, FileNotFoundError, OSError, Exception)
 
@@ -36,7 +36,7 @@ def on_first(work: Callable[[], Any]) -> Any:
 
 
 def _exchange(text: str) -> list[Any]:
-    longest = from_each(np.array(len(text), np.int32)).max()
+    longest = allgather(np.array(len(text), np.int32)).max()
     size = 1 << max(8, int(longest).bit_length())  # Few sizes, so few compilations.
     padded = np.frombuffer(text.ljust(size).encode(), np.uint8)
-    return [json.loads(row.tobytes()) for row in from_each(padded)]
+    return [json.loads(row.tobytes()) for row in allgather(padded)]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_suite.parallel.exchange import start_exchange
+from jaxopt_suite.parallel.exchange import start_allgather
 
 
 class ReadError(Exception):
@@ -56,8 +56,8 @@ class Interrupts:
             raise ReadError
 
     def vote(self) -> jax.Array | None:
-        """Start asking every process for its signal. The answer is read late, like a metric."""
-        return start_exchange(np.array(self._received, np.int32)).max() if self._shared else None
+        """Start gathering every process's signal. `signal_of` reads the result some steps later."""
+        return start_allgather(np.array(self._received, np.int32)) if self._shared else None
 
     def signal(self, agreed: int) -> int:
         """The signal to stop for, or 0. Several processes must stop at one step, by a vote."""
@@ -78,3 +78,8 @@ class Interrupts:
         if again:
             self.__exit__()
             signal.raise_signal(number)
+
+
+def signal_of(vote: jax.Array | None) -> int:
+    """The signal that some process had received at the time of `vote`, or 0."""
+    return 0 if vote is None else int(np.asarray(vote).max())

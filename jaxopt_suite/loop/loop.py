@@ -23,7 +23,7 @@ from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.data_stream import DataStream
 from jaxopt_suite.loop.history import History, Row, Window, append, has_trained, on_host
 from jaxopt_suite.loop.hooks import Hooks
-from jaxopt_suite.loop.interrupts import Interrupts, ReadError
+from jaxopt_suite.loop.interrupts import Interrupts, ReadError, signal_of
 from jaxopt_suite.loop.logs import Logs, Mark
 from jaxopt_suite.loop.nonfinite import diagnose, nonfinite_names
 from jaxopt_suite.loop.options import FitOptions
@@ -98,7 +98,7 @@ class Loop:
             self._start(stack)
             with self._interrupts:
                 failure = self._train()
-            if number := self._interrupts.signal(int(self._interrupts.vote() or 0)):
+            if number := self._interrupts.signal(signal_of(self._interrupts.vote())):
                 self._progress.say(f"interrupted at step {run.step}; the same call resumes there")
                 self._interrupts.deliver(number)
             if failure is not None:
@@ -289,8 +289,7 @@ class Loop:
             self._window.add(metrics)
             self._examples += _examples_in(done.batch)
             self._progress.advance()
-            if done.vote is not None:
-                self._voted = self._voted or int(done.vote)
+            self._voted = self._voted or signal_of(done.vote)
             self._streak = 0 if has_trained(metrics) else self._streak + int(metrics["skipped"])
             if done.ends_row:
                 self._log(done.step, done.epoch)

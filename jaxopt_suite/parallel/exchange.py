@@ -1,5 +1,6 @@
 """The one way in which processes exchange values: each gives an array, and each gets them all."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -11,22 +12,24 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.parallel.meshes import compiled, data_mesh
 
 
-def from_each(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
+def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
     """Every process's `x`, stacked. It waits for the devices, and for the other processes."""
-    return np.asarray(start_exchange(x, mesh))[_plan(mesh)[2]]
+    return np.asarray(start_allgather(x, mesh))[_gatherer(mesh)[2]]
 
 
-def start_exchange(x: np.ndarray, mesh: Mesh | None = None) -> jax.Array:
-    """For each device of `mesh`, by default all, its process's `x`. It does not wait."""
-    sharding, gather, _ = _plan(mesh)
+def start_allgather(x: np.ndarray, mesh: Mesh | None = None) -> jax.Array:
+    """Like `allgather`, but it does not wait, and has a row for each device of `mesh`."""
+    sharding, gather, _ = _gatherer(mesh)
     copies = np.broadcast_to(x, (len(sharding.addressable_devices), *x.shape))
     shape = (sharding.num_devices, *x.shape)
-    return gather(jax.make_array_from_process_local_data(sharding, copies, shape))
+    # By default all devices take part, and the user may have set a mesh that has other ones.
+    with jax.set_mesh(sharding.mesh) if mesh is None else contextlib.nullcontext():
+        return gather(jax.make_array_from_process_local_data(sharding, copies, shape))
 
 
 @functools.cache
-def _plan(mesh: Mesh | None) -> tuple[NamedSharding, Any, np.ndarray]:
-    """A sharding with a row per device, a program that gathers it, and one row of each process."""
+def _gatherer(mesh: Mesh | None) -> tuple[NamedSharding, Any, np.ndarray]:
+    """A sharding with a row per device, a program that gathers it, and each process's first row."""
     mesh = data_mesh() if mesh is None else mesh
     _, leaders = np.unique([d.process_index for d in mesh.devices.flat], return_index=True)
     return NamedSharding(mesh, P(mesh.axis_names)), compiled(lambda x: x, mesh, P()), leaders

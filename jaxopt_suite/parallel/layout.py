@@ -1,8 +1,8 @@
 """Which dimension of each weight, and of each array of state, is split over which mesh axis."""
 
-import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -109,37 +109,32 @@ def state_specs(
         for (path, x), spec in zip(paths, jax.tree.leaves(specs), strict=True)
     }
 
-    def inherited(path: tuple[Any, ...], x: Any) -> P:
+    def inherited(path: tuple[Any, ...], x: Any, slot: Slot | None = None) -> P:
+        if isinstance(x, P):  # A slot's spec, from `slot_specs`.
+            return x
         endings = (path[i:] for i in range(len(path) + 1))
         shape, spec = next((weights[end] for end in endings if end in weights), ((), P()))
-        if isinstance(x, _OfSlot):
-            axes = followed_axes(x.slot, shape)
-            return _fitted(P(*(None if i is None else spec[i] for i in axes)), x.shape, mesh)
-        return _fitted(spec if len(shape) == np.ndim(x) else P(), np.shape(x), mesh)
+        if slot is not None:
+            spec = P(*(None if i is None else spec[i] for i in followed_axes(slot, shape)))
+        elif len(shape) != np.ndim(x):
+            spec = P()
+        return _fitted(spec, np.shape(x), mesh)
 
     rules = {groups: s for groups, s in stage.walk() if isinstance(s, Rule)}
 
-    def with_slots(node: RuleState, groups: Groups) -> RuleState:
-        def label(trees: dict[str, PyTree]) -> dict[str, PyTree]:
-            return {name: _labelled(rules[groups].slots[name], x) for name, x in trees.items()}
-
+    def slot_specs(node: RuleState, groups: Groups) -> RuleState:
         if groups not in rules or node.slots.keys() != rules[groups].slots.keys():
             return node  # Its rule is hidden in an optax transformation, or is not this one.
-        return node._replace(slots=label(node.slots), scales=label(node.scales))
 
-    return jax.tree.map_with_path(inherited, states.rewrite(state, (RuleState,), with_slots))
+        def of(trees: dict[str, PyTree]) -> dict[str, PyTree]:
+            return {
+                name: jax.tree.map_with_path(partial(inherited, slot=rules[groups].slots[name]), x)
+                for name, x in trees.items()
+            }
 
+        return node._replace(slots=of(node.slots), scales=of(node.scales))
 
-@dataclasses.dataclass
-class _OfSlot:
-    """Stands for an array of a rule's state."""
-
-    slot: Slot
-    shape: tuple[int, ...]
-
-
-def _labelled(slot: Slot, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: _OfSlot(slot, np.shape(x)), tree)
+    return jax.tree.map_with_path(inherited, states.rewrite(state, (RuleState,), slot_specs))
 
 
 def divided(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:

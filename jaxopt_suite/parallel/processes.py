@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.parallel.exchange import from_each
+from jaxopt_suite.parallel.exchange import allgather
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, is_local
 
 FINISHED = -1
@@ -42,7 +42,7 @@ def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
         if x is not None
     }
     message = np.array([size, _checksum(purpose), _checksum(kind)], np.int32)
-    sizes, purposes, kinds = from_each(message, mesh).T
+    sizes, purposes, kinds = allgather(message, mesh).T
     if len(set(purposes)) > 1:
         raise RuntimeError(
             f"{purpose}: the processes are out of step, for another is making a different call. "
@@ -66,7 +66,7 @@ def check_same(owner: str, tree: PyTree, mesh: AnyMesh) -> None:
     leaves = leaves_with_paths(tree) if spans_processes(mesh) else []
     if local := {show(path): x for path, x in leaves if x is not None and is_local(x)}:
         assert isinstance(mesh, Mesh)
-        sums = from_each(np.array([*map(_content, local.values())], np.int32), mesh)
+        sums = allgather(np.array([*map(_content, local.values())], np.int32), mesh)
         for name, found in zip(local, sums.T, strict=True):
             if len(set(found)) > 1:
                 raise ValueError(
@@ -81,7 +81,7 @@ def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
     def join(x: Any) -> np.ndarray:
         padded = np.zeros((max(sizes), *x.shape[1:]), x.dtype)
         padded[: len(x)] = x
-        parts = zip(from_each(padded, mesh), sizes, strict=True)
+        parts = zip(allgather(padded, mesh), sizes, strict=True)
         return np.concatenate([rows[: max(size, 0)] for rows, size in parts])
 
     return jax.tree.map(join, part)

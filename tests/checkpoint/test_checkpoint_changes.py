@@ -1,7 +1,9 @@
 """Restoring after the optimizer has changed. Any warning that is not expected is an error."""
 
+import dataclasses
 import functools
 import re
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,9 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Wrapper, optimizer_of
+from jaxopt_suite.core.states import WrapperState
 from tests.fit_support import bits
 from tests.support import assert_close, train, types
 
@@ -264,3 +269,31 @@ def test_changed_rounding_and_weight_dtypes_are_reported(carry):
         carry(begun(nearest, narrow), stochastic, old=nearest, params=narrow)
     with warns("starts with no residual.*converted from float32 to bfloat16: 'params/a'"):
         carry(begun(ADAM), ADAM, params=narrow)
+
+
+@WrapperState("gain")
+class GainState(NamedTuple):
+    gain: jax.Array
+    inner: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gain(Wrapper):
+    name = "gain"
+    gain: float
+
+    def init(self, tree, params):
+        return GainState(jnp.float32(self.gain), self.inner.init(tree, params))
+
+    def step(self, call, state):
+        outputs, inner = self.inner.step(call.scaled(state.gain), state.inner)
+        return outputs, state._replace(inner=inner)
+
+    def fixed_state(self):
+        return {"gain": self.gain}
+
+
+def test_a_wrapper_fixes_only_the_state_of_its_own_group(carry):
+    opt = split(*(optimizer_of(Gain(stage_of("gain", ADAM), gain)) for gain in (2.0, 3.0)))
+    groups = carry(begun(opt), opt, old=opt).groups
+    assert (groups["first"].gain, groups["rest"].gain) == (2.0, 3.0)

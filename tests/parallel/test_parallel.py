@@ -16,6 +16,8 @@ import jaxopt_suite as js
 from benchmarks import devices
 from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
+from jaxopt_suite.loop.interrupts import Interrupts, signal_of
+from jaxopt_suite.parallel.exchange import allgather
 from tests.support import assert_equal, compilations
 
 pytestmark = pytest.mark.cpu
@@ -105,6 +107,41 @@ def test_8_bit_scales_split_with_the_rows(rows, extra):
     state = jax.tree.leaves(parallel.init_sharded(js.adam(0.1, state_dtype="int8"), table, mesh))
     held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state)
     assert held <= (1 / 8 + extra + 1e-5) * sum(x.size * x.dtype.itemsize for x in state)
+
+
+def test_a_slot_follows_its_own_weight_when_another_is_under_the_slots_name():
+    per_column = js.Slot(axes=lambda shape: (len(shape) - 1,))
+    opt = js.from_rule(
+        lambda grad, param, slots, h: (grad, slots),
+        name="columns",
+        hyperparams={"learning_rate": 0.1},
+        slots={"stats": per_column},
+        reach="leaf",
+    )
+    mesh = jax.make_mesh((2, 2), ("data", "model"))
+    split = jax.device_put(np.ones((3, 2), np.float32), NamedSharding(mesh, P(None, "model")))
+    params = {"w": split, "stats": {"w": np.ones(3, np.float32)}}
+    state = parallel.init_sharded(opt, params, mesh)
+    assert state.slots["stats"]["w"].sharding.spec == P("model")
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        parallel.data_mesh(jax.devices()[::-1]),
+        parallel.data_mesh(jax.devices()[:2]),
+        jax.make_mesh((2, 2), ("data", "model")),
+    ],
+)
+def test_processes_exchange_values_whatever_mesh_the_user_has_set(mesh, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "process_count", lambda: 2)
+        interrupts = Interrupts(enabled=True)
+    with jax.set_mesh(mesh):
+        assert allgather(np.arange(2)).tolist() == [[0, 1]]
+        vote = interrupts.vote()
+        assert vote is not None
+        assert signal_of(vote) == 0
 
 
 def test_pmap_helpers():
