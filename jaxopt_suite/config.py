@@ -1,7 +1,7 @@
 """Optimizers and schedules as plain data, and back.
 
 A config is `{"version": 1, "optimizer": node}` or `{"version": 1, "schedule": node}`. A node is a
-constructor's keyword arguments plus its name as `"type"`. Stored configs must open for ever, so a
+constructor's keyword arguments plus its name as `"type"`. Stored configs must always load, so a
 change to the format, or to the name of an argument, needs a new version that still reads this one.
 """
 
@@ -38,7 +38,7 @@ def to_config(opt: optax.GradientTransformation | Schedule) -> dict[str, Any]:
     """A dict of strict JSON values from which `from_config` makes an equal optimizer or schedule.
 
     Raises:
-        TypeError: If some part cannot be stored: a function, a traced value, a foreign
+        TypeError: If some part cannot be stored: a function, a traced value, an optax
             transformation or a mask of a custom pytree type. The message gives its path.
 
     Example:
@@ -46,13 +46,11 @@ def to_config(opt: optax.GradientTransformation | Schedule) -> dict[str, Any]:
         >>> config["optimizer"]["steps"], config["optimizer"]["opt"]["type"]
         (4, 'adam')
     """
+    config: dict[str, Any] = {"version": VERSION}
     if isinstance(opt, Schedule):
-        config = {"version": VERSION, "schedule": _encode(opt, "schedule")}
+        config["schedule"] = _encode(opt, "schedule")
     else:
-        config = {
-            "version": VERSION,
-            "optimizer": _encode_stage(stage_of("to_config", opt), "optimizer"),
-        }
+        config["optimizer"] = _encode_stage(stage_of("to_config", opt), "optimizer")
     _check_size("to_config", config)
     return config
 
@@ -98,7 +96,7 @@ def from_config(
 
 
 def _check_size(who: str, config: Mapping[str, Any]) -> None:
-    """Bound the work before any is done. YAML's aliases can make a small file endless."""
+    """Reject a huge or circular config, which YAML aliases can create from a small file."""
     pending: list[tuple[Any, int]] = [(config, 1)]
     seen = 0
     while pending:
@@ -163,7 +161,7 @@ def _encode(value: Any, path: str, literal: bool = False) -> Any:
 
 def _encode_stage(stage: Stage, path: str) -> dict[str, Any]:
     if not stage.name:
-        raise _unstorable(path, "a foreign transformation", "; only js rules and wrappers can")
+        raise _unstorable(path, "an optax transformation", "; only js rules and wrappers can")
     name = stage.name if stage.is_built_in() else f"custom.{stage.name}"
     return _encode_call(name, stage.arguments(), path)
 
@@ -250,20 +248,20 @@ def _call(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
 
 
 def _call_custom(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
-    """Call a user's constructor, which may fix some of its rule's arguments and not take them."""
+    """Call a user's constructor, which may hard-code some stored arguments and not accept them."""
     named, required, takes_more = _keywords(make)
     checks.keys(name, arguments, arguments, required)
     if takes_more and "learning_rate" not in named:  # It only forwards its keywords.
         named += [key for key in arguments if key not in _COMMON]
 
     def attempt(keys: list[str]) -> tuple[Any, list[str]]:
-        """What `make` gives for these of the arguments, and which ones it then has wrong."""
+        """Call `make` with only `keys`. Also return the arguments that differ from the config."""
         opt = make(**{key: x for key, x in arguments.items() if key in keys})
         if (stage := own_stage(opt)) is None or (stage.children() and "opt" not in arguments):
             raise TypeError(f"the constructor of {name} must return what js.from_rule does")
         has = stage.arguments()
         wrong = [k for k, x in arguments.items() if (has[k] != x if k in has else k not in keys)]
-        # These are checked by `from_rule`, which may respell them.
+        # `from_rule` checks the common options itself, and may normalise their values.
         return opt, [key for key in wrong if not (key in keys and key in _COMMON)]
 
     opt, wrong = attempt(named)

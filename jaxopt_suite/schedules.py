@@ -42,7 +42,7 @@ _FORMULAS: dict[str, Callable[..., ArrayLike]] = {}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Schedule(ByValue):
-    """What every constructor here returns: `getattr(js.schedules, name)(**arguments)`.
+    """A schedule, stored as the name and the arguments of the constructor that made it.
 
     Call it on a step or an array of steps. Steps are clamped to [0, 2³¹ − 1].
 
@@ -75,7 +75,7 @@ def _clamp(step: ArrayLike) -> jax.Array:
 
 
 def _formula(function: Callable[..., ArrayLike]) -> Callable[..., ArrayLike]:
-    """Make `_name(step, **arguments)` the maths of the schedules that `name` builds."""
+    """Register `_name(step, **arguments)` as the formula of the schedule called `name`."""
     _FORMULAS[function.__name__.removeprefix("_")] = function
     return function
 
@@ -341,7 +341,7 @@ def cosine_restarts(
     """
     name = "cosine_restarts"
     growth = checks.static_number(name, "period_factor", period_factor)
-    if growth != 1 and growth < 1.001:  # which bounds the table of restarts
+    if growth != 1 and growth < 1.001:  # Keeps the table of restarts in `_locate` small.
         raise ValueError(f"{name}: period_factor must be 1, or at least 1.001, got {growth!r}")
     arguments = dict(
         init_value=checks.number(name, "init_value", init_value),
@@ -371,7 +371,7 @@ def _locate(step: jax.Array, length: int, growth: float) -> tuple[jax.Array, jax
     """Which of the growing periods `step` is in, and how far through it."""
     if growth == 1:
         return step // length, _real(step % length) / length
-    # A float32 logarithm puts boundary steps on either side, so list the periods in float64.
+    # A float32 logarithm can put a boundary step in the wrong period, so tabulate in float64.
     count = int(math.log(1 / growth + (1 - 1 / growth) * _LAST_STEP / length, growth)) + 2
     lengths = length * growth ** np.arange(count)
     starts = np.concatenate([[0], np.cumsum(lengths[:-1])])
@@ -386,9 +386,9 @@ def _locate(step: jax.Array, length: int, growth: float) -> tuple[jax.Array, jax
 def inverse_polynomial(
     init_value: ArrayLike, end_value: ArrayLike, power: ArrayLike, transition_steps: int
 ) -> Schedule:
-    """`init_value / (1 + s * step) ** power`, which passes `end_value` at `transition_steps`.
+    """`init_value / (1 + s * step) ** power`, a decay that never stops.
 
-    That fixes s. The value keeps falling afterwards.
+    s is chosen so that the value at step `transition_steps` is `end_value`.
 
     >>> print(f"{js.schedules.inverse_polynomial(1.0, 0.1, 0.5, 100)(100):.3f}")
     0.100
@@ -449,7 +449,8 @@ def _transformer(
     return jnp.clip(value, max=max_value)
 
 
-_DECAY_SHAPES: dict[str, Callable[[jax.Array], ArrayLike]] = {  # of the fraction still to go
+# Each is a function of the fraction of the decay that remains.
+_DECAY_SHAPES: dict[str, Callable[[jax.Array], ArrayLike]] = {
     "linear": lambda left: left,
     "cosine": lambda left: jnp.sin(jnp.pi / 2 * left) ** 2,
     "sqrt": lambda left: left / (1 + jnp.sqrt(jnp.maximum(1 - left, 0))),  # 1 - sqrt(1 - left)

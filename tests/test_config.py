@@ -242,8 +242,8 @@ def test_a_constructor_that_makes_another_rule_is_refused(make, message):
 @pytest.mark.parametrize(
     ("opt", "message"),
     [
-        (optax.adam(0.1), "optimizer is a foreign transformation"),
-        (js.partition({"a": (True, optax.adam(0.1))}), r"groups\[0\].opt is a foreign"),
+        (optax.adam(0.1), "optimizer is an optax transformation"),
+        (js.partition({"a": (True, optax.adam(0.1))}), r"groups\[0\].opt is an optax"),
         (js.clip(js.adam(lambda step: 0.1), norm=1), "optimizer.opt.learning_rate is a function"),
         (js.sgd(s.warmup(optax.constant_schedule(1), 2)), "learning_rate.schedule is a function"),
         (js.adamw(0.1, mask=lambda params: True), "optimizer.mask is a function.*regular expr"),
@@ -287,7 +287,10 @@ GROUP = {"name": "a", "selector": True, "opt": adam()}
         ({"type": "accumulate", "steps": 2.5, "opt": adam()}, "steps must be a whole number"),
         ({"type": "accumulate", "steps": 2, "opt": "adam"}, "expected an optimizer"),
         ({"type": "partition", "groups": {"a": GROUP}}, "groups must be a list"),
-        ({"type": "partition", "groups": [GROUP, GROUP]}, r"groups\[1\].name must be a new string"),
+        (
+            {"type": "partition", "groups": [GROUP, GROUP]},
+            r"groups\[1\].name must be a unique string",
+        ),
         ({"type": "partition", "groups": [{"name": "a"}]}, "needs the key 'selector'"),
         ({"type": "schedules.constant", "value": 1}, "whose 'type' names the optimizer"),
         ({"learning_rate": 0.1}, "whose 'type' names the optimizer"),

@@ -220,7 +220,7 @@ def test_keras_tuples_and_arrays_are_unwrapped():
         (keras_cosine() | {"class_name": "Mine"}, "one of 'CosineDecay'.*got 'Mine'"),
         (keras_cosine() | {"alpha": 0.1}, "serialised CosineDecay has no key 'alpha'"),
         (keras_cosine() | {"module": None, "registered_name": "My>CosineDecay"}, "custom schedule"),
-        (keras_cosine() | {"config": {"decay_steps": 9}}, "needs 'initial_learning_rate'"),
+        (keras_cosine() | {"config": {"decay_steps": 9}}, "needs the key 'initial_learning_rate'"),
         (keras_cosine(beta=1), "CosineDecay has no key 'beta'"),
         (keras_cosine(decay_steps=-1), "Keras's CosineDecay.*decay_steps must be a whole number"),
     ],

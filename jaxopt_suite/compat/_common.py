@@ -17,14 +17,14 @@ _OURS = ("mask", "lazy", "state_dtype", "rounding")
 
 
 def our_options(owner: str, given: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
-    """`defaults`, overridden by those options of every rule that a caller may add."""
+    """`defaults`, updated with `given`, which may hold only the keywords in `_OURS`."""
     if unknown := [name for name in given if name not in _OURS]:
         raise TypeError(f"{owner}() got an unexpected keyword argument {unknown[0]!r}")
     return {**defaults, **given}
 
 
 def unless_zero(value: Hyperparam | None) -> Hyperparam | None:
-    """`None` for a concrete 0: the frameworks' way to turn a feature off, spelled in ours."""
+    """Map a concrete 0 to `None`: the frameworks turn a feature off with 0, and we use `None`."""
     if isinstance(value, jax.core.Tracer) or np.ndim(value):  # type: ignore[arg-type]
         return value
     return None if value == 0 else value

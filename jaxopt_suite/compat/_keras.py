@@ -69,19 +69,13 @@ def open_serialized(
             f"with the keys 'class_name' and 'config'; got {config!r}"
         )
     name = checks.choice(f"Keras {kind}", "class_name", config.get("class_name"), classes)
-    check_keys(f"Keras's serialised {name}", config, _ENVELOPE)
+    checks.keys(f"Keras's serialised {name}", config, _ENVELOPE)
     if config.get("registered_name") and not str(config.get("module")).startswith(_KERAS):
         raise ValueError(
             f"{config['registered_name']!r} is a custom {kind}, not Keras's {name}; "
             "its code is not in the dict, so it must be ported by hand"
         )
     return name, {key: _plain(value) for key, value in config["config"].items()}
-
-
-def check_keys(owner: str, given: Mapping[str, Any], known: Collection[str]) -> None:
-    for key in given:
-        if key not in known:
-            raise ValueError(f"{owner} has no key {key!r}; its keys are {', '.join(known)}")
 
 
 def _plain(value: Any) -> Any:

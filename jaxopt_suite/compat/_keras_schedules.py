@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxopt_suite import schedules
-from jaxopt_suite.compat._keras import check_keys, open_serialized
+from jaxopt_suite.compat._keras import open_serialized
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.schedules import Schedule
@@ -26,10 +26,8 @@ def schedule(config: Mapping[str, Any]) -> Schedule:
     convert = _CLASSES[name]
     parameters = inspect.signature(convert).parameters
     arguments.pop("name", None)
-    check_keys(f"Keras's {name}", arguments, parameters)
-    for key, parameter in parameters.items():
-        if parameter.default is parameter.empty and key not in arguments:
-            raise ValueError(f"Keras's {name} needs {key!r} in its config")
+    required = [key for key, p in parameters.items() if p.default is p.empty]
+    checks.keys(f"Keras's {name}", arguments, parameters, required)
     try:
         return convert(**arguments)
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Taking over a run from a PyTorch optimizer's `state_dict()`."""
+"""Loading a PyTorch optimizer's `state_dict()`, to continue its run."""
 
 import dataclasses
 import itertools
@@ -56,20 +56,20 @@ def load_state_dict(
     strict: bool = True,
     opt: Optimizer | None = None,
 ) -> S:
-    """A state that holds the slots and the step count of a PyTorch optimizer.
+    """Return `state` with the slots and the step count of a PyTorch optimizer loaded into it.
 
     Each parameter goes to the leaf of the same name, with `/` for `.`, whichever parameter group
     it was in there and whichever `partition` group it is in here.
 
     Args:
         state: From `init` of the matching optimizer, however wrapped, or a `TrainState`.
-        state_dict: Of the PyTorch optimizer, with tensors or NumPy arrays.
+        state_dict: The PyTorch optimizer's `state_dict()`, with tensors or NumPy arrays.
         names: The parameters' names, in the order that PyTorch's optimizer was given them. Not
             needed if it was given `named_parameters()`.
         rename: A dict or a function from such a name to a leaf's path, or to `None` to drop it.
         transpose: A selector of the leaves that are kernels: `(out, in, *window)` in PyTorch, and
             `(*window, in, out)` here.
-        convert: `(path, array) -> array`, for any other change of layout. It runs afterwards.
+        convert: `(path, array) -> array`, for any other change of layout, after `transpose`.
         step: How many updates were made. `SGD` does not record that, so it needs this if it follows
             a schedule; otherwise its count restarts at 1.
         strict: Whether to refuse a parameter group whose hyperparameters differ from ours.
@@ -88,16 +88,16 @@ def load_state_dict(
     """
     theirs = _parameters(state_dict, names, rename or {})
     unused = dict.fromkeys(path for path, parameter in theirs.items() if parameter.tensors)
-    arrange = _arranger(state, transpose, convert)
-    alone = len(states.find(state, RuleState)) == 1 and not unused
+    arrange = _layout_converter(state, transpose, convert)
+    sole_rule = len(states.find(state, RuleState)) == 1 and not unused
 
     def load(rule: RuleState, _: Groups) -> RuleState:
         own = _own_parameters(rule, theirs)
         for path in own:
             unused.pop(path, None)
         rule = _with_slots(rule, own, arrange)
-        if strict:  # A rule without slots does not tell its leaves, unless it is the only one.
-            _check_hyperparams(rule, (theirs if alone and not rule.slots else own).values())
+        if strict:  # A state without slots does not list its leaves; a sole rule has them all.
+            _check_hyperparams(rule, (theirs if sole_rule and not rule.slots else own).values())
         count = _step(rule, own.values()) if step is None else step
         return accessors.set_step_count(rule, count, opt=opt)
 
@@ -114,8 +114,8 @@ def _error(message: str) -> ValueError:
     return ValueError(f"load_state_dict: {message}")
 
 
-def _arranger(state: Any, transpose: Selector, convert: Convert | None) -> Convert:
-    """The function that lays a PyTorch array out as its leaf is."""
+def _layout_converter(state: Any, transpose: Selector, convert: Convert | None) -> Convert:
+    """A function that converts a PyTorch array to the layout of its leaf."""
     if not (rules := states.find(state, RuleState)):
         raise _error(f"expected the state of a jaxopt_suite rule, got a {type(state).__name__}")
     transpose = check_selector("load_state_dict", "transpose", transpose)
@@ -162,7 +162,7 @@ def _parameters(
         path = rename.get(name, name) if isinstance(rename, Mapping) else rename(name)
         if path is None:
             continue
-        if (path := _spelled(path)) in found:
+        if (path := _slashed(path)) in found:
             raise _error(f"both {found[path].name!r} and {name!r} go to the leaf {path!r}")
         tensors = {k: x for k, x in state_dict["state"].get(index, {}).items() if x is not None}
         step = int(tensors.pop("step")) if "step" in tensors else None
@@ -170,15 +170,15 @@ def _parameters(
     return found
 
 
-def _spelled(path: str) -> str:
-    """One spelling for both sides, since a flat dict of weights may keep PyTorch's dots."""
+def _slashed(path: str) -> str:
+    """Normalise both sides' paths to slashes, since a flat dict of weights may keep the dots."""
     return path.replace(".", "/")
 
 
 def _own_parameters(rule: RuleState, theirs: Mapping[str, _Parameter]) -> dict[str, _Parameter]:
     """PyTorch's parameter for each leaf that has state in `rule`."""
     tree = _first_slot(rule)
-    paths = [_spelled(p) for p, x in zip(tree.names, tree.leaves, strict=True) if x is not None]
+    paths = [_slashed(p) for p, x in zip(tree.names, tree.leaves, strict=True) if x is not None]
     if missing := [path for path in paths if path not in theirs]:
         spare = some(x.name for path, x in theirs.items() if path not in paths) or "none"
         raise _error(
@@ -199,7 +199,7 @@ def _with_slots(rule: RuleState, own: Mapping[str, _Parameter], arrange: Convert
             )
 
     def value(key: str, path: str, old: jax.Array) -> np.ndarray:
-        parameter = own[_spelled(path)]
+        parameter = own[_slashed(path)]
         saved = _to_numpy(parameter.tensors[key])
         array = saved if key == "mu_product" else arrange(path, saved)
         if array.shape != old.shape:
@@ -247,7 +247,7 @@ def _check_hyperparams(rule: RuleState, parameters: Collection[_Parameter]) -> N
     ours = {name: float(values[name]) for name in constants}
     if "weight_decay" not in values:
         ours["weight_decay"] = 0.0
-    # A state does not hold its mask, which may be why only some of the groups decay.
+    # Groups without decay may match our `mask`, which the state does not hold, so allow them.
     some_decay = any(p.group.get("weight_decay") for p in parameters)
     for parameter in parameters:
         theirs = {_HYPERPARAMS.get(key, key): x for key, x in parameter.group.items()}

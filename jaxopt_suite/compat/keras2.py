@@ -85,7 +85,7 @@ def SGD(
     name: str = "SGD",
     **kwargs: Any,
 ) -> Optimizer:
-    """`js.sgd`, with a momentum that sums steps."""
+    """`js.sgd`, with the learning rate applied before the momentum."""
     rule = partial(sgd.sgd, momentum=unless_zero(momentum), nesterov=nesterov, lr_inside=True)
     return _base("SGD", rule, learning_rate, **kwargs)
 
@@ -175,8 +175,8 @@ def Nadam(
 ) -> Optimizer:
     """`js.nadam`, with a momentum that warms up.
 
-    As in Keras, `decay` has no effect on this class. But that is the key under which `get_config`
-    stores `schedule_decay`, and `from_config` reads it so.
+    As in Keras, `decay` has no effect on this class. But `get_config` stores `schedule_decay`
+    under that key, so `from_config` reads `decay` as `schedule_decay`.
     """
     kwargs.pop("decay", None)
     rule = partial(adam.nadam, b1=beta_1, b2=beta_2, eps=epsilon, momentum_decay=schedule_decay)

@@ -69,7 +69,7 @@ def _base(
     is_legacy_optimizer: bool = False,
     **ours: Any,
 ) -> Optimizer:
-    """What Keras 3's base class does around every rule. The last keywords are in older configs."""
+    """What Keras 3's base class adds to every rule. Older configs have the keyword-only options."""
     if use_ema:
         raise ValueError(
             f"{owner}: use_ema is not supported. js.average_weights(opt, {ema_momentum}) tracks "
@@ -88,7 +88,7 @@ def _base(
     rate, strength = as_rate(learning_rate), unless_zero(weight_decay)
     if callable(rate) and calls > 1:  # Keras's schedules count calls, and ours count updates.
         rate = schedules.strided(rate, calls, calls - 1)
-    # A rule is lazy only if a zero gradient changes nothing in it, so that lazy is just faster.
+    # Default to lazy only where a zero gradient changes nothing, so that the result is the same.
     lazy = rule.keywords.get("lazy", False) and strength is None
     options = our_options(owner, ours, weight_decay=strength, decay_mode="before", lazy=lazy)
     opt = rule(rate, **options)
@@ -112,7 +112,7 @@ def SGD(
     *args: Any,
     **kwargs: Any,
 ) -> Optimizer:
-    """`js.sgd`, with a momentum that sums steps."""
+    """`js.sgd`, with the learning rate applied before the momentum."""
     mu = unless_zero(momentum)
     rule = partial(sgd.sgd, momentum=mu, nesterov=nesterov, lr_inside=True, lazy=mu is None)
     return _base("SGD", rule, learning_rate, *args, **kwargs)
@@ -278,7 +278,7 @@ def LossScaleOptimizer(
     name: str | None = None,
     **kwargs: Any,
 ) -> Optimizer:
-    """`js.loss_scale`, which never becomes infinite. Differentiate `js.scale_loss(loss, state)`."""
+    """`js.loss_scale`, whose scale stays finite. Differentiate `js.scale_loss(loss, state)`."""
     # Early releases of Keras 3 wrote the base class's defaults into this class's config too.
     inherited = {name: p.default for name, p in inspect.signature(_base).parameters.items()}
     for key, value in kwargs.items():

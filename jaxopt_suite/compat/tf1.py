@@ -1,6 +1,6 @@
 """The optimizers of `tf.compat.v1.train`, and its loss scaling.
 
-`use_locking` and the names are accepted and mean nothing here. Sparse gradients update lazily,
+`use_locking` and the names are accepted and ignored. Sparse gradients update lazily,
 except in `AdamOptimizer`.
 
 >>> js.compat.tf1.MomentumOptimizer(0.01, 0.9) == js.sgd(0.01, momentum=0.9)

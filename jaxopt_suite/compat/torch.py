@@ -1,6 +1,6 @@
 """The optimizers of `torch.optim`, without their first argument, `params`.
 
-`foreach`, `fused`, `capturable` and `differentiable` are accepted and mean nothing here. Rows that
+`foreach`, `fused`, `capturable` and `differentiable` are accepted and ignored. Rows that
 a sparse gradient lacks get a zero gradient, except in `SparseAdam`; pass `lazy=True` to skip them.
 For parameter groups use `js.partition`, or `mask=` if they differ only in whether they decay.
 
@@ -97,7 +97,7 @@ def RMSprop(
     differentiable: bool = False,
     **ours: Any,
 ) -> Optimizer:
-    """`js.rmsprop`, with ε outside the root and a momentum that sums directions."""
+    """`js.rmsprop`, with ε outside the root and the learning rate applied after the momentum."""
     options = _options("RMSprop", ours, maximize, weight_decay)
     options |= dict(centered=centered, momentum=unless_zero(momentum))
     return rmsprop.rmsprop(lr, alpha, eps, eps_in_sqrt=False, lr_inside=False, **options)

@@ -1,4 +1,4 @@
-"""What the rules' constructors share."""
+"""Argument handling that the rules' constructors share."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ P = ParamSpec("P")
 
 
 def with_common_options(constructor: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
-    """Name a rule's constructor to configs, and spell out `**common`, which takes nothing else."""
+    """Register a constructor for configs, and expand `**common` into the options that it allows."""
     signature = inspect.signature(constructor)
     *own, _ = signature.parameters.values()
     common = [
@@ -51,7 +51,7 @@ def slot_dtype(owner: str, name: str, dtype: DTypeLike | None) -> str | None:
 def coupled_by_default(
     owner: str, weight_decay_mask: Selector | None, common: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The common options of the rules whose decay optax couples, and whose mask it renames."""
+    """`common` with optax's conventions: coupled decay, and `weight_decay_mask` for `mask`."""
     options = {**common, "decay_mode": common.get("decay_mode") or "coupled"}
     if weight_decay_mask is None or weight_decay_mask is True:
         return options

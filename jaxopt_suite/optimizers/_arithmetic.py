@@ -28,10 +28,10 @@ def with_momentum(
     lr_inside: bool,
     gain: jax.Array | float = 1.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """The update and the new momentum for a direction of ascent.
+    """The update and the new momentum, for a `direction` that has the gradient's sign.
 
-    With `lr_inside` the momentum sums steps rather than directions, so a change of rate reaches it
-    only gradually.
+    With `lr_inside` the learning rate is applied before the momentum rather than after it, so a
+    change of rate takes effect only gradually.
     """
     if lr_inside:
         direction = h.learning_rate * direction

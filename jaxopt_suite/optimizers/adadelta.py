@@ -13,10 +13,7 @@ from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    coupled_by_default,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import coupled_by_default, with_common_options
 from jaxopt_suite.optimizers._arithmetic import ema
 
 
@@ -39,7 +36,7 @@ def adadelta(
 ) -> Optimizer:
     """Scale the gradient by the ratio of recent steps to recent gradients.
 
-    A drop-in for `optax.adadelta`, except that it requires a rate: without one, optax's ascends.
+    A drop-in for `optax.adadelta`, but `learning_rate` is required: without it, optax's ascends.
 
         v ← ρ·v + (1 − ρ)·g²
         d = g·√((x + ε) / (v + ε))

@@ -12,10 +12,7 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import over_root
 
 
@@ -33,7 +30,7 @@ def adagrad(
     eps_in_sqrt: bool = True,
     **common: Unpack[RuleOptions],
 ) -> Optimizer:
-    """Slow each weight down by all the gradient that it has seen. A drop-in for `optax.adagrad`.
+    """Divide the gradient by the root of its summed squares. A drop-in for `optax.adagrad`.
 
         v ← v + g²
         w ← w − η·g / √(v + ε)

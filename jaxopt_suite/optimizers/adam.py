@@ -14,11 +14,7 @@ from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    slot_dtype,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
 from jaxopt_suite.optimizers._arithmetic import bias, ema, trust_ratio
 
 
@@ -59,9 +55,9 @@ def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
 
 def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
-    now, then = (h.b1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.step, h.step + 1))
-    product = slots["momentum_product"] = slots["momentum_product"] * now
-    m_hat = then / (1 - product * then) * m + (1 - now) / (1 - product) * grad
+    mu, mu_next = (h.b1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.step, h.step + 1))
+    product = slots["momentum_product"] = slots["momentum_product"] * mu
+    m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * grad
     return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
 
 
@@ -120,8 +116,8 @@ def adam(
         b2: β₂.
         eps: ε.
         eps_root: ε_root, which makes the update differentiable at v = 0.
-        mu_dtype: How m is stored, ahead of `state_dtype`.
-        nesterov: Whether the momentum looks ahead, as in `optax.nadam`.
+        mu_dtype: The dtype in which m is stored. It overrides `state_dtype`.
+        nesterov: Whether to use Nesterov momentum, as in `optax.nadam`.
         eps_uncorrected: Whether ε is added before v's bias correction, as in TensorFlow and Keras.
         **common: The options of every rule; see `from_rule`.
 
@@ -254,8 +250,8 @@ def lamb(
         u = m̂ / (√v̂ + ε) + λ·w
         w ← w − η·u·‖w‖ / ‖u‖
 
-    The ratio is 1 if either norm is 0. Decay inside it is `decay_mode="inner"`, the default here;
-    Keras's is `"before"`. The other arguments are those of `adamw`.
+    The ratio is 1 if either norm is 0. The decay shown is `decay_mode="inner"`, the default here;
+    Keras uses `"before"`. The other arguments are those of `adamw`.
 
     You et al., 2020.
     """

@@ -10,10 +10,7 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import bias, ema
 
 

@@ -13,9 +13,7 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import with_common_options
 
 
 def _ftrl(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -48,8 +46,8 @@ def ftrl(
         z ← z + g + 2·λ_shrinkage·w − (v′ᵖ − vᵖ)·w / η
         w ← (clip(z, ±λ₁) − z) / ((v′ᵖ + β) / η + 2·λ₂)
 
-    It replaces the weight, even where the gradient is 0. Both slots are long running sums, so they
-    stay wide whatever `state_dtype` says. At a rate of 0 nothing changes.
+    It overwrites the weight, even where the gradient is 0. Both slots are long running sums, so
+    they stay float32 or wider whatever `state_dtype` says. At a learning rate of 0 nothing changes.
 
     Args:
         learning_rate: η.

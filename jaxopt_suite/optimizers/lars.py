@@ -11,11 +11,7 @@ from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    coupled_by_default,
-    flags,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import coupled_by_default, flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import trust_ratio, with_momentum
 
 
@@ -54,7 +50,7 @@ def lars(
         trust_ratio_mask: A selector of the leaves that are scaled. The factor is 1 for the others,
             and wherever either norm is 0.
         momentum: μ.
-        nesterov: Whether the momentum looks ahead.
+        nesterov: Whether to use Nesterov momentum.
         **common: The options of every rule; see `from_rule`.
 
     You, Gitman and Ginsburg, 2017.

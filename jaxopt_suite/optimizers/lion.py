@@ -13,10 +13,7 @@ from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    slot_dtype,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import slot_dtype, with_common_options
 from jaxopt_suite.optimizers._arithmetic import ema
 
 
@@ -45,7 +42,7 @@ def lion(
         learning_rate: η; usually a third to a tenth of Adam's.
         b1: β₁.
         b2: β₂.
-        mu_dtype: How m is stored, ahead of `state_dtype`.
+        mu_dtype: The dtype in which m is stored. It overrides `state_dtype`.
         weight_decay: λ.
         mask: A selector of the leaves that decay.
         **common: The options of every rule; see `from_rule`.

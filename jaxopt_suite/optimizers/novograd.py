@@ -10,10 +10,7 @@ from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import ema
 
 
@@ -49,8 +46,8 @@ def novograd(
         b2: β₂. OpenSeq2Seq's implementation never stores v, so its numbers are those of `b2=0`.
         eps: ε.
         eps_root: ε_root, which is where OpenSeq2Seq has its epsilon.
-        weight_decay: λ. Its place above is `decay_mode="inner"`, the default here.
-        grad_averaging: Whether what is added to m is first multiplied by 1 − β₁.
+        weight_decay: λ. The equation shows `decay_mode="inner"`, the default here.
+        grad_averaging: Whether the terms added to m are first multiplied by 1 − β₁.
         **common: The options of every rule; see `from_rule`.
 
     Ginsburg et al., 2019.

@@ -12,10 +12,7 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import bias, ema, over_root, with_momentum
 
 
@@ -62,12 +59,12 @@ def rmsprop(
         eps: ε.
         initial_scale: The first value of v. TensorFlow 1 uses 1.
         eps_in_sqrt: Whether ε is inside the root. PyTorch has it outside.
-        centered: Whether to subtract the squared mean gradient from v. That difference cannot bear
-            rounding noise, so both its terms stay wide whatever `state_dtype` says.
-        momentum: The decay of a momentum on the steps, or `None` for none.
-        nesterov: Whether that momentum looks ahead.
-        bias_correction: Whether to correct the averages for their start, as Adam does.
-        lr_inside: Whether the momentum sums steps (optax, TensorFlow) or directions (PyTorch).
+        centered: Whether to subtract the squared mean gradient from v. Rounding noise would ruin
+            that difference, so both terms stay float32 or wider whatever `state_dtype` says.
+        momentum: The momentum coefficient, or `None` for no momentum.
+        nesterov: Whether to use Nesterov momentum.
+        bias_correction: Whether to apply Adam's bias correction to the moving averages.
+        lr_inside: Whether η is applied before the momentum (optax, TensorFlow) or after (PyTorch).
         **common: The options of every rule; see `from_rule`.
 
     Tieleman and Hinton, 2012; centered as in Graves, 2013.

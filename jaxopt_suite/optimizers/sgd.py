@@ -11,11 +11,7 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    slot_dtype,
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
 from jaxopt_suite.optimizers._arithmetic import with_momentum
 
 
@@ -46,8 +42,8 @@ def sgd(
     Args:
         learning_rate: η.
         momentum: μ, from 0 to 1 inclusive. With `None` there is no state.
-        nesterov: Whether to step from the look-ahead point.
-        accumulator_dtype: How the momentum is stored, ahead of `state_dtype`.
+        nesterov: Whether to use Nesterov momentum.
+        accumulator_dtype: The dtype in which m is stored. It overrides `state_dtype`.
         dampening: τ, as in PyTorch. The first update is not dampened.
         lr_inside: Whether the momentum sums η·g, as in Keras. It matters only when η changes.
         **common: The options of every rule; see `from_rule`.

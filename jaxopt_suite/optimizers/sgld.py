@@ -12,9 +12,7 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    with_common_options,
-)
+from jaxopt_suite.optimizers._arguments import with_common_options
 from jaxopt_suite.optimizers._arithmetic import ema
 
 
@@ -22,7 +20,7 @@ def _sgld(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad), h.decay)
     rate = h.learning_rate * jax.lax.rsqrt(v + h.eps)
     noise = jax.random.normal(h.key, grad.shape, grad.dtype)
-    if jnp.iscomplexobj(grad):  # Each of the two parts is a coordinate, with a variance of 1.
+    if jnp.iscomplexobj(grad):  # The real and imaginary parts each need a variance of 1.
         noise *= 2**0.5
     spread = jnp.where(h.step > h.burnin + 1, jnp.sqrt(rate), 0)
     return spread * noise - rate / 2 * h.data_size * grad, {"second_moment": v}
@@ -45,8 +43,8 @@ def sgld(
         G = 1 / √(v + ε)
         w ← w − η·G·D·g / 2 + √(η·G)·ξ, with ξ standard normal
 
-    It follows TensorFlow Probability and, like it in effect, leaves out the paper's term for the
-    derivative of G. The bias from that vanishes as ρ nears 1.
+    It follows TensorFlow Probability, and leaves out the paper's term for the derivative of G, as
+    that library does in effect. The resulting bias vanishes as ρ nears 1.
 
     Args:
         learning_rate: η.

@@ -30,13 +30,13 @@ from jaxopt_suite.wrappers.loss_scale import current_loss_scale
 
 @WrapperState("accumulate", starts_from="zeros", window_weight="weight")
 class AccumulateState(NamedTuple):
-    """An accumulation window.
+    """The state of an accumulation window: the calls whose gradients make up one update.
 
     Attributes:
-        calls: How many calls the window has taken.
+        calls: How many calls the window holds so far.
         weight: Their total weight. While it is 0, `total` and `touched` are stale.
         total: A tree of weighted sums of gradients.
-        touched: A tree with a flag for each row that some gradient had.
+        touched: For each leaf, which rows any gradient in the window touched.
         inner: The wrapped optimizer's state.
     """
 
@@ -72,7 +72,7 @@ class Accumulate(Wrapper):
         totals, touched = (tree.flatten(x, "the state") for x in (state.total, state.touched))
         tree.check_shapes(totals, "the state")
 
-        # The sum is held unscaled, because a loss scale further in may back off in mid-window.
+        # The sum is held unscaled, because an inner loss scale may back off in mid-window.
         scale = current_loss_scale(state.inner).astype(float)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
         weighted = call.scaled(weight / scale)
@@ -94,12 +94,12 @@ class Accumulate(Wrapper):
         window = window.replace(
             live=closing & (weight > 0), weight=weight, calls=jnp.maximum(calls, 1) * call.calls
         )
-        # Whether to go in must not depend on the weight, which may differ between devices. The
-        # wrappers further in hear of an overflow at once, so that they count it and back off.
+        # The branch must not depend on the weight, which may differ between devices. It is also
+        # taken on an overflow, so that inner wrappers count the skip and back off at once.
         outputs, inner = call.when(
             closing | call.overflow, lambda: self.inner.step(window, state.inner), state.inner
         )
-        for i, total in enumerate(sums):  # A leaf that had no gradient in the whole window stays.
+        for i, total in enumerate(sums):  # Leave alone a leaf with no gradient in the window.
             if call.grads[i] is None and total is not None and outputs[i] is not None:
                 unchanged = tree.leaves[i] if call.applying else 0
                 outputs[i] = jnp.where(sparse.touched_rows(total).any(), outputs[i], unchanged)
@@ -113,7 +113,7 @@ class Accumulate(Wrapper):
 
 
 def _as_gradient(total: jax.Array, touched: jax.Array | None, last: Gradient | None) -> Gradient:
-    """A leaf's sum, with the rows that it has unless the last gradient had them all."""
+    """A leaf's sum as a gradient: dense if `last` was, and otherwise only its touched rows."""
     if isinstance(last, jax.Array):
         return total
     return MaskedRows(total, total != 0 if touched is None else touched)
@@ -128,9 +128,9 @@ def _add(
     factor: jax.Array,
     counts: Flag,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Add one leaf's gradient to its sum, if it counts.
+    """Add one leaf's gradient to its sum, if `counts` is true.
 
-    The sum restarts here, not when a window closes, so that the closing branch only reads it.
+    The sum is reset here, not when a window closes, so that the update branch only reads it.
     """
     total = zero_unless(started, total)
     touched = None if touched is None else touched & started

@@ -33,7 +33,7 @@ class AllReduce(Wrapper):
         device = self._device()
         self._check_local(call, device)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
-        if call.weight is not None:  # One device's faulty weight must reach all, through the sum.
+        if call.weight is not None:  # An invalid weight becomes NaN, which the psum spreads to all.
             weight = jnp.where((call.weight >= 0) & (call.weight < jnp.inf), weight, jnp.nan)
         total = lax.psum(vary_like(weight, device), self.axis_name)
         # Each device sends its share of the result, which cannot overflow where the sum would.
@@ -44,7 +44,7 @@ class AllReduce(Wrapper):
         ]
         call = call.with_grads(grads)
         if call.weight is not None:
-            # A sum has used its weights up, so an `accumulate` further in counts it once per call.
+            # A sum already includes the weights, so an inner `accumulate` gives each call weight 1.
             passed = total if self.reduce == "mean" else jnp.where(total > 0, call.calls, 0.0)
             extra = {**call.extra, "weight": passed} if "weight" in call.extra else call.extra
             overflow = call.overflow | jnp.isnan(total)
@@ -77,7 +77,7 @@ class AllReduce(Wrapper):
         return summed
 
     def _gather(self, x: jax.Array, device: jax.Array) -> jax.Array:
-        """Every device's `x`, typed as the same on all of them."""
+        """Gather `x` from every device. Under `shard_map` the result is typed as invariant."""
         if varying_axes(device):
             return lax.all_gather(vary_like(x, device), self.axis_name, to="invarying")
         return lax.all_gather(x, self.axis_name)
@@ -102,12 +102,12 @@ def all_reduce(
     reduce: Literal["mean", "sum"] = "mean",
     dtype: DTypeLike | None = None,
 ) -> Optimizer:
-    """Hand `opt` the gradient of all devices, given each device's own.
+    """Average or sum the devices' gradients, and pass the result to `opt`.
 
     With `weight=`, each device's gradient counts in proportion, and one of weight 0 not at all.
-    A negative or non-finite weight on any device skips the step on all; a guard inside counts it.
-    Sparse gradients are exchanged as rows. An `accumulate` outside this wrapper keeps a sum on
-    each device, and communicates once per window.
+    A negative or non-finite weight on any device skips the step on all, and an inner
+    `skip_nonfinite` or `loss_scale` counts the skip. Sparse gradients are exchanged as rows. An
+    `accumulate` outside this wrapper keeps a sum on each device, and communicates once per window.
 
     Args:
         opt: Our optimizer, or any optax transformation.

@@ -65,19 +65,19 @@ class AverageWeights(Wrapper):
             return average + (1 - self.decay) * (widen(new) - average)
 
         old = call.tree.flatten(state.average, "the state")
-        clocks = zip(states.counts(state.inner), states.counts(inner), strict=True)
-        updated = jnp.stack([before != after for (before, _), (after, _) in clocks]).any()
+        counts = zip(states.counts(state.inner), states.counts(inner), strict=True)
+        updated = jnp.stack([before != after for (before, _), (after, _) in counts]).any()
 
         def moved() -> list[Any]:
             return list(map(follow, old, params, outputs))
 
-        def in_a_branch() -> list[Any]:
+        def under_cond() -> list[Any]:
             return lax.cond(updated, moved, lambda: old)
 
         if self.inner.contains(Accumulate):  # Most calls make no update.
-            average = in_a_branch()
-        else:  # With no branch in between, an accelerator does this in the rule's own kernel.
-            average = by_platform(cpu=in_a_branch, accelerator=lambda: where(updated, moved(), old))
+            average = under_cond()
+        else:  # Without a branch, an accelerator fuses the average into the rule's kernel.
+            average = by_platform(cpu=under_cond, accelerator=lambda: where(updated, moved(), old))
         return outputs, AverageState(call.tree.unflatten(average), inner)
 
 
@@ -102,8 +102,8 @@ def average_weights(opt: optax.GradientTransformation, decay: float) -> Optimize
 def averaged_params(state: State, *, group: str | None = None) -> PyTree:
     """The average that `average_weights` tracks, in float32 or wider.
 
-    A leaf that it never saw, being frozen outside it, comes from `state.params` if `state` is a
-    `TrainState`, and is otherwise `None`.
+    A leaf that is frozen outside `average_weights` has no average. It comes from `state.params` if
+    `state` is a `TrainState`, and is otherwise `None`.
     """
     found = in_group("averaged_params", state, states.find(state, AverageState), group)
     if not found:

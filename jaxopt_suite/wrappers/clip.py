@@ -42,10 +42,10 @@ class Clip(Wrapper):
             )
         if self.norm is not None:
             call, leaf_norms = call.measured()
-            call = call.scaled(_shrinkage(leaf_norms, self.norm))
+            call = call.scaled(_clip_factor(leaf_norms, self.norm))
         if self.global_norm is not None:
             call, leaf_norms = call.measured()
-            call = call.scaled(_shrinkage(norms.norm(leaf_norms), self.global_norm))
+            call = call.scaled(_clip_factor(norms.norm(leaf_norms), self.global_norm))
         if self.adaptive is not None:
             pairs = zip(call.gradients(), call.require_params("clip(adaptive=)"), strict=True)
             clip = functools.partial(_clip_units, self.adaptive)
@@ -55,16 +55,16 @@ class Clip(Wrapper):
         return self.inner.step(call, state)
 
     def reads(self, tree: Tree) -> list[bool]:
-        return [True] * len(tree.leaves)  # Leaves that are frozen further in count in its norm.
+        return [True] * len(tree.leaves)  # Leaves that an inner `freeze` selects count in the norm.
 
 
-def _shrinkage(norm: jax.Array, limit: jax.Array | float) -> jax.Array:
+def _clip_factor(norm: jax.Array, limit: jax.Array | float) -> jax.Array:
     within = norm <= limit
     return jnp.where(within, 1, limit / jnp.where(within, 1, norm))  # No NaN in its derivative.
 
 
 def _clip_entries(limit: float, grad: jax.Array, *, keep_inf: bool) -> jax.Array:
-    """With `keep_inf`, a finiteness check further in can still tell an inf from a large entry."""
+    """Clip each entry. `keep_inf` leaves an inf as it is, for an inner finiteness check to find."""
     if jnp.iscomplexobj(grad):
         parts = (_clip_entries(limit, part, keep_inf=keep_inf) for part in (grad.real, grad.imag))
         return lax.complex(*parts)
@@ -73,13 +73,13 @@ def _clip_entries(limit: float, grad: jax.Array, *, keep_inf: bool) -> jax.Array
 
 
 def _clip_units(ratio: float, param: jax.Array, grad: jax.Array) -> jax.Array:
-    # Optax's units. Axis 0 is always among these, so `grad` may hold only some rows.
+    # The axes of optax's unit-wise norm. They always include 0, so `grad` may hold only some rows.
     if sum(size != 1 for size in param.shape) <= 1:
         axes = tuple(range(param.ndim))
     else:
         axes = (0,) if param.ndim <= 3 else tuple(range(param.ndim - 1))
     limit = ratio * jnp.maximum(norms.norm(param, axes), _SMALLEST_UNIT_NORM)
-    return times(grad, _shrinkage(norms.norm(grad, axes), limit))
+    return times(grad, _clip_factor(norms.norm(grad, axes), limit))
 
 
 @config_type(Clip.name)
@@ -93,8 +93,8 @@ def clip(
 ) -> Optimizer:
     """Limit the gradient that `opt` sees. Several limits apply in the order of the arguments.
 
-    Norms are computed in float32 or wider, and are right up to 1e37. Clipping by a norm costs one
-    read of the gradient, shared with any finiteness check, and no copy of it.
+    Norms are computed in float32 or wider, and are accurate up to 1e37. Clipping by a norm costs
+    one read of the gradient, shared with any finiteness check, and no copy of it.
 
     Args:
         opt: Our optimizer, or any optax transformation.

@@ -29,17 +29,17 @@ class Larc(Wrapper):
     def step(self, call: Call, state: State) -> Result:
         pairs = zip(call.require_params("larc"), call.grads, strict=True)
         lazy = all(isinstance(s, Rule) and s.lazy for s in self.innermost())
-        weight_norms = norms.norms([_rows_under(g, p) if lazy else p for p, g in pairs])
+        weight_norms = norms.norms([_touched_weights(g, p) if lazy else p for p, g in pairs])
         call, grad_norms = call.measured()
         ratio = self.eta * weight_norms / (grad_norms + self.eps)
         if self.mode == "clip":
             rate = states.learning_rate(self.inner, state)
             assert rate is not None
-            ratio = jnp.where(ratio < rate, ratio / rate, 1)  # A rate of 0 is fine this way.
+            ratio = jnp.where(ratio < rate, ratio / rate, 1)  # This form allows a rate of 0.
         return self.inner.step(call.scaled(jnp.maximum(ratio, self.minimum)), state)
 
 
-def _rows_under(grad: Gradient | None, param: jax.Array | None) -> jax.Array | None:
+def _touched_weights(grad: Gradient | None, param: jax.Array | None) -> jax.Array | None:
     """The part of a weight that its gradient touches."""
     if grad is None or param is None:
         return None

@@ -30,7 +30,7 @@ from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
 
 _FLOAT32 = jnp.finfo(jnp.float32)
 _LOG2_FLOAT16_LIMIT = 16.0
-_ONE_IN_A_THOUSAND = 3.09  # The standard normal's 99.9th percentile.
+_NORMAL_QUANTILE = 3.09  # The standard normal's 99.9th percentile.
 
 
 class LogMaxStatistics(NamedTuple):
@@ -124,7 +124,7 @@ class LossScale(Wrapper):
                 samples > 1, (1 - slow) * (old.variance + slow * (x - old.slow_mean) ** 2), 0
             ),
         )
-        likely_peak = new.fast_mean + _ONE_IN_A_THOUSAND * jnp.sqrt(new.variance)
+        likely_peak = new.fast_mean + _NORMAL_QUANTILE * jnp.sqrt(new.variance)
         scale = self._bounded(jnp.exp2(_LOG2_FLOAT16_LIMIT - likely_peak))
 
         informative = call.overflow | (call.live & (peak > 0))
@@ -167,10 +167,10 @@ def loss_scale(
             thousand overflows float16.
         initial: The first scale.
         period: How many finite gradients in a row make a dynamic scale grow.
-        growth: The factor by which it grows.
+        growth: The factor by which a dynamic scale grows.
         backoff: The factor by which it shrinks.
-        minimum: The scale rests here, however many steps overflow.
-        maximum: It never grows past this, nor ever to infinity.
+        minimum: The scale never falls below this, however many steps overflow.
+        maximum: The scale never grows past this, and never becomes infinite.
 
     Example:
         >>> opt, w = js.loss_scale(js.sgd(0.25)), jnp.ones(1)

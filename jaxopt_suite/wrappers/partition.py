@@ -120,7 +120,7 @@ def partition(groups: Mapping[str, tuple[Selector, optax.GradientTransformation]
         raise TypeError(f"partition: expected {{name: (selector, optimizer), ...}}, got {groups!r}")
     checked = []
     for name, pair in groups.items():
-        # An optimizer is a pair too.
+        # An optimizer is itself an (init, update) tuple, so rule that out.
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and not hasattr(pair, "init")
         if not isinstance(name, str) or not is_pair:
             raise TypeError(
@@ -146,6 +146,6 @@ def _from_config(groups: list[dict[str, Any]]) -> Optimizer:
     for i, group in enumerate(groups):
         checks.keys(f"groups[{i}]", group, keys, required=keys)
         if not isinstance(group["name"], str) or group["name"] in named:
-            raise ValueError(f"groups[{i}].name must be a new string, got {group['name']!r}")
+            raise ValueError(f"groups[{i}].name must be a unique string, got {group['name']!r}")
         named[group["name"]] = (group["selector"], group["opt"])
     return partition(named)

@@ -50,7 +50,7 @@ class SkipNonfinite(Wrapper):
 
 
 def guarded_stage(owner: str, opt: optax.GradientTransformation) -> Stage:
-    """The stage of `opt`, for a wrapper that will decide whether it runs."""
+    """The stage of `opt`, checked for use inside a wrapper that may skip it."""
     inner = stage_of(owner, opt)
     if inner.contains(AllReduce):
         raise ValueError(
@@ -64,8 +64,8 @@ def guarded_stage(owner: str, opt: optax.GradientTransformation) -> Stage:
 def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
     """Drop each gradient that holds an inf or a NaN, however many there are in a row.
 
-    Such a call changes nothing but `skipped_count`: no weight decays and no clock advances. Outside
-    `accumulate` it drops one micro-batch, and inside it the whole window.
+    Such a call changes nothing but `skipped_count`: no weight decays and no step count advances.
+    Outside `accumulate` it drops one micro-batch, and inside it the whole window.
 
     Example:
         >>> opt, w = js.skip_nonfinite(js.adamw(0.1)), jnp.ones(1)
