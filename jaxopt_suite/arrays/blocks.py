@@ -1,4 +1,4 @@
-"""Blocks of `BLOCK` values along an array's last axis, each with one number of its own."""
+"""Blocks of `BLOCK` values along an array's last axis, for 8-bit state with a scale per block."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _TILE_ROWS, _LANES = 8, 2 * BLOCK  # A TPU stores a matrix as tiles of this shap
 
 
 def largest(x: jax.Array) -> jax.Array:
-    """Each block's maximum, of finite float32 values that are not negative."""
+    """Each block's maximum. `x` must be float32, finite and non-negative."""
     return by_platform(
         x,
         cpu=_largest_bits,
@@ -27,12 +27,12 @@ def largest(x: jax.Array) -> jax.Array:
 
 
 def combine(op: Callable[..., jax.Array], x: jax.Array, per_block: jax.Array) -> jax.Array:
-    """`op(value, its block's number)` for each value of `x`."""
+    """`op(value, per_block[b])` for each value of `x`, where `b` is the value's block."""
 
     def spread() -> jax.Array:
         return _joined(jnp.zeros_like(split(x), per_block.dtype) + per_block[..., None], x)
 
-    # An accelerator's compiler would cut its kernel in two where `x` changed its shape.
+    # Reshaping `x` would make an accelerator's compiler split the fused kernel in two.
     return by_platform(
         cpu=lambda: _joined(op(split(x), per_block[..., None]), x),
         accelerator=lambda: op(x, spread()),
@@ -48,7 +48,7 @@ def split(x: jax.Array) -> jax.Array:
     sharding = jax.typeof(x).sharding
     shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
     if shards > 1 and length % (shards * BLOCK):
-        # An Explicit mesh axis cuts through blocks, and must be told to bring them together.
+        # An Explicit mesh axis splits blocks between devices, so gather the last axis first.
         x = jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-1])))
     if padding := count * size - length:
         x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, padding)])
@@ -63,10 +63,10 @@ def _joined(blocks: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _largest_bits(x: jax.Array) -> jax.Array:
-    """The values' bits are in the same order, and XLA:CPU vectorises the integer maximum.
+    """Non-negative floats sort like their bits, and XLA:CPU vectorises the integer maximum.
 
-    It also stores the whole operand of a reduction, unless that has two results: hence the
-    needless minimum.
+    XLA:CPU also materialises a reduction's operand unless the reduction has two results, which is
+    why a minimum is computed too.
     """
 
     def extremes(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -77,10 +77,10 @@ def _largest_bits(x: jax.Array) -> jax.Array:
 
 
 def _fills_tiles(x: jax.Array) -> bool:
-    """Whether `x` is made of whole TPU tiles, however the devices may share it.
+    """Whether every shard of `x` is made of whole TPU tiles, however `x` is sharded.
 
-    An axis of 64 makes the TPU's compiler transpose every operand and result. Axes that count
-    tiles, and rows and lanes within one, cost it nothing; a row of a tile holds two blocks.
+    An axis of length 64 makes the TPU's compiler transpose every operand and result. Reshaping into
+    tiles, and the rows and lanes within one, is free. Each row of a tile holds two blocks.
     """
     mesh = jax.typeof(x).sharding.mesh
     if x.ndim < 2 or mesh.explicit_axes:

@@ -43,9 +43,9 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 def widen(x: Any) -> jax.Array:
     """`x` in the dtype that arithmetic on it runs in.
 
-    If a 16-bit `x` was cast down earlier in the same program, XLA may drop both casts. This reader
-    would then see a finite value where another sees the inf that it overflowed to. So the result is
-    rounded again, which changes nothing if the casts stay.
+    If a 16-bit `x` was cast down earlier in the same program, XLA may drop both casts. One use of
+    `x` would then see a finite value where another sees the inf that it overflowed to. So the
+    result is rounded again, which changes nothing if the casts stay.
     """
     x = jnp.asarray(x)
     wide = x.astype(wide_dtype(x.dtype))

@@ -13,8 +13,8 @@ _FAN_IN = 8
 def sum_duplicates(indices: jax.Array, values: jax.Array, end: int) -> tuple[jax.Array, jax.Array]:
     """Each index below `end` once, with the sum of its values, and then padding.
 
-    The indices lie in `[0, end]`, where `end` itself is padding. Those returned are as many, and
-    strictly increasing: the padding counts up from `end` or beyond, and its values are zero.
+    The indices lie in `[0, end]`, where `end` marks padding. The result has the same length, and
+    strictly increasing indices: its padding counts up from `end` or beyond, with zeros as values.
     """
     return by_platform(
         cpu=lambda: _by_scatter(indices, values, end),
@@ -23,7 +23,7 @@ def sum_duplicates(indices: jax.Array, values: jax.Array, end: int) -> tuple[jax
 
 
 def _by_scatter(indices: jax.Array, values: jax.Array, end: int) -> tuple[jax.Array, jax.Array]:
-    """A CPU scatters serially. Searching is twice as fast there as sorting a permutation along."""
+    """For a CPU, whose scatter is serial. `searchsorted` is twice as fast there as an argsort."""
     count = len(indices)
     ordered = lax.sort(indices, is_stable=False)
     place = jnp.where(ordered < end, jnp.cumsum(_starts_a_run(ordered)) - 1, count)
@@ -33,10 +33,10 @@ def _by_scatter(indices: jax.Array, values: jax.Array, end: int) -> tuple[jax.Ar
 
 
 def _by_shifts(indices: jax.Array, values: jax.Array, end: int) -> tuple[jax.Array, jax.Array]:
-    """No scatter, whose atomic additions on a GPU come in any order, and no loop.
+    """For accelerators: uses no loop, and no scatter, whose atomic adds on a GPU have no order.
 
-    Once sorted, each entry adds those a stride, two strides and so on ahead that have its index.
-    With the stride growing eightfold each time, the first of a run ends up with the run's sum.
+    After sorting, each entry adds the entries 1, 2, ..., 7 strides ahead that have the same index.
+    The stride grows eightfold each round, so the first entry of a run ends up with the run's sum.
     """
     count, places = len(indices), jnp.arange(len(indices), dtype=jnp.int32)
     ordered, order = lax.sort((indices, places), num_keys=1, is_stable=True)
@@ -63,7 +63,7 @@ def _permuted(values: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _ahead(x: jax.Array, shift: int) -> jax.Array:
-    """At each place, the row of `x` that is `shift` further on; past the end, zeros."""
+    """`x` shifted up by `shift` rows, and padded at the end with zeros."""
     return jnp.pad(x[shift:], [(0, shift)] + [(0, 0)] * (x.ndim - 1))
 
 

@@ -1,4 +1,4 @@
-"""Running code that knows nothing of sharding on arrays that Explicit mesh axes split."""
+"""Running sharding-unaware code on arrays that are sharded over Explicit mesh axes."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,27 +11,27 @@ from jax.sharding import PartitionSpec as P
 
 
 def on_auto_axes(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
-    """`fn(*args)`, with the compiler left to lay out what happens in between.
+    """`fn(*args)` under Auto axes, so that the compiler shards the intermediate values.
 
-    An Explicit axis is part of an array's type. It would spread from split state to whole weights,
-    and a gather or a scatter would have to be told where its result lies. Here each result lies as
-    the array at its place in `like` does, and is replicated if there is none of its shape.
+    An Explicit axis is part of an array's type. It would spread from sharded state to replicated
+    weights, and every gather and scatter would need an `out_sharding`. Here each result is sharded
+    like the array at the same path in `like`, or replicated if that is missing or of another shape.
     """
     found = (jax.typeof(x).sharding for x in jax.tree.leaves(args))
     mesh = next((sharding.mesh for sharding in found if any(sharding.spec)), None)
     if mesh is None:
         return fn(*args)
-    models, whole = dict(jax.tree.leaves_with_path(like)), NamedSharding(mesh, P())
+    templates, replicated = dict(jax.tree.leaves_with_path(like)), NamedSharding(mesh, P())
 
     def sharding(path: tuple[Any, ...], result: jax.ShapeDtypeStruct) -> NamedSharding:
-        if path not in models or np.shape(models[path]) != result.shape:
-            return whole
-        return NamedSharding(mesh, jax.typeof(models[path]).sharding.spec)
+        if path not in templates or np.shape(templates[path]) != result.shape:
+            return replicated
+        return NamedSharding(mesh, jax.typeof(templates[path]).sharding.spec)
 
-    # Traced once, though we ask for its shapes before we run it.
+    # `jit` traces `fn` once for both `eval_shape` and the real call.
     run = jax.sharding.auto_axes(jax.jit(fn), axes=mesh.explicit_axes)
-    with explaining(), jax.disable_jit(False):  # Only a program can mix axis types.
-        shapes = jax.eval_shape(lambda: run(*args, out_sharding=whole))
+    with explaining(), jax.disable_jit(False):  # Eager mode cannot mix axis types.
+        shapes = jax.eval_shape(lambda: run(*args, out_sharding=replicated))
         return run(*args, out_sharding=jax.tree.map_with_path(sharding, shapes))
 
 
@@ -49,3 +49,12 @@ def explaining() -> Iterator[None]:
                 "model_state or as a frozen weight), or use js.parallel.data_mesh()."
             )
         raise
+
+
+def unsharded(x: jax.Array) -> jax.Array:
+    """`x` with no Explicit sharding in its type, and on the current mesh if there is one."""
+    sharding, current = jax.typeof(x).sharding, jax.sharding.get_abstract_mesh()
+    mesh = sharding.mesh if current.empty else current
+    if sharding.mesh.empty or (sharding.mesh == mesh and not any(sharding.spec)):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, P()))

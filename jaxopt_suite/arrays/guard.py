@@ -31,6 +31,6 @@ _KIND = define_prng_impl(
 
 
 def guard_for(indices: jax.Array) -> jax.Array:
-    """A guard that goes wherever `indices` can: its one axis, of length 0, splits in any way."""
-    nothing = jnp.asarray(np.zeros((0, 1), np.uint32))
-    return jax.random.wrap_key_data(vary_like(nothing, indices), impl=_KIND)
+    """A guard that varies like `indices`. Its one axis has length 0, so any sharding fits it."""
+    empty = jnp.asarray(np.zeros((0, 1), np.uint32))
+    return jax.random.wrap_key_data(vary_like(empty, indices), impl=_KIND)

@@ -1,4 +1,4 @@
-"""Telling a compiler how an array is to lie in memory."""
+"""Constraining an array's memory layout."""
 
 from typing import Any
 
@@ -9,10 +9,10 @@ from jax.interpreters import ad, batching, mlir
 
 
 def row_major(x: jax.Array) -> jax.Array:
-    """`x`, laid out in row-major order wherever asking for that does no harm.
+    """`x`, constrained to row-major layout, except before JAX 0.12 and under `jax.export`.
 
-    Before JAX 0.12, a layout constraint gathers a sharded array onto every device. And `jax.export`
-    refuses one, which shows only when the program is lowered: hence a primitive.
+    Before JAX 0.12, a layout constraint gathers a sharded array onto every device. `jax.export`
+    rejects one, and only a lowering rule can tell that it is exporting, so this is a primitive.
     """
     return x if jax.__version_info__ < (0, 12) else _row_major_p.bind(x)
 

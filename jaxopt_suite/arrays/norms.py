@@ -40,7 +40,7 @@ root.defjvps(lambda tangent, y, _: tangent / jnp.where(y > 0, 2 * y, jnp.inf))
 
 
 def _rescaling_if_needed(arrays: Arrays) -> jax.Array:
-    """For a CPU, where each sum is a pass: the plain one nearly always serves."""
+    """For a CPU, where each sum is a pass: rescale only if the plain sum is out of range."""
     zero = jnp.zeros((), jnp.float32)
     squares = [zero if x is None else _sum_of_squares(x) for x in arrays]
     stacked = jnp.stack(squares)
@@ -67,9 +67,9 @@ def _three_sums(x: jax.Array, axes: Axes = None) -> tuple[jax.Array, ...]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _three_wide_sums(x: jax.Array, axes: Axes) -> tuple[jax.Array, ...]:
-    large, nothing = _large(x.dtype), jnp.finfo(x.dtype).tiny
-    # Adding `nothing` changes no sum, but keeps XLA from making (x·c)² into x²·c², with c² = inf.
-    scaled = (jnp.abs(x * large) + nothing, x, jnp.abs(x / large) + nothing)
+    large, tiny = _large(x.dtype), jnp.finfo(x.dtype).tiny
+    # Adding `tiny` changes no sum, but keeps XLA from making (x·c)² into x²·c², with c² = inf.
+    scaled = (jnp.abs(x * large) + tiny, x, jnp.abs(x / large) + tiny)
     if axes is not None:
         return tuple(_sum_of_squares(y, axes) for y in scaled)
     # A GPU needs two kernels for this one reduction, and four for three separate ones.
@@ -78,16 +78,16 @@ def _three_wide_sums(x: jax.Array, axes: Axes) -> tuple[jax.Array, ...]:
 
 
 @_three_wide_sums.defjvp
-def _three_slopes(axes: Axes, primals: Any, tangents: Any) -> Any:
+def _three_wide_sums_jvp(axes: Axes, primals: Any, tangents: Any) -> Any:
     """A sum that overflowed is never chosen, and must not add 0·inf to a derivative."""
     (x,), (dx,) = primals, tangents
 
-    def slope(factor: float) -> jax.Array:
+    def tangent(factor: float) -> jax.Array:
         y = jnp.where(jnp.isfinite(x * factor), x * factor, 0)
         return 2 * jnp.sum((y.conj() * (dx * factor)).real, axes, keepdims=axes is not None)
 
     large = _large(x.dtype)
-    return _three_wide_sums(x, axes), (slope(large), slope(1), slope(1 / large))
+    return _three_wide_sums(x, axes), (tangent(large), tangent(1), tangent(1 / large))
 
 
 def _best_root(raised: jax.Array, plain: jax.Array, lowered: jax.Array) -> jax.Array:
@@ -103,14 +103,14 @@ def _sum_of_squares(x: jax.Array, axes: Axes = None) -> jax.Array:
 @jax.jit(static_argnames="axes")
 def _rescaled_norm(x: jax.Array, plain: jax.Array, axes: Axes = None) -> jax.Array:
     shift = _shift(plain)
-    # Adding this changes no sum, but stops LLVM from turning (x·shift)² into x²·shift². It is no
-    # constant, because XLA would store one that several leaves share at their full size.
-    nothing = jnp.minimum(shift, jnp.finfo(plain.dtype).tiny)
-    return _unshifted(_sum_of_squares(times(_wide_on_cpu(x), shift) + nothing, axes), shift)
+    # Adding `tiny` changes no sum, but stops LLVM from turning (x·shift)² into x²·shift². It is
+    # computed, because XLA would materialise a constant that several leaves share at full size.
+    tiny = jnp.minimum(shift, jnp.finfo(plain.dtype).tiny)
+    return _unshifted(_sum_of_squares(times(_wide_on_cpu(x), shift) + tiny, axes), shift)
 
 
 def _wide_on_cpu(x: jax.Array) -> jax.Array:
-    """`widen`, whose rounding XLA:CPU cannot fuse with a sum. A barrier keeps the casts instead."""
+    """Like `widen`, but a barrier keeps the casts: XLA:CPU cannot fuse rounding with a sum."""
     return (lax.optimization_barrier(x) if is_narrow(x.dtype) else x).astype(wide_dtype(x.dtype))
 
 

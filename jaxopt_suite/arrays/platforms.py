@@ -4,8 +4,8 @@ Every alternative is traced, and JAX drops the others when it lowers the program
 never sees another's workarounds, and an exported step is right for each platform that it names.
 """
 
-import functools
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -32,7 +32,7 @@ def by_platform(
 
 
 def stored_on_gpu(tree: T) -> T:
-    """`tree`, which a GPU must write out in row-major order before anything reads it."""
+    """`tree`, materialised in row-major order on a GPU, so that nothing fuses across it."""
     return by_platform(
         cpu=lambda: tree,
         accelerator=lambda: lax.optimization_barrier(jax.tree.map(row_major, tree)),
@@ -43,28 +43,31 @@ def stored_on_gpu(tree: T) -> T:
 def zero_unless(condition: ArrayLike, x: jax.Array) -> jax.Array:
     """`x` if the scalar `condition` holds, and otherwise zeros, even in place of a NaN.
 
-    The zero is computed. XLA would merge a constant one with the zeros of that shape from which a
-    scanned layer's gradient starts, and then write and read them all as an array.
+    The zero is computed at run time. XLA would merge a constant with the zeros of the same shape
+    from which a scanned layer's gradient starts, and then materialise them as a full array.
     """
     return jnp.where(condition, x, jnp.asarray(condition).astype(x.dtype))
 
 
-def stand_in_unless(live: jax.Array, grad: jax.Array) -> jax.Array:
+def ones_unless(live: jax.Array, grad: jax.Array) -> jax.Array:
     """`grad` if it is `live`, and otherwise ones, for an update whose result will be dropped.
 
-    Its derivative is multiplied by 0, and must be finite. A NaN would spoil it, and so would
-    zeros, at which a fresh second moment's square root is infinitely steep.
+    The update's derivative is multiplied by 0, so it must be finite. A NaN gradient would spoil it,
+    and so would zeros, at which the square root of a fresh second moment is infinitely steep.
     """
     return jnp.where(live, grad, (~live).astype(grad.dtype))
 
 
-def tie_on_tpu(x: jax.Array, others: list[jax.Array], never: jax.Array) -> jax.Array:
-    """`x`, computed in one kernel with `others`. `never` is false, but only at run time.
+def fuse_on_tpu(x: jax.Array, others: list[jax.Array], runtime_false: jax.Array) -> jax.Array:
+    """`x`, computed in one kernel with those of `others` that have its shape and sharding.
 
-    The TPU's compiler gives a kernel several results only if one is an operand of another.
+    The TPU's compiler gives a kernel several results only if one is an operand of another. So `x`
+    selects them on `runtime_false`, which is always false but computed at run time.
     """
 
-    def tied() -> jax.Array:
-        return functools.reduce(lambda x, y: jnp.where(never, y.astype(x.dtype), x), others, x)
+    def select(x: jax.Array, y: jax.Array) -> jax.Array:
+        spec = jax.typeof(y).sharding.spec
+        fits = y.shape == x.shape and (not any(spec) or spec == jax.typeof(x).sharding.spec)
+        return jnp.where(runtime_false, y.astype(x.dtype), x) if fits else x
 
-    return by_platform(cpu=lambda: x, accelerator=lambda: x, tpu=tied)
+    return by_platform(cpu=lambda: x, accelerator=lambda: x, tpu=lambda: reduce(select, others, x))

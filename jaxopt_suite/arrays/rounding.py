@@ -1,4 +1,4 @@
-"""Rounding float32 to 16 bits without losing what is smaller than one step."""
+"""Rounding float32 to 16 bits: to nearest, stochastically, or keeping the rest as a residual."""
 
 import functools
 import math
@@ -33,10 +33,10 @@ def random_bits(
 ) -> jax.Array:
     """32 bits for each element, from a well-mixed seed and the element's position alone.
 
-    So every device, every sharding and a resumed run all draw the same bits. If the array is
-    some `rows` of a table, they get the bits that they would have had in it.
+    So every device, every sharding and a resumed run all draw the same bits. For an array that was
+    gathered from a table, `rows` are its indices, and it gets the bits that those rows would get.
     """
-    counter = seed  # Added first, so that no large part is a constant for the compiler to store.
+    counter = seed  # Start from the seed, so that XLA finds no large constant to fold and store.
     for axis, length in enumerate(shape):
         index = jnp.arange(length) if axis or rows is None else rows
         stride = jnp.uint32(math.prod(shape[axis + 1 :]) * _GOLDEN_RATIO % 2**32)

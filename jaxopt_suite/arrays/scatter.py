@@ -19,13 +19,13 @@ _LONGEST_TPU_COLUMN = 32
 _INCREASING: dict[str, Any] = {"indices_are_sorted": True, "unique_indices": True}
 
 
-def gets_widened(table: jax.Array) -> bool:
+def cpu_upcasts(table: jax.Array) -> bool:
     """Whether XLA:CPU would convert all of a large `table` to float32 to gather or scatter rows."""
     old = jax.__version_info__ < (0, 12)
     return old and table.dtype == jnp.bfloat16 and table.size >= _LARGE_TABLE
 
 
-def lies_by_columns(table: jax.Array) -> bool:
+def tpu_transposes(table: jax.Array) -> bool:
     """Whether a TPU should be asked for columns of `table.T` rather than for rows of `table`.
 
     It stores a narrow table transposed, and would copy all of it to reach some rows. It can reach
@@ -46,11 +46,11 @@ def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     def by_columns() -> jax.Array:
         return table.T.at[:, indices].get(**options).T
 
-    # Were this read fused into the write that follows, the table would be copied to keep it valid.
+    # Without the barrier, XLA fuses this read into the later write, and must copy the table.
     return by_platform(
         cpu=by_rows,
         accelerator=lambda: lax.optimization_barrier(by_rows()),
-        tpu=(lambda: lax.optimization_barrier(by_columns())) if lies_by_columns(table) else None,
+        tpu=(lambda: lax.optimization_barrier(by_columns())) if tpu_transposes(table) else None,
     )
 
 
@@ -62,15 +62,15 @@ def add_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array
 def set_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
     """`table` with the rows at `indices` replaced."""
     return by_platform(
-        *(table, indices, _on_every_device(rows.astype(table.dtype))),
-        cpu=_sweep if gets_widened(table) and indices.size else _scatter,
+        *(table, indices, _replicated(rows.astype(table.dtype))),
+        cpu=_sweep if cpu_upcasts(table) and indices.size else _scatter,
         accelerator=_scatter,
-        tpu=_scatter_columns if lies_by_columns(table) else None,
+        tpu=_scatter_columns if tpu_transposes(table) else None,
     )
 
 
-def _on_every_device(rows: jax.Array) -> jax.Array:
-    """Given rows that are split by column, the compiler would split the table, then gather it."""
+def _replicated(rows: jax.Array) -> jax.Array:
+    """If `rows` were sharded by column, XLA would shard the table so too, and all-gather it."""
     mesh = jax.typeof(rows).sharding.mesh
     if not mesh.auto_axes or mesh.explicit_axes:
         return rows
@@ -82,15 +82,15 @@ def _scatter(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array
 
 
 def _scatter_columns(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    # Left free, the compiler would lay the operands out by rows after all.
+    # Without these constraints, the compiler would transpose the operands back.
     columns = row_major(table.T).at[:, indices].set(row_major(rows.T), mode="drop", **_INCREASING)
     return row_major(columns).T
 
 
 def _sweep(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    """The same by one pass over the table, which at least needs no copy of it."""
+    """`_scatter` as one pass over the table, which avoids XLA:CPU's float32 copy of it."""
     places = jnp.arange(len(indices), dtype=jnp.int32)
-    # XLA fuses nothing through a scatter. Without this one, the pass would compute `rows` anew.
+    # This identity scatter blocks fusion, which would recompute `rows` inside the pass.
     rows = _scatter(jnp.zeros_like(rows), places, rows)
     source = _scatter(jnp.full(len(table), -1, jnp.int32), indices, places)
     replaced = lax.broadcast_in_dim(source >= 0, table.shape, (0,))

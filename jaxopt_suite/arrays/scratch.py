@@ -1,4 +1,4 @@
-"""Making computations on a CPU take turns with their temporary memory."""
+"""Running computations on a CPU one after another, so that they share temporary memory."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def in_turn(
     XLA:CPU schedules independent work breadth first, whatever barriers it is given, so every
     leaf's temporaries would be alive at once, and a leaf would leave the cache between its passes.
     But it cannot interleave two loops, and it updates a loop's carry in place. So on one CPU device
-    `run` is the body of a loop of one turn. Other platforms need no such help.
+    `run` is the body of a loop that runs once. Other platforms do not need this.
 
     Args:
         run: Returns a new carry of the same types. It closes over no array.
@@ -34,12 +34,12 @@ def in_turn(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _in_a_loop(run: Callable[..., Any], carry: Any, inputs: Any, runtime_true: jax.Array) -> Any:
-    def turn(loop: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        # Tied to the loop's flag, work on the inputs cannot be hoisted out of the loop.
-        going, tied = lax.optimization_barrier((loop[0], inputs))
-        return ~going, run(loop[1], tied)
+    def body(loop: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        # The barrier ties the inputs to the loop's flag, so XLA cannot hoist work on them.
+        running, tied = lax.optimization_barrier((loop[0], inputs))
+        return ~running, run(loop[1], tied)
 
-    return lax.while_loop(lambda loop: loop[0], turn, (runtime_true, carry))[1]
+    return lax.while_loop(lambda loop: loop[0], body, (runtime_true, carry))[1]
 
 
 @_in_a_loop.defjvp

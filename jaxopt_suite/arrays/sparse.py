@@ -107,7 +107,7 @@ class SparseRows:
     def __add__(self, other: ArrayLike) -> jax.Array: ...
 
     def __add__(self, other: "SparseRows | ArrayLike") -> "SparseRows | jax.Array":
-        """With other rows, the entries of both. With a table, a table."""
+        """Adding a `SparseRows` concatenates the entries. Adding a table gives a table."""
         if not isinstance(other, SparseRows):
             return self.__radd__(other)
         if other.shape != self.shape:

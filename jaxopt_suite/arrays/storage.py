@@ -2,7 +2,7 @@
 
 The stored array's dtype names its format, so stored state can be read without its optimizer:
 
-- a wide float holds the values as they are;
+- float32 or a wider dtype holds the values as they are;
 - a 16-bit float holds them rounded stochastically;
 - `int8` (signed values) and `uint8` (non-negative ones) hold codes. Each block of 64 values
   along the last axis has one float32 scale.
@@ -25,11 +25,11 @@ from jaxopt_suite.arrays.dtypes import is_narrow, wide_dtype
 from jaxopt_suite.arrays.rounding import from_bits, round_stochastically, to_bits
 
 SMALL_LEAF = 4096
-"""A leaf with fewer values than this keeps wide state: there is little to save."""
+"""A leaf with fewer values than this keeps its state uncompressed: there is little to save."""
 
 _DROPPED_BITS = 20
 _ONE = 0x3F800000
-_INFINITE_CODE = 255  # In `uint8`: a square that overflowed, which must not set its block's scale.
+_INFINITE_CODE = 255  # In `uint8`: an overflowed square, which its block's scale ignores.
 
 
 class Stored(NamedTuple):
@@ -55,7 +55,7 @@ def is_coded(dtype: DTypeLike) -> bool:
 
 
 def full_like(param: jax.Array, value: ArrayLike, dtype: DTypeLike) -> Stored:
-    """A slot for `param` that holds `value` everywhere, made without its wide form."""
+    """A slot shaped like `param` and filled with `value`, made without a float32 copy."""
     if not is_coded(dtype):
         return Stored(jnp.full_like(param, value, dtype))
     code, scale = _encode_blocks(jnp.full(1, value, jnp.float32), np.dtype(dtype), None, None)

@@ -1,6 +1,6 @@
 """Under `shard_map`, a value's type says over which mesh axes it varies."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from typing import Any
 
 import jax
@@ -12,7 +12,12 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def vary(x: jax.Array, axes: Set[Hashable]) -> jax.Array:
+    """`x`, typed as varying over `axes` too."""
+    missing = axes - varying_axes(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
 def vary_like(x: jax.Array, like: Any) -> jax.Array:
     """`x`, typed as varying wherever `like` does, as the two branches of a `cond` must be."""
-    missing = varying_axes(like) - varying_axes(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+    return vary(x, varying_axes(like))

@@ -90,7 +90,7 @@ def value_and_grad(
 
 
 def evaluate(fn: Callable[[PyTree], PyTree], params: PyTree, sparse: Selector | None) -> PyTree:
-    """`fn(params)`, but a cast of one of the `sparse` tables applies to the rows that are read."""
+    """`fn(params)`, but a cast of a `sparse` table is applied only to the rows that are read."""
     tree = Tree(params)
     if not (tables := _tables(tree, sparse)):
         return fn(params)
@@ -144,7 +144,7 @@ def _kind(x: Any) -> str:
 def _sparse_value_and_grad(
     objective: Objective, trained: Leaves, tables: dict[int, Table]
 ) -> tuple[tuple[jax.Array, PyTree], Leaves]:
-    """Differentiate the dense leaves and a probe on each lookup, and turn the latter into rows."""
+    """Differentiate the dense leaves and a probe on each lookup, whose gradients are the rows."""
     jaxpr, rebuild_aux = _trace(objective, trained)
     views = [View(tables[i]) if i in tables else None for i in trained]
     probed = probe_jaxpr(jaxpr, views, [i == 0 for i in range(len(jaxpr.out_avals))])
@@ -167,9 +167,9 @@ def _sparse_value_and_grad(
 
 
 def _trace(objective: Objective, trained: Leaves) -> tuple[Any, Callable[[list[Any]], PyTree]]:
-    """The jaxpr of the loss and the traced leaves of `aux`, and a way back from those to `aux`.
+    """The jaxpr of the loss and the traced leaves of `aux`, and a function that rebuilds `aux`.
 
-    Its other leaves, which may be strings or any Python values, stay out of the jaxpr.
+    The other leaves of `aux`, which may be strings or any Python values, stay out of the jaxpr.
     """
     fixed: list[Any] = []
     structure: Any = None

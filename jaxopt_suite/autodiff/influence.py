@@ -1,7 +1,7 @@
 """Which values of a jaxpr the loss's gradient reaches.
 
-The answer errs on one side only: an operation that is not known here is taken to pass a
-gradient from any of its results to all of its operands.
+The analysis is conservative: an operation that is not known here is assumed to pass a gradient
+from any of its results to all of its operands.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jaxopt_suite.autodiff.jaxprs import callee, opened, scan_operands
+from jaxopt_suite.autodiff.jaxprs import callee, jaxpr_and_consts, scan_operands
 
 
 def reached_variables(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
     """The variables that get a gradient when the flagged outputs do."""
-    jaxpr, _ = opened(jaxpr)
+    jaxpr, _ = jaxpr_and_consts(jaxpr)
     reached = _flagged(jaxpr.outvars, outputs)
     for eqn in reversed(jaxpr.eqns):
         results = [var in reached for var in eqn.outvars]
@@ -26,7 +26,7 @@ def reached_variables(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
 
 def reached_operands(eqn: JaxprEqn, results: Sequence[bool]) -> list[bool]:
     """For each operand of `eqn`, whether it gets a gradient when the flagged results do."""
-    # What is written to a mutable array can reach the loss without being anybody's result.
+    # What is written to a mutable array can reach the loss without being an equation's result.
     mutates = any(isinstance(x.aval, jax.ref.AbstractRef) for x in (*eqn.invars, *eqn.outvars))
     if eqn.primitive is primitives.stop_gradient_p or not (any(results) or mutates):
         return [False] * len(eqn.invars)
@@ -56,7 +56,7 @@ def reached_in_loop(scan: JaxprEqn, results: Sequence[bool]) -> list[bool]:
 
 def _reached_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
     reached = reached_variables(jaxpr, outputs)
-    return [var in reached for var in opened(jaxpr)[0].invars]
+    return [var in reached for var in jaxpr_and_consts(jaxpr)[0].invars]
 
 
 def _flagged(atoms: Sequence[Any], flags: Sequence[bool]) -> set[Var]:

@@ -18,12 +18,10 @@ _BODIES = {
 
 def callee(eqn: JaxprEqn) -> Any:
     """The jaxpr that `eqn` runs exactly once on its operands, or None if it is no such call."""
-    if eqn.primitive not in _BODIES:
-        return None
-    return eqn.params.get(_BODIES[eqn.primitive])
+    return eqn.params.get(_BODIES[eqn.primitive]) if eqn.primitive in _BODIES else None
 
 
-def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def jaxpr_and_consts(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr, closed or not, and the values of its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 

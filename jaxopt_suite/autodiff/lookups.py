@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
+from jaxopt_suite.arrays.explicit import unsharded
 from jaxopt_suite.arrays.platforms import by_platform
-from jaxopt_suite.arrays.scatter import gets_widened, lies_by_columns
+from jaxopt_suite.arrays.scatter import cpu_upcasts, tpu_transposes
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.arrays.varying import vary, varying_axes
 from jaxopt_suite.autodiff.jaxprs import bind
-from jaxopt_suite.autodiff.placement import collect, unsharded, vary, varying_axes
 from jaxopt_suite.autodiff.views import Table, View
 
 Mode = lax.GatherScatterMode
@@ -47,7 +48,7 @@ class Lookup:
 
     @classmethod
     def match(cls, eqn: JaxprEqn, view: View) -> Self | None:
-        """The lookup that `eqn` makes in its first operand, or None: columns are not rows."""
+        """The lookup that `eqn` makes in its first operand, if any. Reading columns is not one."""
         params, shape = eqn.params, view.table.array.shape
         stride, *column_strides = params.get("strides") or (1,)
         if eqn.primitive is primitives.gather_p:
@@ -71,7 +72,7 @@ class Lookup:
         return dataclasses.replace(self, repeats=(length, *self.repeats))
 
     def zero_probe(self) -> jax.Array:
-        """What to add to the result, so that its gradient is the result's."""
+        """Zeros to add to the result. Their gradient is the gradient of the rows that were read."""
         shape = self.repeats + _result(self.eqn).shape
         return vary(jnp.zeros(shape, self.view.table.array.dtype), self._varying)
 
@@ -84,7 +85,7 @@ class Lookup:
         """The equation's result plus `probe`, and where its windows lie."""
         starts, inside = self._clamp(self._starts(indices))
         mode = self.eqn.params.get("mode", Mode.CLIP)
-        # The value for a missing row has the dtype of the view, which the table's may not hold.
+        # The fill value has the view's dtype, and may not fit the table's, so fill after the cast.
         fill_late = mode is Mode.FILL_OR_DROP and self.view.casts
         changes = {"fill_value": 0} if fill_late else {}
         result = self._bind(self.view.uncast(), indices, changes)
@@ -108,18 +109,23 @@ class Lookup:
             values = jax.vmap(self._to_whole_rows)(values, corners)
         offsets = self.stride * jnp.arange(self.window[0], dtype=self._index_dtype)
         indices = corners[0][:, None] + offsets[None]
-        # Devices that share a table sum their gradients for it, which here means pooling rows.
-        sharing = self._varying - varying_axes(jax.typeof(self.view.table.array))
-        return SparseRows(collect(indices, sharing), collect(values, sharing), self._shape)
+        # Devices that replicate the table must sum their gradients, so concatenate their rows.
+        if replicas := self._varying - varying_axes(self.view.table.array):
+            names = tuple(sorted(replicas, key=str))
+            indices, values = (
+                lax.all_gather(vary(x, replicas), names, tiled=True, to="invarying")
+                for x in (indices, values)
+            )
+        return SparseRows(indices, values, self._shape)
 
     def _bind(self, table: jax.Array, indices: Sequence[Any], changes: dict[str, Any]) -> jax.Array:
-        """The equation on `table`, in the form in which each platform copies none of it."""
+        """Run the equation on `table`, in a form that keeps each platform from copying it."""
 
         def plainly() -> jax.Array:
             return bind(self.eqn, [table, *indices], **changes)[0]
 
         def tied() -> jax.Array:
-            # Tied to the indices, the table's conversion stays in a loop and fuses with the read.
+            # The barrier keeps the table's upcast inside any loop, where it fuses with the read.
             return bind(self.eqn, lax.optimization_barrier([table, *indices]), **changes)[0]
 
         def by_columns() -> jax.Array:
@@ -135,9 +141,9 @@ class Lookup:
             self.window_axes, collapsed_slice_dims=(0,), start_index_map=(0,)
         )
         return by_platform(
-            cpu=tied if traced and gets_widened(table) else plainly,
+            cpu=tied if traced and cpu_upcasts(table) else plainly,
             accelerator=plainly,
-            tpu=by_columns if one_row_each and lies_by_columns(table) else None,
+            tpu=by_columns if one_row_each and tpu_transposes(table) else None,
         )
 
     def _starts(self, indices: Sequence[Any]) -> dict[int, Any]:
@@ -153,7 +159,7 @@ class Lookup:
         return starts
 
     def _clamp(self, asked: dict[int, Any]) -> tuple[Corners, jax.Array]:
-        """The nearest starts whose windows fit in the table, and which fitted as they were."""
+        """The starts, clamped so that each window fits in the table, and which needed no clamp."""
         starts, inside = {}, jnp.ones(self._batch, bool)
         for axis in sorted({*asked, *self._cut_axes}):
             start = jnp.asarray(asked[axis]) if axis in asked else jnp.zeros(self._batch, int)
@@ -188,7 +194,7 @@ class Lookup:
 
     @property
     def _varying(self) -> frozenset[Any]:
-        return varying_axes(_result(self.eqn))
+        return _result(self.eqn).manual_axis_type.varying
 
 
 def total(table: Table, parts: Sequence[SparseRows]) -> SparseRows:

@@ -15,10 +15,10 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
+from jaxopt_suite.arrays.explicit import unsharded
 from jaxopt_suite.autodiff.influence import reached_in_loop, reached_operands, reached_variables
-from jaxopt_suite.autodiff.jaxprs import bind, callee, context_of, opened, scan_operands
+from jaxopt_suite.autodiff.jaxprs import bind, callee, context_of, jaxpr_and_consts, scan_operands
 from jaxopt_suite.autodiff.lookups import Corners, Lookup
-from jaxopt_suite.autodiff.placement import unsharded
 from jaxopt_suite.autodiff.views import View
 
 Values = list[Any]
@@ -34,7 +34,7 @@ class Probed:
         run: Takes the inputs and one probe per lookup. Returns the outputs, and for each lookup
             the corners of what it read.
         views: For each output, the view that it is, if any.
-        lookups: Those that give their table a gradient.
+        lookups: The lookups that give their table a gradient.
     """
 
     run: Callable[[Values, Values], Results]
@@ -44,7 +44,7 @@ class Probed:
 
 def probe_jaxpr(closed: Any, inputs: Views, outputs: Sequence[bool]) -> Probed:
     """Rewrite a jaxpr, given which inputs are views and which outputs get a gradient."""
-    jaxpr, consts = opened(closed)
+    jaxpr, consts = jaxpr_and_consts(closed)
     reached = reached_variables(jaxpr, outputs)
     views = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -63,7 +63,7 @@ def probe_jaxpr(closed: Any, inputs: Views, outputs: Sequence[bool]) -> Probed:
             return [values[x] if isinstance(x, Var) else x.val for x in atoms]
 
         corners = []
-        for eqn, step, own in zip(jaxpr.eqns, steps, _share(probes, steps), strict=True):
+        for eqn, step, own in zip(jaxpr.eqns, steps, _split(probes, steps), strict=True):
             with context_of(eqn):
                 results, found = step.run(read(eqn.invars), own)
             values.update(zip(eqn.outvars, results, strict=True))
@@ -105,7 +105,7 @@ def _lookup(lookup: Lookup, probed: bool) -> Probed:
 
 
 def _call(eqn: JaxprEqn, views: Views, reached: Sequence[bool]) -> Probed:
-    """A `jit` is inlined. A `checkpoint` is made anew around its rewritten body."""
+    """A `jit` is inlined. A `checkpoint` is applied again to its rewritten body."""
     body = probe_jaxpr(callee(eqn), views, reached)
     if eqn.primitive is not primitives.remat_p:
         return body
@@ -119,7 +119,7 @@ def _scan(eqn: JaxprEqn, views: Views, reached: Sequence[bool]) -> Probed:
     outputs = reached_in_loop(eqn, reached)
     const_views, carry_views, x_views = scan_operands(eqn, views)
     carried = len(carry_views)
-    # A view can stay one only if the body hands it on as it came.
+    # A carry remains a view only if the body returns it unchanged. Iterate to a fixed point.
     while True:
         inputs = [*const_views, *carry_views, *[None] * len(x_views)]
         body = probe_jaxpr(eqn.params["jaxpr"], inputs, outputs)
@@ -153,7 +153,7 @@ def _cond(eqn: JaxprEqn, views: Views, reached: Sequence[bool]) -> Probed:
     branches = [_keep_views(eqn, branch, agreed, reached) for branch in branches]
 
     def take(taken: int, args: Values, probes: Values) -> Results:
-        results, found = branches[taken].run(args, _share(probes, branches)[taken])
+        results, found = branches[taken].run(args, _split(probes, branches)[taken])
         before, after = (
             [lookup.no_corners() for lookup in _lookups(others)]
             for others in (branches[:taken], branches[taken + 1 :])
@@ -198,7 +198,7 @@ def _lookups(parts: Sequence[Probed]) -> list[Lookup]:
     return [lookup for part in parts for lookup in part.lookups]
 
 
-def _share(probes: Values, parts: Sequence[Probed]) -> list[Values]:
-    """`probes`, dealt out to `parts` in order."""
+def _split(probes: Values, parts: Sequence[Probed]) -> list[Values]:
+    """`probes`, split into one list for each of `parts`."""
     remaining = iter(probes)
     return [list(itertools.islice(remaining, len(part.lookups))) for part in parts]

@@ -1,4 +1,4 @@
-"""Adding a gradient to a running sum without ever holding all of it.
+"""Adding a gradient to a running sum without materialising the whole gradient.
 
 The backward pass of scanned layers is a `scan` that stacks the layers' gradients, and adding that
 stack to a sum needs memory for both. Here the `scan` carries the sum instead, and adds each layer's
@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from jaxopt_suite.arrays.platforms import stored_on_gpu
-from jaxopt_suite.autodiff.jaxprs import bind, context_of, opened, scan_operands
+from jaxopt_suite.autodiff.jaxprs import bind, context_of, jaxpr_and_consts, scan_operands
 
 Add = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """`(sum, term, weight) -> sum`, element by element."""
@@ -27,7 +27,7 @@ Add = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 @dataclasses.dataclass(eq=False)
 class _Node:
-    """A value in a program, once it is known, and the step that makes it."""
+    """A variable of the inlined jaxpr: its value once computed, and the step that computes it."""
 
     value: Any = None
     step: "_Step | None" = None
@@ -61,7 +61,7 @@ def add_results(
     added: dict[int, jax.Array] = {}
     for step in steps:
         operands = [node.value for node in step.operands]
-        if any(x is None for x in operands):  # It would only cast a stack that was never made.
+        if any(x is None for x in operands):  # This step only casts a stack that was summed.
             continue
         own = {i: stacks[node] for i, node in enumerate(step.results) if node in stacks}
         with context_of(step.eqn):
@@ -79,8 +79,8 @@ def add_results(
 
 
 def _inline(closed: Any, inputs: list[_Node], steps: list[_Step]) -> list[_Node]:
-    """Append a jaxpr's steps, with those of the jitted functions that scan. Returns its results."""
-    jaxpr, consts = opened(closed)
+    """Append a jaxpr's steps, inlining each `jit` that contains a `scan`. Returns its results."""
+    jaxpr, consts = jaxpr_and_consts(closed)
     nodes = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Node, consts), *inputs], strict=True)
     )
@@ -89,7 +89,7 @@ def _inline(closed: Any, inputs: list[_Node], steps: list[_Step]) -> list[_Node]
         return [nodes[x] if isinstance(x, Var) else _Node(x.val) for x in atoms]
 
     for eqn in jaxpr.eqns:
-        if _is_a_plain_jit(eqn) and _scans(eqn):
+        if _is_a_plain_jit(eqn) and _contains_scan(eqn):
             results = _inline(eqn.params["jaxpr"], read(eqn.invars), steps)
         else:
             steps.append(_Step(eqn, read(eqn.invars), []))
@@ -107,9 +107,9 @@ def _is_a_plain_jit(eqn: JaxprEqn) -> bool:
     return not any(isinstance(x, jax.sharding.Sharding) for x in shardings) and not any(layouts)
 
 
-def _scans(eqn: JaxprEqn) -> bool:
+def _contains_scan(eqn: JaxprEqn) -> bool:
     if _is_a_plain_jit(eqn):
-        return any(map(_scans, opened(eqn.params["jaxpr"])[0].eqns))
+        return any(map(_contains_scan, jaxpr_and_consts(eqn.params["jaxpr"])[0].eqns))
     return eqn.primitive is primitives.scan_p
 
 
@@ -129,7 +129,7 @@ def _stacks(steps: list[_Step], results: list[_Node], sums: Sequence[Any]) -> di
 
 
 def _keeps_layers(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is a cast, or lays an array out with each layer spread like the others."""
+    """Whether `eqn` is a cast, or a sharding constraint that leaves the layer axis unsharded."""
     if eqn.primitive.name == "sharding_constraint":
         return not any(getattr(eqn.params["sharding"], "spec", [True])[:1])
     return eqn.primitive is primitives.convert_element_type_p

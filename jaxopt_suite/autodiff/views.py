@@ -26,7 +26,7 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A table and the operations applied to it, which are put off until rows are looked up."""
+    """A table and the operations applied to it, which are deferred until rows are looked up."""
 
     table: Table
     history: tuple[JaxprEqn, ...] = ()

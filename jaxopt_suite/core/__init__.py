@@ -1,1 +1,1 @@
-"""The optimizer protocol, and the one function that lifts a rule over a tree."""
+"""The optimizer protocol, and the code that applies a one-array rule to a whole model."""

@@ -29,11 +29,11 @@ S = TypeVar("S")
 def step_count(state: State, *, group: str | None = None) -> jax.Array:
     """How many updates have been applied. Skipped and accumulating calls do not count.
 
-    This is the clock that schedules read. If groups differ, it is the largest.
+    Schedules are evaluated at this count. If the groups' counts differ, it is the largest.
     """
     counts = in_group("step_count", state, states.counts(state), group)
     if not counts:
-        raise _not_ours("step_count")
+        raise _no_rule_error("step_count")
     return largest(counts)
 
 
@@ -83,7 +83,7 @@ def hyperparams(state: State, *, group: str | None = None) -> dict[str, jax.Arra
 
 
 def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLike) -> S:
-    """A state in which these values override the optimizer's own. Nothing compiles again.
+    """A state in which these values override the optimizer's own. Nothing is recompiled.
 
     Example:
         >>> state = js.set_hyperparams(js.sgd(0.1).init(jnp.ones(2)), learning_rate=0.5)
@@ -161,7 +161,7 @@ def _store(slot: str, leaf: str, old: Stored, value: ArrayLike | None) -> Stored
 
 
 def _overwrite(old: jax.Array, new: ArrayLike) -> jax.Array:
-    """`new` with the shape, dtype, placement and box of `old`, so that nothing compiles again."""
+    """`new` with the shape, dtype, sharding and NNX variable of `old`, so nothing recompiles."""
     return jax.tree.map(lambda x: jnp.where(True, jnp.asarray(new).astype(x.dtype), x), old)
 
 
@@ -182,7 +182,7 @@ def merge(trees: Sequence[PyTree]) -> PyTree:
 
 
 def _matches(groups: Groups, group: str | None) -> bool:
-    """What lies outside every partition belongs to all groups. Nested names join with `/`."""
+    """A state outside any partition belongs to every group. Nested names are joined with `/`."""
     return group is None or not groups or group in (*groups, "/".join(groups))
 
 
@@ -201,7 +201,7 @@ def in_group(
 def _rules(who: str, state: State, group: str | None) -> list[RuleState]:
     if rules := in_group(who, state, states.find(state, RuleState), group):
         return rules
-    raise _not_ours(who)
+    raise _no_rule_error(who)
 
 
 def _one_rule(who: str, state: State, group: str | None) -> RuleState:
@@ -219,8 +219,8 @@ def _map_rules(state: S, group: str | None, fn: Callable[[RuleState], RuleState]
     )
 
 
-def _not_ours(who: str) -> ValueError:
+def _no_rule_error(who: str) -> ValueError:
     return ValueError(
-        f"{who}: found no state of a jaxopt_suite rule here. A foreign transformation has no "
+        f"{who}: found no state of a jaxopt_suite rule here. An optax transformation has no "
         "hyperparameters or slots to read, and a step count only inside one of our wrappers."
     )

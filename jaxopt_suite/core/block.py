@@ -1,7 +1,7 @@
 """The pure middle of a leaf's update: decode, run the rule, round and encode.
 
-It works on a block, which is all of a leaf or some of its rows, and neither reads nor writes the
-rest. So it knows nothing of sparse gradients, skipped steps or platforms.
+It works on a block, which is a whole leaf or some of its rows. Gathering, scattering, skipped steps
+and the choice of code by platform are left to `lift`.
 """
 
 import dataclasses
@@ -76,13 +76,13 @@ RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Recipe(ByValue):
-    """Everything static about one leaf's update. Leaves that share it and a shape trace once."""
+class LeafSpec(ByValue):
+    """The static arguments of a leaf's update. Leaves with equal specs and shapes share a trace."""
 
     name: str
     rule: RuleFn
     options: Mapping[str, Any]
-    row_slots: tuple[str, ...]  # Those whose rows are the weight's.
+    row_slots: tuple[str, ...]  # The slots whose first axis follows the weight's rows.
     whole_leaf: bool
     decay_mode: str | None  # None if this leaf does not decay.
     lazy: bool
@@ -97,8 +97,8 @@ class LeafState(NamedTuple):
     residual: jax.Array | None
 
 
-class Given(NamedTuple):
-    """What one leaf's update reads and does not replace.
+class Inputs(NamedTuple):
+    """The read-only arrays of one leaf's update.
 
     If `live` is an array and false, the gradient may hold anything, and nothing must change.
     """
@@ -116,10 +116,10 @@ class Block(NamedTuple):
     """The part of a leaf that one update works on.
 
     Attributes:
-        grad: The true gradient, in float32 or wider.
+        grad: The gradient, with the wrappers' scaling applied, in float32 or wider.
         weight: The weight as it is stored, if the caller gave it.
         state: The state as it is stored.
-        indices: Which row of the leaf each row is, if they differ.
+        indices: Each row's index in the leaf, if the rows were gathered.
         present: Which rows the gradient touched, if not all.
     """
 
@@ -131,7 +131,7 @@ class Block(NamedTuple):
 
 
 def update_block(
-    recipe: Recipe, given: Given, block: Block, scales: Mapping[str, jax.Array | None]
+    spec: LeafSpec, inputs: Inputs, block: Block, scales: Mapping[str, jax.Array | None]
 ) -> tuple[jax.Array, LeafState]:
     """The update to add to the block's stored weight, and the block's new state.
 
@@ -140,26 +140,26 @@ def update_block(
     real = real_dtype(block.grad.dtype)
     weight = _master_weight(block)
     slots = {name: _decoded(stored, real) for name, stored in block.state.slots.items()}
-    hyperparams = {name: x.astype(real) for name, x in given.hyperparams.items()}
+    hyperparams = {name: x.astype(real) for name, x in inputs.hyperparams.items()}
     context = functools.partial(
         Context,
-        rule=recipe.name,
-        step=given.step.astype(real),
-        present=None if recipe.whole_leaf else block.present,
-        make_key=functools.partial(_key, recipe, given),
+        rule=spec.name,
+        step=inputs.step.astype(real),
+        present=None if spec.whole_leaf else block.present,
+        make_key=functools.partial(_key, spec, inputs),
     )
-    update, new = _run_with_decay(recipe, block.grad, slots, weight, hyperparams, context)
+    update, new = _run_with_decay(spec, block.grad, slots, weight, hyperparams, context)
 
     stored = {}
     for name, old in block.state.slots.items():
-        value, by_row = new[name], name in recipe.row_slots
+        value, by_row = new[name], name in spec.row_slots
         if by_row and block.present is not None and blocks_span_rows(old):
             value = jnp.where(block.present, value, slots[name])
         bits = None
         if old.data.dtype.itemsize < 4:
-            bits = _random_bits(given, name, value.shape, block.indices if by_row else None)
+            bits = _random_bits(inputs, name, value.shape, block.indices if by_row else None)
         stored[name] = storage.encode(value, old.data.dtype, bits, scales.get(name))
-    update, residual = _rounded(recipe, given, block, weight, update)
+    update, residual = _rounded(spec, inputs, block, weight, update)
     return update, LeafState(stored, residual)
 
 
@@ -169,7 +169,7 @@ def blocks_span_rows(stored: Stored) -> bool:
 
 
 def name_hash(name: str) -> jax.Array:
-    """A number for a leaf or a slot that is the same in every process."""
+    """A hash of a leaf's or a slot's name that is the same in every process."""
     return jnp.uint32(zlib.crc32(name.encode()))
 
 
@@ -188,51 +188,49 @@ def _decoded(stored: Stored, real: jnp.dtype) -> jax.Array:
 
 
 def _run_with_decay(
-    recipe: Recipe,
+    spec: LeafSpec,
     grad: jax.Array,
     slots: Slots,
     weight: jax.Array | None,
     hyperparams: Slots,
     context: Callable[..., Context],
 ) -> tuple[jax.Array, Slots]:
-    mode, arguments = recipe.decay_mode, {**recipe.options, **hyperparams}
+    mode, arguments = spec.decay_mode, {**spec.options, **hyperparams}
     if mode != "inner":
         arguments["weight_decay"] = 0.0  # The rule must not apply it again.
     h = context(arguments=arguments, param=weight)
     if mode in ("inner", None):
-        return _run_checked(recipe, grad, slots, h)
+        return _run_checked(spec, grad, slots, h)
     if mode == "coupled":
-        return _run_checked(recipe, grad + times(h.param, hyperparams["weight_decay"]), slots, h)
+        return _run_checked(spec, grad + times(h.param, hyperparams["weight_decay"]), slots, h)
     shrinkage = times(h.param, h.learning_rate * hyperparams["weight_decay"])
     if mode == "before":
         h = context(arguments=arguments, param=h.param - shrinkage)
-    update, slots = _run_checked(recipe, grad, slots, h)
+    update, slots = _run_checked(spec, grad, slots, h)
     return update - shrinkage, slots
 
 
 def _run_checked(
-    recipe: Recipe, grad: jax.Array, slots: Slots, h: Context
+    spec: LeafSpec, grad: jax.Array, slots: Slots, h: Context
 ) -> tuple[jax.Array, Slots]:
-    result = recipe.rule(grad, dict(slots), h)
+    result = spec.rule(grad, dict(slots), h)
     expected, got = jax.tree.map(jnp.shape, ((grad, slots), result))
     if got != expected:
-        raise ValueError(
-            f"{recipe.name} must return (update, slots) of shapes {expected}, got {got}"
-        )
+        raise ValueError(f"{spec.name} must return (update, slots) of shapes {expected}, got {got}")
     return result
 
 
 def _rounded(
-    recipe: Recipe, given: Given, block: Block, master: jax.Array | None, update: jax.Array
+    spec: LeafSpec, inputs: Inputs, block: Block, master: jax.Array | None, update: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
     """The update that lands a 16-bit weight on its rounded new value, and its new residual."""
     weight, residual = block.weight, block.state.residual
-    if weight is None or not is_narrow(weight.dtype) or recipe.rounding == "nearest":
+    if weight is None or not is_narrow(weight.dtype) or spec.rounding == "nearest":
         return update, residual
     assert master is not None
     target = master + update
-    if recipe.rounding == "stochastic":
-        bits = _random_bits(given, "", target.shape, block.indices)
+    if spec.rounding == "stochastic":
+        bits = _random_bits(inputs, "", target.shape, block.indices)
         rounded = rounding.round_stochastically(target, weight.dtype, bits)
     else:
         rounded = rounding.round_nearest(target, weight.dtype)
@@ -242,13 +240,13 @@ def _rounded(
 
 
 def _random_bits(
-    given: Given, slot: str, shape: tuple[int, ...], indices: jax.Array | None
+    inputs: Inputs, slot: str, shape: tuple[int, ...], indices: jax.Array | None
 ) -> jax.Array:
     """Bits that differ between steps, leaves, slots and elements. The weight is the slot `""`."""
-    seed = rounding.mix(rounding.mix(given.step.astype(jnp.uint32)) + given.leaf_id)
+    seed = rounding.mix(rounding.mix(inputs.step.astype(jnp.uint32)) + inputs.leaf_id)
     return rounding.random_bits(seed ^ name_hash(slot), shape, indices)
 
 
-def _key(recipe: Recipe, given: Given) -> jax.Array:
-    key = jax.random.key(recipe.options.get("seed", 0))
-    return jax.random.fold_in(jax.random.fold_in(key, given.leaf_id), given.step)
+def _key(spec: LeafSpec, inputs: Inputs) -> jax.Array:
+    key = jax.random.key(spec.options.get("seed", 0))
+    return jax.random.fold_in(jax.random.fold_in(key, inputs.leaf_id), inputs.step)

@@ -1,4 +1,4 @@
-"""One call of an optimizer, as it travels inward from wrapper to wrapper."""
+"""One call of `update` or `apply`, as each wrapper passes it to the stage inside it."""
 
 import dataclasses
 import functools
@@ -39,13 +39,13 @@ class Call:
         params: The weights, if the caller gave them; `None` for a leaf that is not trained.
         applying: Whether the result holds new weights (`apply`) or updates (`update`).
         factor: What `grads` are still to be multiplied by: a scalar, or one value per leaf.
-        raw_norms: The norm of each of `grads`, once somebody has needed them.
+        raw_norms: The norm of each of `grads`, cached once a stage has computed them.
         live: Whether the gradient may be used. If not, it may hold anything.
         overflow: Whether a non-finite gradient was dropped during this call.
         weight: How much data the gradient is a mean over, if the caller said.
         calls: How many calls' gradients it is the mean of.
         flush: Whether accumulation windows must close now.
-        extra: The other keyword arguments, for foreign transformations.
+        extra: The other keyword arguments, for wrapped optax transformations.
     """
 
     tree: Tree
@@ -68,7 +68,7 @@ class Call:
         """Check the caller's arguments, and bring the gradient into its internal form."""
         if params is None:
             tree, weights = Tree(grads, "the gradients"), None
-            leaves = [_trainable(g) for g in tree.leaves]
+            leaves = trainable_leaves(tree)
         else:
             tree = Tree(params)
             weights, given = trainable_leaves(tree), tree.flatten(grads, "the gradients")
@@ -102,7 +102,7 @@ class Call:
         )
 
     def with_grads(self, grads: Sequence[Gradient | None]) -> Self:
-        """This call with another gradient, about which nothing is known yet."""
+        """This call with another gradient, and without the old one's factor and cached norms."""
         return self.replace(grads=grads, factor=None, raw_norms=None)
 
     def scaled(self, factor: jax.Array) -> Self:
@@ -115,14 +115,14 @@ class Call:
         return self.factor if self.factor is None or self.factor.ndim == 0 else self.factor[leaf]
 
     def gradients(self) -> list[Gradient | None]:
-        """The true gradient, in float32 or wider."""
+        """The gradient with `factor` applied, in float32 or wider."""
         return [
             None if g is None else map_values(functools.partial(times, factor=self.factor_of(i)), g)
             for i, g in enumerate(self.grads)
         ]
 
     def measured(self) -> tuple[Self, jax.Array]:
-        """The norm of each leaf's true gradient, and a call that remembers them."""
+        """This call with its norms cached, and each leaf's gradient norm with `factor` applied."""
         raw = self.raw_norms
         if raw is None:
             raw = norms.norms([None if g is None else values_of(g) for g in self.grads])
@@ -139,18 +139,18 @@ class Call:
     def when(self, condition: Flag, run: Callable[[], Result], state: Any) -> Result:
         """`run()` if `condition` holds, and otherwise no change to the weights or to `state`.
 
-        This is a real branch on every platform, for work that most calls leave out.
+        This is a real branch on every platform, for work that most calls skip.
         """
-        branch = jax.jit(run)  # Traced once, though we ask for its types before the `cond` does.
+        branch = jax.jit(run)  # Traced once for both `eval_shape` and the `cond`.
         typed = branch.eval_shape()
         return lax.cond(condition, branch, lambda: self.unchanged(typed, state))
 
     def if_live(self, run: Callable[[Flag], Result], state: Any) -> Result:
-        """`run(live)`, which must itself change nothing if `live` is false, as it seldom is.
+        """`run(live)`, which must itself change nothing in the rare case that `live` is false.
 
-        A CPU branches around `run`. An accelerator does not: there a conditional makes a GPU wait
-        for the host, stops fusion with what follows and would hold collectives, while choosing
-        between a new value and the old one that it came from is free.
+        A CPU skips `run` with a `cond`. An accelerator always runs it: a `cond` there makes a GPU
+        wait for the host, blocks fusion with later work and would contain collectives, whereas
+        selecting between a new value and the old one that it was computed from is free.
         """
         if isinstance(self.live, np.bool_):
             return run(self.live)
@@ -161,7 +161,7 @@ class Call:
         )
 
     def unchanged(self, like: Result, state: Any) -> Result:
-        """The result, typed as `like` is, that changes neither the weights nor `state`."""
+        """A result with the types of `like` that changes neither the weights nor `state`."""
         outputs, _ = like
         if self.applying:
             outputs = only(self.require_params("apply"), [x is not None for x in outputs])
@@ -182,23 +182,19 @@ def only(leaves: Sequence[Any], keep: Sequence[bool]) -> list[Any]:
     return [x if kept else None for x, kept in zip(leaves, keep, strict=True)]
 
 
-def trainable_leaves(tree: Tree) -> list[jax.Array | None]:
+def trainable_leaves(tree: Tree) -> list[Any]:
     """The floating and complex leaves, with `None` in place of the others."""
-    return [_trainable(x) for x in tree.leaves]
+    leaves = only(tree.leaves, [is_inexact(x) for x in tree.leaves])
+    as_is = SparseRows | jax.ShapeDtypeStruct | None
+    return [x if isinstance(x, as_is) else jnp.asarray(x) for x in leaves]
 
 
 def missing_params(who: str) -> ValueError:
     return ValueError(f"{who} needs the weights: call update(grads, state, params)")
 
 
-def _trainable(x: Any) -> Any:
-    if not is_inexact(x):
-        return None
-    return x if isinstance(x, SparseRows | jax.ShapeDtypeStruct) else jnp.asarray(x)
-
-
 def _gradient_for(tree: Tree, leaf: int, grad: Any) -> Gradient | None:
-    """A leaf's gradient as its weight needs it: of the same kind, and at most as wide."""
+    """A leaf's gradient, real or complex like its weight, and no wider than its arithmetic."""
     param = tree.leaves[leaf]
     if param is None and is_inexact(grad):
         raise ValueError(f"the leaf {tree.names[leaf]!r} has a gradient, but its weight is None")

@@ -61,7 +61,7 @@ def static_number(owner: str, name: str, value: Any, interval: Interval = FINITE
 
 
 def count(owner: str, name: str, value: Any, minimum: int = 1) -> int:
-    """`value` as a Python int of at least `minimum`. A whole float such as 1e4 will do."""
+    """`value` as a Python int of at least `minimum`. A whole float such as 1e4 is accepted."""
     real = static_number(owner, name, value)
     if not real.is_integer() or real < minimum:
         raise ValueError(

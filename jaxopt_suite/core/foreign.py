@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.dtypes import is_narrow, widen
-from jaxopt_suite.arrays.platforms import stand_in_unless
+from jaxopt_suite.arrays.platforms import ones_unless
 from jaxopt_suite.arrays.sparse import dense
 from jaxopt_suite.core.call import Call, Flag, Result, only, where
 from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
@@ -20,7 +20,7 @@ from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Foreign(Stage):
-    """Hands a transformation dense, wide gradients, and keeps its state's types fixed."""
+    """An optax transformation, given dense float32 or wider gradients and fixed state dtypes."""
 
     name = ""
     transformation: optax.GradientTransformation
@@ -31,8 +31,8 @@ class Foreign(Stage):
             if declared.not_inside_optax and find(state, kind):
                 raise ValueError(declared.not_inside_optax)
         if any(p is not None and is_narrow(p.dtype) for p in params):
-            # Optax gives state the weights' dtype, in which averages stick. Take each array from
-            # the state of float32 weights instead; any that only 16-bit weights need stay.
+            # Optax gives state the weights' dtype, and 16-bit averages stop moving. Use the state
+            # for float32 weights instead, but keep any array that only 16-bit weights have.
             wide = self.transformation.init(jax.tree.map(widen, tree.unflatten(params)))
             by_path = dict(jax.tree.leaves_with_path(wide))
             state = jax.tree.map_with_path(by_path.get, state)
@@ -53,7 +53,7 @@ class Foreign(Stage):
         tree, params = call.tree, call.params
         grads: list[Any] = [None if g is None else dense(g) for g in call.gradients()]
         if isinstance(live, jax.Array):
-            grads = jax.tree.map(lambda g: stand_in_unless(live, g), grads)
+            grads = jax.tree.map(lambda g: ones_unless(live, g), grads)
         present = [g is not None for g in grads]
         for i, param in enumerate(params or ()):
             if param is not None and not present[i]:  # It has state, so it needs a gradient.
@@ -86,7 +86,7 @@ class Foreign(Stage):
 
 
 def stage_of(owner: str, opt: optax.GradientTransformation) -> Stage:
-    """The stage for an optimizer that `owner` was given, ours or foreign."""
+    """The stage for an optimizer that `owner` was given, ours or optax's."""
     if (stage := own_stage(opt)) is not None:
         return stage
     if not (callable(getattr(opt, "init", None)) and callable(getattr(opt, "update", None))):

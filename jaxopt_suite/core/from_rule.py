@@ -15,7 +15,7 @@ from jaxopt_suite.core.slot import Slot
 
 
 class CommonOptions(TypedDict, total=False):
-    """The options of every rule, less the two that some rules take by position."""
+    """The options of every rule, except `weight_decay` and `mask`, which some take by position."""
 
     decay_mode: Literal["decoupled", "coupled", "before", "inner"]
     lazy: bool
@@ -24,7 +24,7 @@ class CommonOptions(TypedDict, total=False):
 
 
 class MaskOptions(CommonOptions, total=False):
-    """The options of every rule, less `weight_decay`."""
+    """The options of every rule, except `weight_decay`."""
 
     mask: Selector | None
 
@@ -129,9 +129,9 @@ def from_rule(
 
 
 def _check_names(rule: str, names: list[str]) -> None:
-    """The rule reads all its arguments as attributes of one `Context`."""
+    """Names must be unique, since the rule reads them all as attributes of one `Context`."""
     taken = {"step", "param", "key", "norm", "group", *RuleOptions.__annotations__}
     for name in names:
         if name in taken:
-            raise ValueError(f"{rule}: the name {name!r} is taken; call this argument otherwise")
+            raise ValueError(f"{rule}: the name {name!r} is taken; give this argument another name")
         taken.add(name)

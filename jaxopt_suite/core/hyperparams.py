@@ -15,7 +15,7 @@ from jaxopt_suite.core.call import Flag, where
 Hyperparam = ArrayLike | Callable[[Any], ArrayLike]
 """A number, a scalar array (traced too), or a schedule from the step count to a value."""
 
-# One word has one meaning in every rule, and so one range.
+# A hyperparameter's name means the same in every rule, so it has one valid range.
 _RANGES = {
     **dict.fromkeys(["b1", "b2"], checks.DECAY),
     **dict.fromkeys(["momentum", "dampening", "decay", "rho"], checks.FRACTION),
@@ -28,7 +28,7 @@ _RANGES = {
 
 
 class Hyperparams(NamedTuple):
-    """What a rule's state holds of its hyperparameters.
+    """The hyperparameters as stored in a rule's state.
 
     Attributes:
         values: What the next update will use. The optimizer reads only the overridden ones.
@@ -75,7 +75,7 @@ def resolve(
 ) -> dict[str, jax.Array]:
     """The values for the update after `count` others: the optimizer's own, unless overridden.
 
-    A call that is not `live` gets those that are held, so that it changes none.
+    If `live` is false, these are the values `held` in the state, so that none of them changes.
     """
     values = {}
     for name, given in own.items():
@@ -93,7 +93,7 @@ def resolve(
 def refreshed(
     own: Mapping[str, Hyperparam], held: Hyperparams, count: jax.Array, live: Flag = np.True_
 ) -> Hyperparams:
-    """`held`, with its structure and types, showing the values for the update after `count`."""
+    """`held` with the values for the update after `count`, in the same structure and dtypes."""
     new = resolve(own, held, count, live)
     values = {name: new.get(name, old).astype(old.dtype) for name, old in held.values.items()}
     return held._replace(values=values)

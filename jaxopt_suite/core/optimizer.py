@@ -1,4 +1,4 @@
-"""`Optimizer`, the public face of a stack of stages."""
+"""`Optimizer`, and the nested stages (wrappers around rules) that implement it."""
 
 import abc
 import dataclasses
@@ -18,7 +18,7 @@ from jaxopt_suite.core.values import ByValue
 
 State = Any
 Groups = tuple[str, ...]
-"""The names of the partition groups, ours or optax's, that something lies in, outermost first."""
+"""The names of the partition groups, ours or optax's, that enclose a stage, outermost first."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,18 +54,18 @@ class Stage(ByValue, abc.ABC):
 
     @abc.abstractmethod
     def step(self, call: Call, state: State) -> Result:
-        """Serve one call, of `update` and of `apply` alike."""
+        """Handle one call of `update` or `apply`."""
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments with which its constructor makes it again."""
+        """The keyword arguments from which its constructor would rebuild it."""
         return {}
 
     def settings(self) -> Iterator[tuple[Groups, str, Any]]:
-        """The values whose change a restore reports, each with its inner group and its name."""
+        """The `(groups, name, value)` of each setting that a restore reports if it has changed."""
         return (((), f"{self.name}.{k}", x) for k, x in self.arguments().items() if k != "opt")
 
     def fixed_state(self) -> dict[str, Any]:
-        """The fields of its state that its arguments fix, whatever a checkpoint holds."""
+        """The state fields whose values come from its arguments, and never from a checkpoint."""
         return {}
 
     def reads(self, tree: Tree) -> list[bool]:
@@ -82,13 +82,13 @@ class Stage(ByValue, abc.ABC):
         return ()
 
     def walk(self, within: Groups = ()) -> Iterator[tuple[Groups, "Stage"]]:
-        """This stage and all those inside it, outermost first, with the groups that they lie in."""
+        """This stage and all those inside it, outermost first, each with its enclosing groups."""
         yield within, self
         for groups, child in self.children():
             yield from child.walk(within + groups)
 
     def innermost(self) -> list["Stage"]:
-        """The rules and optax transformations at the bottom of the stack."""
+        """The stages that wrap no other: the rules and optax transformations."""
         return [stage for _, stage in self.walk() if not stage.children()]
 
     def contains(self, kind: type) -> bool:
@@ -103,7 +103,7 @@ class Stage(ByValue, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wrapper(Stage):
-    """A stage around one other. Unless it overrides `init`, it adds no state.
+    """A stage that wraps one other stage. Unless it overrides `init`, it adds no state.
 
     Its constructor takes `opt` in place of `inner`, and the other fields by their names.
     """
@@ -173,7 +173,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     def apply(
         self, grads: PyTree, state: State, params: PyTree, **extra: Any
     ) -> tuple[PyTree, State]:
-        """`update` then `apply_updates`, but a step that makes no update touches no weight."""
+        """`update` then `apply_updates`, but a step with no update does not touch the weights."""
         if params is None:
             raise ValueError("apply needs the weights: call apply(grads, state, params)")
         stage = own_stage(self)
@@ -221,7 +221,7 @@ def add_update(param: jax.Array, update: Any) -> jax.Array:
 
 
 def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
-    """Serve a call, and give the result the model's structure."""
+    """Run a stage on a call, and unflatten the result into the model's structure."""
     outputs, state = stage.step(call, state)
     unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
     leaves = zip(call.tree.leaves, outputs, strict=True)
@@ -239,7 +239,7 @@ def _no_update(leaf: Any) -> Any:
     )
 
 
-def _serve(
+def _step(
     stage: Stage,
     static: tuple[tuple[str, Any], ...],
     tracers: Sequence[jax.Array],
@@ -254,8 +254,8 @@ def _serve(
     return run(stage.with_tracers(tracers), call, state)
 
 
-_update = jax.jit(functools.partial(_serve, applying=False), static_argnums=(0, 1))
-_apply = jax.jit(functools.partial(_serve, applying=True), static_argnums=(0, 1))
+_update = jax.jit(functools.partial(_step, applying=False), static_argnums=(0, 1))
+_apply = jax.jit(functools.partial(_step, applying=True), static_argnums=(0, 1))
 
 
 def _dispatch(
@@ -268,12 +268,12 @@ def _dispatch(
 ) -> tuple[PyTree, State]:
     if isinstance(extra.get("weight"), int | float):
         checks.number("update", "weight", extra["weight"], checks.NON_NEGATIVE)
-    # Line searches, for one, are handed the loss function itself.
+    # Strings and functions, such as the `value_fn` of a line search, must be static under `jit`.
     static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
     stage, tracers = stage.without_tracers
     try:
         return compiled(stage, static, tracers, grads, state, params, extra)
-    except TypeError:  # Looking for the cause only now keeps it off the path of every step.
+    except TypeError:  # Check the leaves only after a failure, so that valid calls stay fast.
         check_arrays(params, "the parameters")
         check_arrays(grads, "the gradients")
         raise

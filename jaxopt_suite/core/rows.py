@@ -7,15 +7,15 @@ import jax.numpy as jnp
 
 from jaxopt_suite.arrays import scatter, sparse
 from jaxopt_suite.arrays.platforms import zero_unless
-from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
+from jaxopt_suite.arrays.sparse import SparseRows
 
 
 class Rows:
     """All of a leaf.
 
     Attributes:
-        live: Whether anything is to be written, if that is in doubt.
-        indices: Which row of the leaf each row of the part is, if they differ.
+        live: Whether to write anything; `None` if the step cannot be skipped.
+        indices: Each row's index in the leaf, if the rows are gathered.
         present: Which rows of the part the gradient touched, if not all.
     """
 
@@ -63,9 +63,9 @@ class Masked(Rows):
 
     present: jax.Array
 
-    def __init__(self, live: jax.Array | None, grad: MaskedRows) -> None:
+    def __init__(self, live: jax.Array | None, touched: jax.Array) -> None:
         super().__init__(live)
-        self.present = grad.touched
+        self.present = touched
 
     def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
         return jnp.where(sparse.per_row(self.present, part.ndim), super().put(whole, part), whole)

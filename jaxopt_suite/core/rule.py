@@ -1,4 +1,4 @@
-"""Rules: the stage that walks a model's leaves and lifts a one-array function over each."""
+"""`Rule`: the stage that applies a one-array update function to each of a model's leaves."""
 
 import dataclasses
 import functools
@@ -12,13 +12,13 @@ import optax
 from jaxopt_suite.arrays.dtypes import is_narrow
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import hyperparams
-from jaxopt_suite.core.block import Given, LeafState, Recipe, RuleFn, name_hash
+from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState, RuleFn, name_hash
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
 from jaxopt_suite.core.lift import lift
 from jaxopt_suite.core.optimizer import Groups, Stage, expect_state
 from jaxopt_suite.core.selectors import Selector, select
-from jaxopt_suite.core.slot import Slot, first_value, followed_axes, follows_rows
+from jaxopt_suite.core.slot import Slot, check_shape, first_value, followed_axes, follows_rows
 from jaxopt_suite.core.tree import PyTree, Tree
 
 
@@ -72,9 +72,6 @@ class Rule(Stage):
         given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)
         return f"{self.name}({', '.join(given)})"
 
-    def current_hyperparams(self, state: RuleState) -> dict[str, jax.Array]:
-        return hyperparams.resolve(self.hyperparams, state.hyperparams, state.count)
-
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
         self._flags(tree)  # A wrong selector should fail here, not at the first update.
         count = jnp.zeros((), jnp.int32)
@@ -104,7 +101,7 @@ class Rule(Stage):
         values = hyperparams.resolve(self.hyperparams, state.hyperparams, state.count, live)
         step = optax.safe_increment(state.count)
         leaves = self._unpack(call, state)
-        recipe = functools.cache(functools.partial(self._recipe, call.applying))
+        spec = functools.cache(functools.partial(self._spec, call.applying))
         outputs: list[Any] = [None] * len(leaves)
         guard = live if isinstance(live, jax.Array) else None
         for i, (grad, leaf, flags) in enumerate(
@@ -113,8 +110,8 @@ class Rule(Stage):
             if grad is not None and leaf is not None:
                 param = None if call.params is None else call.params[i]
                 leaf_id = name_hash(tree.names[i])
-                given = Given(grad, call.factor_of(i), values, step, leaf_id, guard)
-                outputs[i], leaves[i] = lift(recipe(grad.shape, *flags), given, param, leaf)
+                inputs = Inputs(grad, call.factor_of(i), values, step, leaf_id, guard)
+                outputs[i], leaves[i] = lift(spec(grad.shape, *flags), inputs, param, leaf)
         held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
         count = where(live, step, state.count)
         return outputs, _pack(tree, leaves, state._replace(count=count, hyperparams=held))
@@ -125,10 +122,10 @@ class Rule(Stage):
         picks = (select(s, tree, f"{self.name}: {name}") for name, s in selectors.items())
         return list(zip(*picks, strict=True))
 
-    def _recipe(
+    def _spec(
         self, applying: bool, shape: tuple[int, ...], decays: bool, *picked: bool
-    ) -> Recipe:
-        return Recipe(
+    ) -> LeafSpec:
+        return LeafSpec(
             name=self.name,
             rule=self.rule,
             options={**self.options, **dict(zip(self.selectors, picked, strict=True))},
@@ -152,7 +149,7 @@ class Rule(Stage):
         return LeafState(slots, residual)
 
     def _check_reach(self, slot: Slot, shape: tuple[int, ...]) -> None:
-        """A statistic across rows must not be taken from only those that a gradient touches."""
+        """Raise if a slot spans more than `reach`, as it would then see only the touched rows."""
         if slot.kind == "scalar" or followed_axes(slot, shape) == tuple(range(len(shape))):
             return
         needed = "row" if follows_rows(slot, shape) else "leaf"
@@ -177,6 +174,11 @@ class Rule(Stage):
             data, scales = flatten(state.slots[name]), flatten(state.scales.get(name))
             if slot.kind != "scalar" and slot.axes is None:
                 tree.check_shapes(data, "the state")
+            elif slot.axes is not None:
+                for leaf, like, x in zip(tree.names, tree.leaves, data, strict=True):
+                    if like is not None and x is not None:
+                        what = f"{self.name}: the slot {name!r} of {leaf!r} has"
+                        check_shape(slot, like.shape, x, what)
             columns[name] = list(map(Stored, data, scales))
         leaves: list[LeafState | None] = []
         for i, residual in enumerate(flatten(state.residual)):
@@ -196,7 +198,7 @@ class Rule(Stage):
 
 
 def _pack(tree: Tree, leaves: Sequence[LeafState | None], state: RuleState) -> RuleState:
-    """`state`, with each of the trees that it has filled from `leaves`."""
+    """`state`, with its slots, scales and residual rebuilt from `leaves`."""
 
     def column(name: str, field: str) -> PyTree:
         return tree.unflatten(leaf and getattr(leaf.slots[name], field) for leaf in leaves)

@@ -20,7 +20,7 @@ def is_function(selector: Selector) -> bool:
 
 
 def check_selector(owner: str, name: str, selector: Selector) -> Selector:
-    """Check what can be checked without a model, and return a copy that nobody else holds."""
+    """Check what can be checked without a model, and copy a mask so that it cannot change."""
     if isinstance(selector, str):
         try:
             re.compile(selector)
@@ -78,8 +78,5 @@ def _flags(what: str, mask: PyTree) -> dict[Path, bool]:
 
 
 def _is_boolean(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer) or not isinstance(
-        x, int | np.generic | np.ndarray | jax.Array
-    ):
-        return False
-    return np.ndim(x) == 0 and x in (0, 1)
+    numeric = isinstance(x, int | np.generic | np.ndarray | jax.Array)
+    return numeric and not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0 and x in (0, 1)

@@ -24,15 +24,15 @@ class Slot(ByValue):
     """One array of state that a rule keeps for each leaf.
 
     Attributes:
-        initial: The number that it starts from, or a function from the weight to its first value.
-        kind: `"signed"` is like the weight. `"magnitude"` is real and never negative, as a mean
-            of squares is, which doubles the range of its 8-bit code. `"scalar"` is one real
-            number for the whole leaf.
+        initial: Its first value: a number, or a function from the weight to an array.
+        kind: `"signed"` may hold any value that the weight can. `"magnitude"` is real and never
+            negative, like a mean of squares, which doubles the range of its 8-bit code. `"scalar"`
+            is one real number for the whole leaf.
         dtype: How it is stored, whatever `state_dtype` says. `"wide"` means float32 or wider,
-            for a slot that cannot bear rounding noise.
-        axes: For each of its axes, the weight's axis that it follows, or `None` for one whose
-            length `initial` decides; or a function from the weight's shape to those. By default it
-            has the weight's shape.
+            for a slot that cannot tolerate rounding noise.
+        axes: For each axis of the slot, the axis of the weight whose length and sharding it takes,
+            or `None` if `initial` decides its length. It may be a function from the weight's shape
+            to such a tuple. By default the slot has the weight's shape.
 
     Example:
         >>> per_row = js.Slot(kind="magnitude", axes=(0,))
@@ -53,7 +53,7 @@ class Slot(ByValue):
 
 
 def followed_axes(slot: Slot, shape: Shape) -> Axes:
-    """For each axis of the slot, the one that it follows of a weight of this shape, from 0."""
+    """`slot.axes` for a weight of this shape, as a tuple with no negative axis."""
     if slot.axes is None:
         return () if slot.kind == "scalar" else tuple(range(len(shape)))
     given = slot.axes(shape) if callable(slot.axes) else slot.axes
@@ -73,6 +73,14 @@ def follows_rows(slot: Slot, shape: Shape) -> bool:
     return followed_axes(slot, shape)[:1] == (0,)
 
 
+def check_shape(slot: Slot, shape: Shape, value: jax.Array, what: str) -> None:
+    """Raise unless `value` fits the slot of a weight of this shape. `what` starts the error."""
+    wanted = tuple(None if axis is None else shape[axis] for axis in followed_axes(slot, shape))
+    pairs = zip(wanted, value.shape, strict=False)
+    if value.ndim != len(wanted) or any(n not in (None, length) for n, length in pairs):
+        raise ValueError(f"{what} the shape {value.shape}, but `axes` calls for {wanted}")
+
+
 def first_value(slot: Slot, param: jax.Array, state_dtype: str | None) -> Stored:
     """The slot's first value for this weight, in the format in which it is stored."""
     axes = followed_axes(slot, param.shape)
@@ -82,15 +90,12 @@ def first_value(slot: Slot, param: jax.Array, state_dtype: str | None) -> Stored
         like = jnp.zeros(()) if slot.kind == "scalar" else _along(param, axes)
         return storage.full_like(like, slot.initial, _dtype(slot, like.shape, param, state_dtype))
     value = jnp.array(slot.initial(widen(param)))  # A copy, so that both can be donated.
-    wanted = tuple(None if axis is None else param.shape[axis] for axis in axes)
-    pairs = zip(wanted, value.shape, strict=False)
-    if value.ndim != len(wanted) or any(n not in (None, length) for n, length in pairs):
-        raise ValueError(f"`initial` gave the shape {value.shape}, but `axes` calls for {wanted}")
+    check_shape(slot, param.shape, value, "`initial` gave")
     return storage.encode(value, _dtype(slot, value.shape, param, state_dtype))
 
 
 def _along(param: jax.Array, axes: Any) -> jax.Array:
-    """An array with those axes of `param`, in that order, which is sharded along them as it is."""
+    """An array with only those axes of `param`, in that order, and with their sharding."""
     if axes == tuple(range(param.ndim)):
         return param
     others = tuple(axis for axis in range(param.ndim) if axis not in axes)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 
+from jaxopt_suite.core.hyperparams import resolve
 from jaxopt_suite.core.optimizer import Groups, Stage, State
 from jaxopt_suite.core.rule import Rule, RuleState
 
@@ -18,7 +19,7 @@ T = TypeVar("T", bound=type)
 
 
 class ForeignState(NamedTuple):
-    """A foreign transformation's state, and the count of updates that we keep for it."""
+    """A wrapped optax transformation's state, and how many updates it has applied."""
 
     updates: jax.Array
     inner: State
@@ -33,12 +34,12 @@ class WrapperState:
 
     Attributes:
         name: The wrapper's name, under which a checkpoint stores the fields.
-        starts_from: The value of an array that a checkpoint lacks: what `init` gives, zeros, or
-            the restored weight at the same path.
-        window_weight: The field that is not 0 while the state holds gradients yet to be applied.
-            Only then does a restore report that it added or dropped arrays.
-        not_inside_optax: The error, if the wrapper cannot work inside an optax transformation
-            that one of ours wraps.
+        starts_from: How to fill an array that a checkpoint lacks: with what `init` gives, with
+            zeros, or with the restored weight at the same path.
+        window_weight: The name of the field that is nonzero while the state holds unapplied
+            gradients. Only then does a restore report that it added or dropped arrays.
+        not_inside_optax: The error message to raise if the wrapper is found inside an optax
+            transformation that one of ours wraps, or `None` if it works there.
     """
 
     name: str
@@ -91,28 +92,28 @@ def find(state: State, *kinds: type, nested: bool = False) -> list[tuple[Any, Gr
 
 
 def counts(state: State) -> list[tuple[jax.Array, Groups]]:
-    """The count of updates of each rule and foreign transformation, and its groups."""
-    clocks = find(state, RuleState, ForeignState)
-    return [(s.count if isinstance(s, RuleState) else s.updates, groups) for s, groups in clocks]
+    """The count of updates of each rule and optax transformation, and its groups."""
+    nodes = find(state, RuleState, ForeignState)
+    return [(s.count if isinstance(s, RuleState) else s.updates, groups) for s, groups in nodes]
 
 
 def sole_rule(stage: Stage) -> Rule | None:
-    """The rule at the bottom of a stack, if there is just one and it is ours."""
+    """The innermost stage, if there is just one and it is a rule rather than optax's."""
     innermost = stage.innermost()
     return innermost[0] if len(innermost) == 1 and isinstance(innermost[0], Rule) else None
 
 
 def learning_rate(stage: Stage, state: State) -> jax.Array | None:
-    """The rate of the next update, if there is a single known one."""
+    """The learning rate of the next update, if the optimizer has exactly one rule."""
     if (rule := sole_rule(stage)) is None:
         return None
     ((rule_state, _),) = find(state, RuleState)
-    return rule.current_hyperparams(rule_state)["learning_rate"]
+    return resolve(rule.hyperparams, rule_state.hyperparams, rule_state.count)["learning_rate"]
 
 
 def __getattr__(name: str) -> type:
     """The first release defined the wrappers' states here, and its pickles look for them here."""
-    homes = {
+    modules = {
         "AccumulateState": "accumulate",
         "AverageState": "average_weights",
         "LogMaxStatistics": "loss_scale",
@@ -120,6 +121,6 @@ def __getattr__(name: str) -> type:
         "PartitionState": "partition",
         "SkipState": "skip_nonfinite",
     }
-    if name not in homes:
+    if name not in modules:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxopt_suite.wrappers.{homes[name]}"), name)
+    return getattr(importlib.import_module(f"jaxopt_suite.wrappers.{modules[name]}"), name)

@@ -20,7 +20,7 @@ def is_leaf(x: Any) -> bool:
     return x is None or isinstance(x, SparseRows)
 
 
-def _is_box(x: Any) -> bool:
+def _is_nnx_var(x: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(x, nnx.Variable)
 
@@ -28,21 +28,21 @@ def _is_box(x: Any) -> bool:
 def leaves_with_paths(tree: PyTree) -> list[tuple[Path, Any]]:
     """Each leaf with its path.
 
-    NNX boxes its arrays when it calls `init` but not when it calls `update`, so a box adds
-    nothing to the path.
+    NNX wraps its arrays in `nnx.Variable`s when it calls `init` but not when it calls `update`, so
+    a variable adds nothing to the path.
     """
     found = []
-    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or _is_box(x)):
-        path = _spell(keys)
-        if _is_box(node):
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or _is_nnx_var(x)):
+        path = _path_of(keys)
+        if _is_nnx_var(node):
             inside = jax.tree.leaves_with_path(node, is_leaf)
-            found += [(path + _spell(inner[1:]), leaf) for inner, leaf in inside]
+            found += [(path + _path_of(inner[1:]), leaf) for inner, leaf in inside]
         else:
             found.append((path, node))
     return found
 
 
-def _spell(keys: Sequence[Any]) -> Path:
+def _path_of(keys: Sequence[Any]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
@@ -95,7 +95,7 @@ class Tree:
 
     @functools.cached_property
     def is_whole_model(self) -> bool:
-        """False when optax has hidden leaves from us, or is only probing `init`."""
+        """False if optax has masked some leaves out, or calls `init` on an empty placeholder."""
         nodes = jax.tree.leaves(self.example, lambda x: isinstance(x, optax.MaskedNode))
         return bool(nodes) and not any(isinstance(x, optax.MaskedNode) for x in nodes)
 

@@ -29,25 +29,25 @@ class ByValue:
 
     @functools.cached_property
     def without_tracers(self) -> tuple[Self, list[jax.Array]]:
-        """A copy with numbered holes where this holds tracers, and those tracers.
+        """A copy with a numbered placeholder in place of each tracer, and those tracers.
 
         `jit` keeps its static arguments in a cache, where a tracer would outlive its trace.
         """
         tracers: list[jax.Array] = []
 
-        def extract(tracer: jax.Array) -> _Hole:
+        def extract(tracer: jax.Array) -> _Placeholder:
             tracers.append(tracer)
-            return _Hole(len(tracers) - 1)
+            return _Placeholder(len(tracers) - 1)
 
         return _substitute(self, jax.core.Tracer, extract), tracers
 
     def with_tracers(self, tracers: Sequence[jax.Array]) -> Self:
         """The inverse of `without_tracers`."""
-        return _substitute(self, _Hole, lambda hole: tracers[hole.index])
+        return _substitute(self, _Placeholder, lambda x: tracers[x.index])
 
 
 @dataclasses.dataclass(frozen=True)
-class _Hole:
+class _Placeholder:
     index: int
 
 

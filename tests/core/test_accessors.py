@@ -84,7 +84,7 @@ def test_foreign_transformations_have_a_count_and_nothing_else():
     update, state = opt.update(1.0, state)
     assert (update, js.step_count(state), js.current_loss_scale(state)) == (-5, 5, 1)
     for reader in (js.hyperparams, js.slots):
-        with pytest.raises(ValueError, match="foreign transformation has no"):
+        with pytest.raises(ValueError, match="optax transformation has no"):
             reader(state)
 
 

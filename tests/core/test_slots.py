@@ -126,6 +126,22 @@ def test_a_slot_is_sharded_like_the_axis_that_it_follows(axis_type):
     assert held == {"rows": (8,), "columns": (6,)}
 
 
+@pytest.mark.cpu
+def test_a_transposed_slot_of_a_square_weight_on_an_explicit_mesh():
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,))
+    w = jax.device_put(W[:, :8], jax.NamedSharding(mesh, jax.P(None, "model")))
+    slots = {"turned": js.Slot(axes=(1, 0))}
+    opt = rule(lambda g, s, h: (g, {"turned": s["turned"] + g.T}), 1, slots, reach="leaf")
+    new, state = opt.apply(w, opt.init(w), w)
+    assert_equal((new, state.slots["turned"]), (2 * W[:, :8], W[:, :8].T))
+
+
+def test_a_state_made_for_a_smaller_table_is_refused():
+    opt = rule(lambda g, s, h: (g, {"n": s["n"] + g.sum(1)}), 1, {"n": js.Slot(axes=(0,))})
+    with pytest.raises(ValueError, match=r"slot 'n' of 'w' has the shape \(4,\).*for \(8,\)"):
+        opt.apply({"w": rows_of(GRADS[0], [7])[0]}, opt.init({"w": W[:4]}), {"w": W})
+
+
 def test_set_slots():
     state = js.set_slots(factored(0.1).init(W), columns=np.arange(12.0))
     assert_equal(js.slots(state), {"rows": np.ones(8), "columns": np.arange(12.0)})
