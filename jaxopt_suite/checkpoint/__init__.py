@@ -48,7 +48,7 @@ def save(
     keep: int | None = 3,
     step: int | None = None,
 ) -> int:
-    """Save a checkpoint, whole or not at all, and return its step once it is on disk.
+    """Save a checkpoint atomically, and return its step once it is on disk.
 
     Args:
         directory: The folder of this run's checkpoints. It is made if need be.
@@ -85,13 +85,13 @@ def restore(
 ) -> S:
     """The newest checkpoint, or that of `step`, with the structure, dtypes and devices of `like`.
 
-    Where the code has changed since the save, the code is followed, and one `CheckpointWarning`
-    lists the differences. Wrappers may have come or gone; values from `set_hyperparams` survive.
+    Where the code has changed since the save, the code wins, and one `CheckpointWarning` lists
+    the differences. Wrappers may be added or removed, and values from `set_hyperparams` survive.
 
     Args:
         directory: The folder that was given to `save` or `fit`.
         like: The state as the code makes it now, as from `trainer.init`. It is left as it is.
-        step: Which checkpoint.
+        step: The step of the checkpoint to restore.
         opt: The optimizer, to compare what a state does not show: schedules and options.
 
     Raises:
@@ -115,8 +115,8 @@ def restore_params(
     """Only the weights, as for fine-tuning: those that `like` has, or all as nested dicts.
 
     With `strict=False`, a leaf of `like` that is missing or has another shape, such as a new
-    head, keeps its value, with a warning. Without `like`, a 64-bit leaf that JAX would narrow comes
-    as a NumPy array.
+    head, keeps its value, with a warning. Without `like`, a 64-bit leaf that JAX would cut to 32
+    bits is returned as a NumPy array.
     """
     saved = _open("restore_params", directory, step)
     if like is None:
@@ -129,7 +129,7 @@ def restore_params(
 
 
 def metadata(directory: str | os.PathLike[str], *, step: int | None = None) -> dict[str, Any]:
-    """What a checkpoint says of itself, without reading or checking its arrays.
+    """A checkpoint's metadata, without reading or checking its arrays.
 
     The keys are `version`, `step`, `optimizer` (its config, or `None`), `extra`, `history` (from
     `fit`, or `None`) and `leaves` (the `shape` and `dtype` for each name).

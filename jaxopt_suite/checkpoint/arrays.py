@@ -1,4 +1,4 @@
-"""Arrays to and from Orbax, and onto the devices."""
+"""Writing and reading arrays with Orbax, and placing them on devices."""
 
 import asyncio
 import concurrent.futures
@@ -25,7 +25,7 @@ def orbax() -> Any:
 
 
 def has_data(value: Any) -> bool:
-    """False for what only describes an array, as one that was donated does."""
+    """False for a `jax.ShapeDtypeStruct`, and for an array that was donated or deleted."""
     deleted = isinstance(value, jax.Array) and value.is_deleted()
     return not (deleted or isinstance(value, jax.ShapeDtypeStruct))
 
@@ -39,34 +39,31 @@ def describe(value: Any) -> tuple[tuple[int, ...], np.dtype]:
 
 
 def split_sharding(like: Any) -> Sharding | None:
-    """The sharding of an array that no device holds whole."""
+    """The sharding of `like`, or `None` if it has none or is fully replicated."""
     sharding = getattr(like, "sharding", None)
     return None if sharding is None or sharding.is_fully_replicated else sharding
 
 
 def place(value: Any, like: Any) -> Any:
-    """`value` as the same kind of leaf as `like`, and where that is."""
+    """`value` as the same kind of leaf as `like`, and on the same devices."""
     if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         if isinstance(like, np.ndarray | np.generic):
             return np.array(value) if isinstance(like, np.ndarray) else np.asarray(value)[()]
         return np.asarray(value).item()
+    uncommitted = like.sharding is None or not getattr(like, "committed", True)
     if is_key(like):
         dtype: Any = like.dtype
         keys = jax.random.wrap_key_data(value, dtype=dtype)
-        return keys if _is_free(like) else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
+        return keys if uncommitted else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
     if isinstance(value, jax.Array):
         return value
-    if _is_free(like):
+    if uncommitted:
         return jnp.array(value)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda i: np.array(value[i]))
 
 
-def _is_free(like: Any) -> bool:
-    return like.sharding is None or not getattr(like, "committed", True)
-
-
 class Writing:
-    """Arrays on their way to disk. Once this is made, the originals may be donated or changed.
+    """A background write. Once it is constructed, the arrays may be donated or changed.
 
     Orbax's handler is used without its checkpointers, whose barriers would leave the other
     processes waiting when one fails.
@@ -77,7 +74,7 @@ class Writing:
         self._handler, self._futures = ocp.PyTreeCheckpointHandler(), []
         self._path.mkdir(exist_ok=True)
         if arrays:
-            args = ocp.args.PyTreeSave({name: _detached(x) for name, x in arrays.items()})
+            args = ocp.args.PyTreeSave({name: _snapshot(x) for name, x in arrays.items()})
             # In a thread, because a notebook's own event loop would forbid starting another.
             with concurrent.futures.ThreadPoolExecutor(1) as pool:
                 started = pool.submit(asyncio.run, self._handler.async_save(self._path, args=args))
@@ -89,21 +86,21 @@ class Writing:
             future.result()
 
     def finalize(self) -> None:
-        """Join the processes' shares. One of them calls this, after all have waited."""
+        """Merge the processes' shares. One process calls this, after all have waited."""
         if not self._futures:
             return
         with contextlib.ExitStack() as stack:
             path = self._path
-            if glob.escape(str(path)) != str(path):  # Orbax would take it for a pattern.
+            if glob.escape(str(path)) != str(path):  # Orbax would read it as a glob.
                 link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "link")
                 link.symlink_to(path.parent)
                 path = _orbax_path(link)
             self._handler.finalize(path)
-        if not (self._path / "manifest.ocdbt").exists():  # It only logs that it found no shares.
+        if not (self._path / "manifest.ocdbt").exists():  # Orbax only logs this failure.
             raise OSError("Orbax did not find the arrays that it wrote")
 
 
-def _detached(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     value = jax.random.key_data(value) if is_key(value) else value
     if split_sharding(value) is None:
         return np.array(value)
@@ -112,7 +109,7 @@ def _detached(value: Any) -> Any:
 
 
 def read(folder: Path, wanted: Mapping[str, Sharding | None]) -> dict[str, Any]:
-    """These arrays: each with its sharding, or if it has none, whole and in NumPy."""
+    """Read each wanted array with its sharding, or as a NumPy array if that is `None`."""
     ocp = orbax()
     if not wanted:
         return {}

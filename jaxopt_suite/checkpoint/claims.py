@@ -1,4 +1,4 @@
-"""Which run a directory of checkpoints belongs to."""
+"""Claiming a directory of checkpoints for one writer, and naming the run that saves there."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ def run_name(directory: Path) -> str:
 
 
 def _read(directory: Path) -> tuple[str, Path]:
-    """The name, or `""` if there is none, and where the directory was when it was last used."""
+    """The run's name, or `""` if it has none, and where the directory was when it was last used."""
     try:
         name, _, home = os.fsdecode((directory / _RUN_NAME).read_bytes()).partition("\n")
     except (OSError, ValueError):

@@ -10,4 +10,4 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class CheckpointWarning(UserWarning):
-    """Something was restored other than as it was saved."""
+    """What was restored differs from what was saved."""

@@ -1,7 +1,7 @@
 """A directory of checkpoints: their names, their checksums, and changing it atomically.
 
 A checkpoint is written in a hidden folder and renamed when it is whole and on disk. It is renamed
-again before it is deleted. So a folder with a checkpoint's name was complete once.
+again before it is deleted. So a crash never leaves a partial folder under a checkpoint's name.
 """
 
 import concurrent.futures
@@ -31,13 +31,13 @@ def listing(directory: Path) -> list[tuple[int, str]]:
 
 
 def any_from_fit(directory: Path) -> bool:
-    return any("loop" in _glance(directory / name) for _, name in listing(directory))
+    return any("loop" in _peek(directory / name) for _, name in listing(directory))
 
 
 def make(directory: Path) -> None:
     """Make a directory for checkpoints, unless that would put them inside one."""
     for folder in (directory, *directory.parents):
-        if (folder / CHECKSUMS).exists() and (_NAME.fullmatch(folder.name) or _glance(folder)):
+        if (folder / CHECKSUMS).exists() and (_NAME.fullmatch(folder.name) or _peek(folder)):
             raise CheckpointError(
                 f"{folder} is one checkpoint, so pass the folder above it. To go on from an "
                 "earlier step, copy that step's folder into a new directory, and pass that."
@@ -64,7 +64,7 @@ def commit(partial: Path, step: int, manifest: str) -> None:
     """Add the manifest and the checksums, and give the folder its name."""
     directory = partial.parent
     (partial / MANIFEST).write_text(manifest, encoding="utf-8")
-    # The manifest comes last, so that a list which was cut short is seen to be.
+    # The manifest comes last, so that a truncated list of checksums can be detected.
     files = [p for p in sorted(partial.rglob("*")) if p.is_file() and p != partial / MANIFEST]
     files.append(partial / MANIFEST)
     names = (p.relative_to(partial).as_posix() for p in files)
@@ -80,14 +80,14 @@ def commit(partial: Path, step: int, manifest: str) -> None:
 def prune(directory: Path, keep: int | None, *, by_fit: bool) -> None:
     """Remove all but the last revisions of the last `keep` steps.
 
-    Only what its manifest shows to be a checkpoint goes, and only `fit` removes those of `fit`.
+    A folder is removed only if its manifest is ours, and only `fit` removes checkpoints of `fit`.
     """
     saved = [
-        (step, name) for step, name in listing(directory) if not keep or _glance(directory / name)
+        (step, name) for step, name in listing(directory) if not keep or _peek(directory / name)
     ]
     kept = list(dict(saved).values())[-keep if keep else 0 :]
     for folder in [directory / name for _, name in saved if name not in kept]:
-        if (manifest := _glance(folder)) and (by_fit or "loop" not in manifest):
+        if (manifest := _peek(folder)) and (by_fit or "loop" not in manifest):
             hidden = folder.rename(directory / (_PARTIAL + uuid.uuid4().hex))
             shutil.rmtree(hidden, ignore_errors=True)
 
@@ -98,13 +98,13 @@ def set_aside(folder: Path) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest, if it is sound and of a known version."""
+    """The manifest, if it is intact and of a known version."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         newer = manifest["version"] > VERSION
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, f"{MANIFEST} is missing or unreadable") from error
-    if newer:  # Asked first, since a later format may do its checksums otherwise.
+    if newer:  # Checked first, since a later format may have other checksums.
         raise CheckpointError(
             f"the checkpoint {folder} has format version {manifest['version']}, but this "
             f"jaxopt_suite reads up to version {VERSION}. Upgrade it to open this one."
@@ -114,7 +114,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def verify(folder: Path, share: slice) -> None:
-    """Raise unless this share of the files, in the order of their list, match their checksums."""
+    """Raise unless the files in the slice `share` of the checksum list match their checksums."""
     try:
         text = (folder / CHECKSUMS).read_bytes().decode(errors="replace")
     except FileNotFoundError:
@@ -132,7 +132,7 @@ def verify(folder: Path, share: slice) -> None:
             raise _damaged(folder, f"{name} does not match its checksum")
 
 
-def _glance(folder: Path) -> dict[str, Any]:
+def _peek(folder: Path) -> dict[str, Any]:
     """The manifest, unchecked. It is empty unless the folder is evidently a checkpoint of ours."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())

@@ -12,8 +12,9 @@ _PER_WEIGHT = ("slots", "foreign")
 def match(wanted: Sequence[Leaf], saved: Mapping[str, Leaf], absent: set[str]) -> dict[str, Leaf]:
     """The source of each wanted leaf that has one, by the wanted leaf's name.
 
-    A leaf takes the one of its name or else, having moved between groups or along a chain, one of
-    its role. Of several, it takes that of the group from which its own group's moments come.
+    A leaf takes the saved leaf with its name. If it has moved between groups or along a chain, it
+    takes one with its role, preferring the saved group that most of its group's moments come from.
+    `absent` holds the roles that had no array when saved, as for frozen weights.
     """
     by_role = collections.defaultdict(list)
     for leaf in saved.values():
@@ -26,7 +27,7 @@ def match(wanted: Sequence[Leaf], saved: Mapping[str, Leaf], absent: set[str]) -
             origins[leaf.group].update(other.group for other in by_role[leaf.role])
             if not by_role[leaf.role] and leaf.role in absent:
                 unfrozen.add(leaf.group)
-    # A group whose weights were all frozen has no past: not another group's count or rate.
+    # A group whose weights were all frozen starts anew, without another group's count or rate.
     new_groups = {group for group in unfrozen if group and not origins[group]}
 
     sources: dict[str, Leaf] = {}

@@ -20,8 +20,8 @@ class Leaf(NamedTuple):
 
     Attributes:
         name: Its path, without the levels that wrappers add. It is unique.
-        role: What it is, wherever in the optimizer it sits: without groups and places in chains.
-        kind: `"plain"` outside an optimizer and `"foreign"` in another library's. In ours, the
+        role: Its name without groups and positions in chains, which matches it after a move.
+        kind: `"plain"` outside an optimizer and `"foreign"` in an optax state. In ours, the
             name of a wrapper or of a field of `RuleState`, or `"skipped"`.
         group: The partition group that it lies in, or `""`.
         owner: The part of the name that leads to the rule or wrapper.
@@ -40,11 +40,13 @@ class Leaf(NamedTuple):
     path: Path
 
     def sibling(self, field: str) -> str:
-        """The name of the leaf that goes with this one in another field of the same state."""
+        """The name of the matching leaf in another field of the same state, as in `scales`."""
         return show(tuple(part for part in (self.owner, field, self.within) if part))
 
 
 class _Place(NamedTuple):
+    """Where a walk stands, as the parts of a `Leaf` so far."""
+
     name: Path = ()
     role: Path = ()
     kind: str = "plain"
@@ -54,8 +56,8 @@ class _Place(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Sealed:
-    """A node that the next flattening is to take as a leaf."""
+class _Opaque:
+    """Wraps a node so that flattening treats it as a leaf."""
 
     node: Any
 
@@ -68,18 +70,18 @@ def named_leaves(tree: PyTree) -> list[Leaf]:
         seen[leaf.name] += 1
         if seen[leaf.name] > 1 and leaf.kind == "plain":
             raise ValueError(f"two leaves have the same name, {leaf.name!r}; rename one")
-        suffix = f" {seen[leaf.name]}" if seen[leaf.name] > 1 else ""  # Two wrappers of a kind.
+        suffix = f" {seen[leaf.name]}" if seen[leaf.name] > 1 else ""  # A repeated wrapper.
         leaves.append(leaf._replace(name=leaf.name + suffix))
     return leaves
 
 
 def rebuild(like: PyTree, values: Sequence[Any]) -> PyTree:
-    old, structure = jax.tree.flatten(like, _is_gap)
-    new = [gap if _is_gap(gap) else value for gap, value in zip(old, values, strict=True)]
+    old, structure = jax.tree.flatten(like, _is_placeholder)
+    new = [x if _is_placeholder(x) else value for x, value in zip(old, values, strict=True)]
     return jax.tree.unflatten(structure, new)
 
 
-def _is_gap(node: Any) -> bool:
+def _is_placeholder(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
@@ -93,22 +95,23 @@ def _is_ours(node: Any) -> bool:
 
 
 def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
-    sealed = jax.tree.map(
-        _Sealed, tree, is_leaf=lambda x: _is_state(x) or isinstance(x, SparseRows)
+    opaque = jax.tree.map(
+        _Opaque, tree, is_leaf=lambda x: _is_state(x) or isinstance(x, SparseRows)
     )
-    for path, found in leaves_with_paths(sealed):
+    for path, found in leaves_with_paths(opaque):
         node = found and found.node
-        if _is_state(node) and not _is_gap(node):
+        if _is_state(node) and not _is_placeholder(node):
             yield from _walk_state(node, at._replace(name=at.name + path))
         else:
-            name, role, value = at.name + path, at.role + path, None if _is_gap(node) else node
+            name, role = at.name + path, at.role + path
+            value = None if _is_placeholder(node) else node
             group, owner = show(at.group), show(at.owner)
             yield Leaf(show(name), show(role), at.kind, group, owner, show(path), value, name)
 
 
 def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
     root = at.name if at.root is None else at.root
-    while root and root[-1].isdigit():  # Its place in an `optax.chain`.
+    while root and root[-1].isdigit():  # Drop its position in an `optax.chain`.
         root = root[:-1]
     at = at._replace(root=root, owner=at.name)
 
@@ -143,8 +146,8 @@ def _check(leaf: Leaf) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"the leaf {leaf.name!r} is traced; save and restore outside jit")
     arrays = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
-    odd = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUMm"
-    if odd or not isinstance(value, arrays | int | float | complex | None):
+    non_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUMm"
+    if non_numeric or not isinstance(value, arrays | int | float | complex | None):
         raise TypeError(
             f"the leaf {leaf.name!r} is a {type(value).__name__}, but a checkpoint holds arrays "
             "and numbers; save takes other data as extra="

@@ -1,4 +1,4 @@
-"""The folders that a user names."""
+"""Checking the paths that a user gives for checkpoints and logs."""
 
 import os
 import re

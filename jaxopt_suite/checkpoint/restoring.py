@@ -1,6 +1,7 @@
 """Filling a state from a checkpoint, when the code may have changed since it was saved."""
 
 import collections
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -22,21 +23,21 @@ from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.states import DECLARED, WrapperState
 from jaxopt_suite.core.tree import PyTree, some
 
-_ESSENTIAL = ("plain", "slots", "foreign")
+_REQUIRED_KINDS = ("plain", "slots", "foreign")
 _START_AT_ZERO = ("skipped", "residual", "overridden", "count")
 _INJECTED = re.compile(r"Inject\w*HyperparamsState/hyperparams/")
-_FEW = 64  # Counters and the like have no more values than this, even under `pmap`.
+_SMALL_SIZE = 64  # Counters and the like have no more values than this, even under `pmap`.
 
 
 class Restoring:
-    """One tree of a checkpoint, in the form of `like`.
+    """Restores the checkpoint's tree `name` into the structure, dtypes and devices of `like`.
 
     Args:
         follow_like: Whether `like` holds the code's hyperparameters. If not, only `opt` does.
 
     Attributes:
         tree: The result.
-        notes: A sentence for each way in which it is not what was saved.
+        notes: A sentence for each way in which it differs from what was saved.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Restoring:
         self._saved, self._absent = saved.leaves(name), saved.absent(name)
         self._sources = match(list(self._wanted.values()), self._saved, self._absent)
         self._stages = settings.stages(opt)
-        self._topics: dict[str, list[str]] = collections.defaultdict(list)
+        self._leaves_by_note: dict[str, list[str]] = collections.defaultdict(list)
         self._changes: dict[tuple[str, str], str] = {}
         self._values: dict[str, Any] = {}
         self._folder = saved.folder
@@ -62,34 +63,31 @@ class Restoring:
         self._check_fit()
         self._read = saved.read(self._needed())
         for leaf in self._wanted.values():
-            if leaf.name not in self._values:  # A slot sets its scales, and a value its flag.
+            if leaf.name not in self._values:  # `scales` and `overridden` are already set.
                 self._values[leaf.name] = self._value(leaf)
         self._note_dropped()
         self._note_injected()
         self._note_settings(saved.manifest["settings"], settings.settings_of(opt))
         placed = {k: arrays.place(x, self._wanted[k].value) for k, x in self._values.items()}
         self.tree = rebuild(like, [placed.get(leaf.name) for leaf in leaves])
-        topics = (f"{topic}: {some(names, 3)}" for topic, names in self._topics.items())
-        self.notes = [*self._changes.values(), *topics]
+        notes = (f"{note}: {some(names, 3)}" for note, names in self._leaves_by_note.items())
+        self.notes = [*self._changes.values(), *notes]
 
     def _check_fit(self) -> None:
         roles = {leaf.role for leaf in self._saved.values() if leaf.kind != "plain"}
         missing = [
             leaf.name
             for leaf in self._wanted.values()
-            if leaf.kind in _ESSENTIAL
+            if leaf.kind in _REQUIRED_KINDS
             and leaf.name not in self._sources
             and (leaf.kind == "plain" or leaf.role not in self._absent)
-            and leaf.role not in roles  # Else it is the count of a group that was frozen.
+            and leaf.role not in roles  # A known role is the count of a group that was frozen.
         ]
         problems = [f"it has no leaf {some(missing)}"] if missing else []
         if extra := [leaf.name for leaf in self._unused() if leaf.kind == "plain"]:
             problems.append(f"the state has no place for its {some(extra)}")
-        misfits = (
-            misfit(self._wanted[name], source, coded=source.kind == "slots")
-            for name, source in self._sources.items()
-        )
-        if problems := problems + [problem for problem in misfits if problem][:3]:
+        mismatches = (mismatch(self._wanted[k], source) for k, source in self._sources.items())
+        if problems := problems + [problem for problem in mismatches if problem][:3]:
             raise CheckpointError(
                 f"the checkpoint {self._folder} does not fit this state: {'; '.join(problems)}. "
                 "To take only its weights, use js.checkpoint.restore_params."
@@ -100,11 +98,11 @@ class Restoring:
         return [leaf for leaf in self._saved.values() if leaf.name not in used]
 
     def _needed(self) -> dict[str, Any]:
-        """What to read. Only an array that is taken as it is goes straight to its shards."""
+        """The arrays to read, with shardings. Those that need any work are read to the host."""
         whole = [
             x
             for x in self._saved.values()
-            if math.prod(x.value.shape) <= _FEW or x.kind == "scales"
+            if math.prod(x.value.shape) <= _SMALL_SIZE or x.kind == "scales"
         ]
         needed = {}
         uses = collections.Counter(source.name for source in self._sources.values())
@@ -134,12 +132,11 @@ class Restoring:
         if new is None or new == old:
             return value
         if leaf.kind != "slots":
-            self._topics[f"converted from {old} to {new}"].append(leaf.name)
+            self._note(leaf, f"converted from {old} to {new}")
             return value.astype(new)
-        topic = f"converted from {old} to {new}, as the state_dtype is now"
-        self._topics[topic].append(leaf.name)
+        self._note(leaf, f"converted from {old} to {new}, as the state_dtype is now")
         stored = storage.Stored(value, self._read.get(source.sibling("scales")))
-        data, scales = jax.device_get(_recoded(stored, new))
+        data, scales = jax.device_get(_recode(stored, new))
         if scales is not None:
             self._values[leaf.sibling("scales")] = scales
         return data
@@ -150,15 +147,15 @@ class Restoring:
         if starts_from == "weights":
             if weights := self._weights_for(leaf):
                 return self._read[weights[0].name].astype(leaf.value.dtype)
-            self._topics["no average or weight was saved, so it starts anew"].append(leaf.name)
-        elif leaf.kind in _ESSENTIAL:
-            self._topics["not trained before, so starting anew"].append(leaf.name)
+            self._note(leaf, "no average or weight was saved, so it starts anew")
+        elif leaf.kind in _REQUIRED_KINDS:
+            self._note(leaf, "not trained before, so starting anew")
         elif leaf.kind == "residual":
-            self._topics["compensated rounding starts with no residual"].append(leaf.name)
+            self._note(leaf, "compensated rounding starts with no residual")
         elif self._window_is_open(leaf):
-            self._topics["missing from the open accumulation window"].append(leaf.name)
+            self._note(leaf, "missing from the open accumulation window")
         elif leaf.kind == "count" and not leaf.group:
-            self._topics["no count of updates was saved, so it starts from 0"].append(leaf.name)
+            self._note(leaf, "no count of updates was saved, so it starts from 0")
         if starts_from == "zeros" or leaf.kind in _START_AT_ZERO:
             return np.zeros(*arrays.describe(leaf.value))
         if not arrays.has_data(leaf.value):
@@ -169,7 +166,7 @@ class Restoring:
         return jnp.copy(leaf.value) if isinstance(leaf.value, jax.Array) else leaf.value
 
     def _hyperparam(self, leaf: Leaf, source: Leaf | None) -> Any:
-        """The code's value, unless `set_hyperparams` wrote the saved one. Sets the flag too."""
+        """The code's value, unless `set_hyperparams` wrote the saved one. It sets `overridden`."""
         name, flag = leaf.within, self._wanted.get(leaf.sibling("overridden"))
         scheduled, ours = flag is None, self._own_value(leaf, flag)
         if flag is not None:
@@ -196,7 +193,7 @@ class Restoring:
         return old if ours is None else np.full_like(old, ours)
 
     def _own_value(self, leaf: Leaf, flag: Leaf | None) -> np.ndarray | None:
-        """What the code gives a hyperparameter at the restored count, if that can be told."""
+        """The code's value of a hyperparameter at the restored count, or `None` if unknown."""
         if flag is not None and self._follow_like and arrays.has_data(leaf.value):
             return np.array(leaf.value)
         rules = [s for group, s in self._stages if group == leaf.group and isinstance(s, Rule)]
@@ -206,7 +203,7 @@ class Restoring:
         return np.asarray(own(jnp.asarray(count)) if callable(own) else own, leaf.value.dtype)
 
     def _weights_for(self, average: Leaf) -> list[Leaf]:
-        """The one saved weight that a new average is to start from, if it can be told."""
+        """A list of the one saved weight that a new average starts from; empty if unclear."""
         if weight := self._saved.get(f"params/{average.within}".rstrip("/")):
             return [weight] if weight.value.shape == average.value.shape else []
         weights = [
@@ -240,17 +237,17 @@ class Restoring:
                 self._changed(leaf.group, leaf.within, value, rival)
             elif _declared(leaf).window_weight:
                 if self._window_is_open(leaf):
-                    self._topics["dropped from a half-full accumulation window"].append(leaf.name)
+                    self._note(leaf, "dropped from a half-full accumulation window")
             elif leaf.kind == "residual":
-                self._topics["dropped, as rounding is no longer compensated"].append(leaf.name)
+                self._note(leaf, "dropped, as rounding is no longer compensated")
             elif leaf.kind == "skipped":
                 if not taken[leaf.role] and np.any(value):
-                    self._topics["dropped, having no place in this optimizer"].append(leaf.name)
+                    self._note(leaf, "dropped, having no place in this optimizer")
             elif leaf.kind != "count" or taken[leaf.role]:
-                self._topics["dropped, having no place in this optimizer"].append(leaf.name)
+                self._note(leaf, "dropped, having no place in this optimizer")
 
     def _note_injected(self) -> None:
-        """`optax.inject_hyperparams` has its numbers in the state, where a run may change them."""
+        """`optax.inject_hyperparams` keeps values in the state, where a run may change them."""
         for leaf in self._wanted.values():
             if _INJECTED.search(leaf.role) and arrays.has_data(leaf.value):
                 schedule = leaf.sibling("hyperparams_states")
@@ -258,10 +255,7 @@ class Restoring:
                     continue
                 saved, ours = np.asarray(self._values[leaf.name]), np.asarray(leaf.value)
                 if not np.array_equal(saved, ours):
-                    self._changed(leaf.group, leaf.within, saved, ours)
-                    self._changes[leaf.group, leaf.within] += (
-                        ", but optax's saved value still holds"
-                    )
+                    self._changed(leaf.group, leaf.within, saved, ours, "optax's saved value")
 
     def _note_settings(self, old: settings.Settings, new: settings.Settings) -> None:
         pinned = {
@@ -271,15 +265,18 @@ class Restoring:
         }
         for group, arguments in new.items():
             for name, before, now in settings.changes(old, arguments, group):
-                self._changed(group, name, before, now)
-                if (group, name) in pinned:
-                    self._changes[group, name] += ", but the value from set_hyperparams still holds"
+                winner = "the value from set_hyperparams" if (group, name) in pinned else ""
+                self._changed(group, name, before, now, winner)
 
-    def _changed(self, group: str, name: str, old: Any, new: Any) -> None:
+    def _note(self, leaf: Leaf, note: str) -> None:
+        self._leaves_by_note[note].append(leaf.name)
+
+    def _changed(self, group: str, name: str, old: Any, new: Any, winner: str = "") -> None:
         where = f" in the group {group!r}" if group else ""
         subject = "the rule" if name == settings.RULE else name
         old, new = (x[()] if isinstance(x, np.ndarray) else x for x in (old, new))
-        self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}"
+        but = f", but {winner} still holds" if winner else ""
+        self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}{but}"
 
 
 def _declared(leaf: Leaf) -> WrapperState:
@@ -296,27 +293,25 @@ def like_dtype(like: Any) -> np.dtype | None:
     return None if is_key(like) or not hasattr(like, "dtype") else np.dtype(like.dtype)
 
 
-def misfit(leaf: Leaf, source: Leaf, *, coded: bool = False) -> str | None:
-    """Why `source` cannot fill `leaf`, if it cannot. A `coded` slot may be integers or floats."""
+def mismatch(leaf: Leaf, source: Leaf) -> str | None:
+    """Why `source` cannot fill `leaf`, or `None`. A slot may change between int8 and floats."""
     (shape, dtype), saved = arrays.describe(leaf.value), source.value
     if shape != saved.shape:
         return f"the leaf {leaf.name!r} has shape {saved.shape} there but {shape} here"
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     old, new = ([jnp.issubdtype(d, kind) for kind in kinds] for d in (saved.dtype, dtype))
-    if coded:
+    if source.kind == "slots":
         old, new = old[-1:], new[-1:]
     if old != new and hasattr(leaf.value, "dtype"):
         return f"the leaf {leaf.name!r} is {saved.dtype} there but {dtype} here"
     return None
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _recode(stored: storage.Stored, dtype: np.dtype) -> storage.Stored:
     return storage.encode(storage.decode(stored), dtype)
 
 
-_recoded = jax.jit(_recode, static_argnums=1)
-
-
 def report(folder: Any, notes: Iterable[str]) -> str:
     lines = "".join(f"\n- {note}" for note in notes)
-    return f"the checkpoint {folder} differs from the code, which is followed:{lines}"
+    return f"the checkpoint {folder} differs from the code, which takes precedence:{lines}"

@@ -1,6 +1,6 @@
 """An optimizer's arguments as plain data, to tell which have changed since a checkpoint.
 
-Unlike its config, these exist for every optimizer: a function is recorded only as being one.
+Unlike a config, they exist for every optimizer, since a function is recorded as "a function".
 """
 
 import re
@@ -35,14 +35,14 @@ def settings_of(opt: optax.GradientTransformation | None) -> Settings:
     for outer, stage in () if opt is None else stage_of("checkpoint", opt).walk():
         for inner, name, value in stage.settings():
             arguments = settings.setdefault("/".join(outer + inner), {})
-            while name in arguments:  # Two wrappers of a kind.
+            while name in arguments:  # The same wrapper appears twice.
                 name = f"inner {name}"
             arguments[name] = _plain(value)
     return settings
 
 
 def changes(old: Settings, new: Mapping[str, Any], group: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each name whose value in `new` is not what it was, in that group or in the only one."""
+    """`(name, old, new)` for each changed argument. One new to `group` may match any group's."""
     for name, value in new.items():
         before = {g: arguments[name] for g, arguments in old.items() if name in arguments}
         values = [before[group]] if group in before else list(before.values())
@@ -51,7 +51,7 @@ def changes(old: Settings, new: Mapping[str, Any], group: str) -> Iterator[tuple
 
 
 def _differing(old: Any, new: Any) -> tuple[Any, Any]:
-    """Of two masks, the first few entries in which they differ. Other values stay whole."""
+    """Cut two masks down to the first few entries that differ. Other values stay whole."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return old, new
     names = [name for name in old | new if old.get(name) != new.get(name)][:3]

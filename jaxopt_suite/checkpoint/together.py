@@ -1,4 +1,4 @@
-"""Work whose outcome every process must share, so that none is left waiting for another."""
+"""Sharing a function's result or error between processes, so that none is left waiting."""
 
 import json
 from collections.abc import Callable
@@ -10,28 +10,28 @@ import numpy as np
 from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError
 from jaxopt_suite.parallel.exchange import allgather
 
-_KINDS = (DamagedCheckpointError, CheckpointError, FileNotFoundError, OSError, Exception)
+_ERROR_TYPES = (DamagedCheckpointError, CheckpointError, FileNotFoundError, OSError, Exception)
 
 
 def on_each(work: Callable[[], Any]) -> list[Any]:
-    """Each process's result, as JSON data. If any process raises, all do."""
+    """Run `work` in each process, and list their JSON results. If any process raises, all do."""
     if jax.process_count() == 1:
         return [work()]
     try:
         outcome = json.dumps({"result": work()})
     except Exception as error:
-        kind = next(i for i, kind in enumerate(_KINDS) if isinstance(error, kind))
+        kind = next(i for i, kind in enumerate(_ERROR_TYPES) if isinstance(error, kind))
         _exchange(json.dumps({"kind": kind, "message": str(error)}))
         raise
     outcomes = _exchange(outcome)
     for process, other in enumerate(outcomes):
         if "result" not in other:
-            raise _KINDS[other["kind"]](f"in process {process}: {other['message']}")
+            raise _ERROR_TYPES[other["kind"]](f"in process {process}: {other['message']}")
     return [other["result"] for other in outcomes]
 
 
 def on_first(work: Callable[[], Any]) -> Any:
-    """The result of work that only process 0 does."""
+    """Run `work` in process 0 alone, and return its result in every process."""
     return on_each(work if jax.process_index() == 0 else lambda: None)[0]
 
 

@@ -11,7 +11,7 @@ from jaxopt_suite.checkpoint import arrays
 from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
-from jaxopt_suite.checkpoint.restoring import like_dtype, misfit
+from jaxopt_suite.checkpoint.restoring import like_dtype, mismatch
 from jaxopt_suite.checkpoint.writing import STATE
 from jaxopt_suite.core.tree import PyTree, show, some
 
@@ -23,12 +23,12 @@ def as_dicts(saved: Saved) -> PyTree:
     tree: dict[str, Any] = {}
     for name, value in values.items():
         if not weights[name].path:
-            return _unnarrowed(value)
+            return _without_narrowing(value)
         *parents, last = weights[name].path
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
-        node[last] = _unnarrowed(value)
+        node[last] = _without_narrowing(value)
     return tree
 
 
@@ -41,7 +41,7 @@ def shaped_like(saved: Saved, like: PyTree, *, strict: bool) -> tuple[PyTree, li
         source = weights.get(leaf.name) or weights.get(leaf.name.removeprefix("params/"))
         if source is None:
             problems.append(f"it has no weight {leaf.name!r}")
-        elif problem := misfit(leaf, source):
+        elif problem := mismatch(leaf, source):
             problems.append(problem)
         else:
             sources[leaf.name] = source.value
@@ -67,7 +67,7 @@ def shaped_like(saved: Saved, like: PyTree, *, strict: bool) -> tuple[PyTree, li
 
 
 def _weights(saved: Saved) -> dict[str, Leaf]:
-    """What lies under `params`, or if nothing does, all that is outside an optimizer."""
+    """The leaves under `params`, or if there are none, all those outside an optimizer's state."""
     plain = {name: x for name, x in saved.leaves(STATE).items() if x.kind == "plain"}
     inside = [x._replace(path=x.path[1:]) for x in plain.values() if x.path[:1] == ("params",)]
     if not plain:
@@ -75,6 +75,6 @@ def _weights(saved: Saved) -> dict[str, Leaf]:
     return {show(x.path): x for x in inside} or plain
 
 
-def _unnarrowed(value: np.ndarray) -> jax.Array | np.ndarray:
+def _without_narrowing(value: np.ndarray) -> jax.Array | np.ndarray:
     """A JAX array, unless that would cut 64 bits down to 32."""
     return jnp.array(value) if jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype else value

@@ -27,10 +27,10 @@ _POLL_SECONDS = 0.01
 
 
 class Saving:
-    """A save in progress. Once this is made, the trees' arrays may be donated.
+    """A save in progress. Once it is constructed, the trees' arrays may be donated.
 
     Args:
-        trees: The state, under the name `STATE`, and whatever goes with it.
+        trees: The state, under the name `STATE`, and other trees, such as callbacks' memories.
         notes: JSON-ready entries for the manifest.
     """
 
@@ -56,7 +56,7 @@ class Saving:
             "trees": {name: _index(tree, values) for name, tree in trees.items()},
             **notes,
         }
-        self._manifest = json.dumps(manifest, default=_listed)
+        self._manifest = json.dumps(manifest, default=_array_to_json)
         self._error: Exception | None = None
         try:
             self._partial = directory / together.on_first(lambda: folders.begin(directory, step))
@@ -71,7 +71,7 @@ class Saving:
         return self._error is not None
 
     def join(self) -> None:
-        """Let the save end, however it does, without a word to the other processes."""
+        """Wait for the save to end, without raising or communicating with other processes."""
         self._thread.join()
 
     def wait(self) -> None:
@@ -86,8 +86,8 @@ class Saving:
     def _start(self, values: Mapping[str, Any]) -> None:
         if not self._partial.is_dir():
             raise OSError(f"process {jax.process_index()} does not see what process 0 writes there")
-        # Each process's mark is made now and only renamed later, which a full disk allows.
-        self._mark(jax.process_index(), "writing").touch()
+        # Each process's marker file is made now and only renamed later, which works on a full disk.
+        self._marker(jax.process_index(), "writing").touch()
         self._writing = arrays.Writing(self._partial, values)
 
     def _finish(self) -> None:
@@ -98,8 +98,8 @@ class Saving:
             self._error = error
         try:
             outcome = "failed" if self.failed else "done"
-            self._mark(process, "writing").rename(self._mark(process, outcome))
-            if process == 0 and self._all_are_done():
+            self._marker(process, "writing").rename(self._marker(process, outcome))
+            if process == 0 and self._all_succeeded():
                 self._writing.finalize()
                 folders.commit(self._partial, self._step, self._manifest)
                 folders.prune(self._directory, self._keep, by_fit=self._by_fit)
@@ -108,22 +108,22 @@ class Saving:
         if process == 0:
             shutil.rmtree(self._partial, ignore_errors=True)
 
-    def _all_are_done(self) -> bool:
+    def _all_succeeded(self) -> bool:
         while True:
-            marks = [p for p in self._partial.iterdir() if p.suffix in (".done", ".failed")]
-            if len(marks) == jax.process_count():
+            markers = [p for p in self._partial.iterdir() if p.suffix in (".done", ".failed")]
+            if len(markers) == jax.process_count():
                 break
             time.sleep(_POLL_SECONDS)
-        for mark in marks:
-            mark.unlink()
-        return all(mark.suffix == ".done" for mark in marks)
+        for marker in markers:
+            marker.unlink()
+        return all(marker.suffix == ".done" for marker in markers)
 
-    def _mark(self, process: int, stage: str) -> Path:
+    def _marker(self, process: int, stage: str) -> Path:
         return self._partial / f"{process}.{stage}"
 
 
 def cannot_save(directory: Path, error: Exception) -> OSError:
-    """One clear error for the many ways in which the layers below report a refused write."""
+    """One clear error for the many ways in which Orbax and the system report a failed write."""
     number = getattr(error, "errno", None)
     if number is None and (code := re.search(r"os_error_code='([0-9]+)'", str(error))):
         number = int(code[1])
@@ -162,11 +162,11 @@ def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
 def _config(opt: optax.GradientTransformation | None) -> dict[str, Any] | None:
     try:
         return None if opt is None else to_config(opt)
-    except (TypeError, ValueError):  # It holds a function, or another library's transformation.
+    except (TypeError, ValueError):  # It holds a function, or an optax transformation.
         return None
 
 
-def _listed(value: Any) -> Any:
+def _array_to_json(value: Any) -> Any:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"extra must be JSON data, but it holds a {type(value).__name__}")

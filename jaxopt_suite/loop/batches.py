@@ -1,4 +1,4 @@
-"""Arrays in memory, as batches whose order can be told from a seed and an epoch."""
+"""Arrays in memory as batches, in an order that depends only on a seed and the epoch."""
 
 from collections.abc import Iterator
 

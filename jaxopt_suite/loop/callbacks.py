@@ -25,7 +25,7 @@ class Run:
     Attributes:
         trainer: The trainer.
         state: The current state. Assign to it to replace it. The next step donates it, so copy
-            any array that you keep. Its `batches_seen` is put back to `step`.
+            any array that you keep. A new state's `batches_seen` is reset to `step`.
         step: How many batches have been trained on.
         epoch: The epoch that is starting, running or ending, from 1.
         history: The history so far.
@@ -47,8 +47,8 @@ class Run:
     def stop(self, *, resumable: bool = False) -> None:
         """End the run before the next step.
 
-        The checkpoint records it, so the same call does not train on while this callback is in
-        it. With `resumable=True`, as for a time limit, it does.
+        The checkpoint records the stop, so calling `fit` again with this callback trains no
+        further. With `resumable=True`, as for a time limit, the next call resumes training.
         """
         self._stopping = "for now" if resumable else "for good"
 
@@ -66,7 +66,7 @@ class Callback:
         return type(self).__name__
 
     def init(self, state: TrainState) -> dict[str, Any]:
-        """The first `run.memory`: numbers and arrays, whose keys, shapes and dtypes must stay."""
+        """The initial `run.memory`: numbers and arrays with fixed keys, shapes and dtypes."""
         return {}
 
     def on_start(self, run: Run) -> None:
@@ -76,7 +76,7 @@ class Callback:
         """Before the first step of an epoch."""
 
     def on_log(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        """With each row of `history["train"]`. Overriding this makes those steps wait."""
+        """With each row of `history["train"]`. Overriding it makes each row wait for the device."""
 
     def on_eval(self, run: Run, metrics: Mapping[str, Any]) -> None:
         """With each row of `history["eval"]`."""
@@ -176,14 +176,14 @@ class EarlyStopping(_Monitor):
     def _stop_if_due(self, run: Run) -> None:
         if run.memory["waited"] >= self.patience:
             self.on_end(run)  # Now, so that the last checkpoint has the best weights too.
-            run.stop(resumable=True)  # `on_start` decides again, so more patience goes on.
+            run.stop(resumable=True)  # `on_start` checks again, so a larger patience resumes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReduceOnPlateau(_Monitor):
     """Lower the learning rate once `patience` evaluations in a row have brought no improvement.
 
-    It needs one of our rules, with a number for a rate.
+    It needs one of this library's rules, with a learning rate that is a number, not a schedule.
 
     Args:
         monitor: The evaluation metric to watch.
@@ -212,7 +212,7 @@ class ReduceOnPlateau(_Monitor):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        try:  # An optimizer that will not do should fail now, not at the first plateau.
+        try:  # An unsuitable optimizer should fail now, not at the first plateau.
             self._reduced(run.state)
         except ValueError as error:
             raise ValueError(f"ReduceOnPlateau cannot lower this rate: {error}") from None

@@ -1,4 +1,4 @@
-"""Any iterable of batches as a stream of epochs, whose position can be saved and found again."""
+"""Any iterable of batches as a stream of epochs, whose position can be saved and restored."""
 
 import itertools
 import warnings
@@ -24,7 +24,7 @@ _MAYBE_READ = (
     "iterator), which goes on where it stands."
 )
 
-_DRAWN: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_BATCHES_READ: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """How far `fit` has read each generator, which a later call must not skip forward again."""
 
 
@@ -34,7 +34,7 @@ class DataStream:
     An epoch is one pass or, with `steps_per_epoch`, that many batches wherever the passes end.
 
     Args:
-        guard: The context for each read. If it raises, the position stays as it was.
+        guard: The context manager around each read. If it raises, the position stays as it was.
 
     Attributes:
         epoch: How many epochs are complete.
@@ -82,7 +82,7 @@ class DataStream:
         return self._ahead.pop()
 
     def end_epoch(self, *, peek: bool = True) -> bool:
-        """Move on to the next epoch if this one is over, which may take a `peek` to tell."""
+        """Start the next epoch if this one is over. With `peek`, read ahead to find that out."""
         if self._steps_per_epoch is not None:
             over = self.in_epoch >= self._steps_per_epoch
         elif over := peek and min(self._in_pass, self.in_epoch) > 0 and self._pass_is_over():
@@ -92,7 +92,7 @@ class DataStream:
         return over
 
     def skip(self, count: int) -> None:
-        """Go from the start to where `count` batches have been taken."""
+        """Advance a new stream to where `count` batches have been taken."""
         if isinstance(self._data, Batches):
             self._pass, self._in_pass = divmod(count, len(self._data))
         elif self.one_shot:  # Whoever trained on those batches has taken them from it already.
@@ -113,14 +113,17 @@ class DataStream:
             "in_epoch": self.in_epoch,
             "lap": self._pass,  # Checkpoints of format 1 call a pass a lap.
             "in_lap": self._in_pass,
-            "batches": self._recipe(),
+            "batches": self._batching(),
         }
 
     def seek(self, position: Mapping[str, Any], iterator_state: Any, *, maybe_read: bool) -> None:
-        """Go from the start to a saved position. With `maybe_read`, the data may be there."""
+        """Advance a new stream to a saved position.
+
+        `maybe_read` says that an earlier call may have read the data up to there already.
+        """
         self.epoch, self.in_epoch = position["epoch"], position["in_epoch"]
         self._pass, self._in_pass = position["lap"], position["in_lap"]
-        if (old := position["batches"]) and (new := self._recipe()) and old != new:
+        if (old := position["batches"]) and (new := self._batching()) and old != new:
             done = self._in_pass * old["batch_size"]
             self._in_pass = min(done, new["examples"]) // new["batch_size"]
             warnings.warn(
@@ -134,7 +137,7 @@ class DataStream:
         if iterator_state is not None and _saves_position(iterator):
             self.iterator_state = iterator_state
             iterator.set_state(decode(iterator_state))  # type: ignore[attr-defined]
-            if self._in_pass == 0:  # The state is the last pass's, whose end may shape the next.
+            if self._in_pass == 0:  # Finish the last pass, whose end may seed the next one.
                 next(iterator, None)
                 return
         else:
@@ -144,26 +147,26 @@ class DataStream:
         self._iterator = iterator
 
     def _skip_forward(self, iterator: Iterator[PyTree]) -> None:
-        drawn = _DRAWN.get(self._data, 0) if isinstance(self._data, GeneratorType) else 0
-        drawn += sum(1 for _ in itertools.islice(iterator, max(self._in_pass - drawn, 0)))
-        self._note_drawn(drawn)
+        read = _BATCHES_READ.get(self._data, 0) if isinstance(self._data, GeneratorType) else 0
+        read += sum(1 for _ in itertools.islice(iterator, max(self._in_pass - read, 0)))
+        self._note_read(read)
         saved = f"fit: the checkpoint was saved {self._in_pass} batches into the data"
-        if drawn < self._in_pass:
-            raise ValueError(f"{saved}, which now ends after {drawn}")
-        if drawn > self._in_pass:
-            raise ValueError(f"{saved}, but this generator has given {drawn}. Make it afresh.")
+        if read < self._in_pass:
+            raise ValueError(f"{saved}, which now ends after {read}")
+        if read > self._in_pass:
+            raise ValueError(f"{saved}, but this generator has given {read}. Make it afresh.")
 
-    def _note_drawn(self, count: int) -> None:
+    def _note_read(self, count: int) -> None:
         if isinstance(self._data, GeneratorType):
-            _DRAWN[self._data] = count
+            _BATCHES_READ[self._data] = count
 
-    def _recipe(self) -> dict[str, Any] | None:
+    def _batching(self) -> dict[str, Any] | None:
         if not isinstance(self._data, Batches):
             return None
         return {name: getattr(self._data, name) for name in ("examples", "batch_size", "seed")}
 
     def _next_pass(self) -> None:
-        if not self.one_shot:  # That stays at its end, from where a longer one can resume.
+        if not self.one_shot:  # An iterator keeps its count, so a longer one can resume from it.
             self._pass, self._in_pass = self._pass + 1, 0
             self._iterator, self._ahead = None, []
 
@@ -173,7 +176,7 @@ class DataStream:
                 if self._iterator is None:
                     self._iterator = self._open_pass()
                 if (batch := next(self._iterator, _END)) is not _END:
-                    self._note_drawn(self._in_pass + 1)
+                    self._note_read(self._in_pass + 1)
             self._ahead.append(batch)
         return self._ahead[0] is _END
 

@@ -1,4 +1,4 @@
-"""`fit`: its arguments, checked, and what they mean."""
+"""`fit`, which checks its arguments and starts the loop."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -40,23 +40,23 @@ def fit(
     callbacks: Iterable[Callback] = (),
     progress: bool = True,
 ) -> tuple[TrainState, History]:
-    """Train, evaluate, log and save. Called again after a crash, it ends with the same bits.
+    """Train, evaluate, log and save. Called again after a crash, it resumes bit for bit.
 
     A step is one batch. `steps` and `epochs` are totals, which count what `state` or the newest
     checkpoint has seen already. With both, the first to be reached ends the run; with neither, it
     takes one epoch.
 
     Args:
-        trainer: What makes each step.
+        trainer: The `Trainer` that runs each step.
         state: The state from `trainer.init`. It is donated: use only the one that is returned.
-            The newest checkpoint replaces it; it is an error for it to be ahead of that.
+            The newest checkpoint replaces it, and a state ahead of that checkpoint is an error.
         data: `batches(...)`, or any iterable of batches. To resume, an iterator with `get_state`
             and `set_state`, such as Grain's, is put back where it was; any other is skipped
             forward, and so must give the same batches again.
         steps: The number of batches to have trained on.
         epochs: The number of epochs to have completed.
         steps_per_epoch: The length of an epoch, if it is not to be one pass over the data.
-        eval_data: Batches for `trainer.evaluate`, which must bear being read many times.
+        eval_data: Batches for `trainer.evaluate`, which are iterated again for each evaluation.
         eval_every: The steps between evaluations; by default one follows each epoch. The last
             step is always evaluated.
         checkpoint_dir: Where to save, and to resume from. With it, SIGTERM and Ctrl-C save first.
@@ -67,7 +67,7 @@ def fit(
         log_every: The steps between rows of the history. The end of an epoch adds a row too.
         max_nonfinite: How many non-finite steps in a row raise `FloatingPointError`, or `None`.
         callbacks: Instances of `callbacks.Callback`.
-        progress: Whether to show a bar, or plain lines if standard error is no terminal.
+        progress: Whether to show a bar, or plain lines if standard error is not a terminal.
 
     Returns:
         The last state, and the history: `{"train": columns, "eval": columns}`, where `columns`

@@ -1,5 +1,6 @@
-"""Steps' metrics, summed up into rows of plain data."""
+"""Averaging the steps' metrics into the rows of the history."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ Table = dict[str, list[Any]]
 History = dict[str, Table]
 """The tables `"train"` and `"eval"`, each a dict of columns of one length."""
 
-_LATEST = ("learning_rate", "loss_scale")
+_NOT_AVERAGED = ("learning_rate", "loss_scale")
 _FLAGS = ("skipped", "empty")
 
 
@@ -41,39 +42,36 @@ def append(table: Table, row: Row) -> None:
         column.append(row.get(name, math.nan))
 
 
+@dataclasses.dataclass
 class Window:
-    """The steps since the last row of the training table."""
+    """The steps since the last row of the training table. `counted` of them have trained."""
 
-    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        saved = saved or {"steps": 0, "skipped": 0, "counted": 0, "sums": {}}
-        self.steps = saved["steps"]
-        self._skipped, self._counted = saved["skipped"], saved["counted"]
-        self._sums = {name: np.asarray(x) for name, x in saved["sums"].items()}
+    steps: int = 0
+    skipped: int = 0
+    counted: int = 0
+    sums: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.sums = {name: np.asarray(x) for name, x in self.sums.items()}
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> None:
         counts = has_trained(metrics)
         self.steps += 1
-        self._skipped += bool(metrics["skipped"])
-        self._counted += counts
+        self.skipped += bool(metrics["skipped"])
+        self.counted += counts
         for name, value in metrics.items():
-            if name in _LATEST:
-                self._sums[name] = value
+            if name in _NOT_AVERAGED:
+                self.sums[name] = value
             elif name not in _FLAGS:
                 part = value if counts else np.zeros_like(value)
-                self._sums[name] = self._sums.get(name, 0) + part
+                self.sums[name] = self.sums.get(name, 0) + part
 
     def row(self) -> Row:
         """Means over the steps that trained, the latest rate and scale, and the number skipped."""
-        count = self._counted or math.nan
-        row = {k: (x if k in _LATEST else x / count).tolist() for k, x in self._sums.items()}
-        return {"loss": row.pop("loss"), **row, "skipped": self._skipped}
+        count = self.counted or math.nan
+        row = {k: (x if k in _NOT_AVERAGED else x / count).tolist() for k, x in self.sums.items()}
+        return {"loss": row.pop("loss"), **row, "skipped": self.skipped}
 
     def saved(self) -> dict[str, Any]:
-        """JSON-ready data from which the constructor makes this window again."""
-        sums = {name: x.tolist() for name, x in self._sums.items()}
-        return {
-            "steps": self.steps,
-            "skipped": self._skipped,
-            "counted": self._counted,
-            "sums": sums,
-        }
+        """The constructor's arguments as JSON data."""
+        return vars(self) | {"sums": {name: x.tolist() for name, x in self.sums.items()}}

@@ -1,13 +1,14 @@
 """Calling a run's callbacks, each with its own memory."""
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from jaxopt_suite.checkpoint.names import named_leaves
 from jaxopt_suite.loop.callbacks import Callback, Run, _Monitor
 from jaxopt_suite.loop.history import Row
-from jaxopt_suite.loop.memory import Form
 from jaxopt_suite.step.state import TrainState
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
@@ -32,10 +33,10 @@ class Hooks:
             seen[name := callback.name] += 1
             self._callbacks[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self.memories = {name: c.init(state) for name, c in self._callbacks.items()}
-        self._forms = {name: Form(name, memory) for name, memory in self.memories.items()}
+        self._types = {name: _types(f"{name}.init", x) for name, x in self.memories.items()}
         self.stopped = False
         self.stopped_by: str | None = None
-        self.hears_logs = any(_overrides(c, "on_log") for c in self._callbacks.values())
+        self.has_on_log = any(_overrides(c, "on_log") for c in self._callbacks.values())
 
     def resume(self, memories: Mapping[str, Any], stopped_by: str | None) -> None:
         self.memories.update(memories)
@@ -45,13 +46,14 @@ class Hooks:
     def check_monitors(self, sample: Callable[[], Row]) -> None:
         """Fail before training if a watched metric is missing from a `sample` evaluation."""
         monitors = [c for c in self._callbacks.values() if isinstance(c, _Monitor)]
-        metrics = None
-        if any(c.monitor != "loss" for c in monitors):
-            with contextlib.suppress(ValueError):  # The sample may have no weight.
-                metrics = sample()
-        if metrics is not None:
-            for callback in monitors:
-                callback._watched(metrics)
+        if all(c.monitor == "loss" for c in monitors):
+            return
+        try:
+            metrics = sample()
+        except ValueError:  # The sample's weight may be 0.
+            return
+        for callback in monitors:
+            callback._watched(metrics)
 
     def call(self, event: str, run: Run, *arguments: Any) -> None:
         for name, callback in self._callbacks.items():
@@ -66,7 +68,7 @@ class Hooks:
                 raise TypeError(f"{name}.{event} set run.state to a {kind}, not a TrainState")
             if run.state.batches_seen is not count:  # Resuming and the steps' keys depend on it.
                 run.state = run.state._replace(batches_seen=0 * run.state.batches_seen + run.step)
-            self._forms[name].check(event, run.memory)
+            _check_memory(f"{name}.{event}", run.memory, self._types[name])
             self.memories[name] = run.memory
             self.stopped |= run._stopping is not None
             if run._stopping == "for good":
@@ -89,3 +91,30 @@ def _check(callback: Callback) -> None:
                 f"fit: {kind.__name__}.{name} would never be called; the hooks are "
                 f"{', '.join(_EVENTS)}. If it is a helper, rename it."
             )
+
+
+def _check_memory(owner: str, memory: dict[str, Any], initial: Mapping[str, str]) -> None:
+    """Raise if a checkpoint of `memory` could not be restored into the one that `init` makes."""
+    now = _types(owner, memory)
+    for name in {**initial, **now}:
+        old, new = initial.get(name, "absent"), now.get(name, "absent")
+        if old != new and not (old == "a number" and new.endswith("[]")):
+            raise ValueError(
+                f"{owner}: {name!r} in run.memory was {old} after init and is now {new}, so a run "
+                "could not resume. Have init make every entry, with the shape and dtype that it "
+                "will keep."
+            )
+
+
+def _types(owner: str, memory: dict[str, Any]) -> dict[str, str]:
+    """The type of each leaf of a callback's memory, as in `float32[3]` or `a number`."""
+    if not isinstance(memory, dict):
+        raise TypeError(f"{owner}: the memory must be a dict, got {memory!r}")
+    try:
+        leaves = {leaf.name: leaf.value for leaf in named_leaves(memory) if leaf.value is not None}
+    except TypeError as error:
+        raise TypeError(f"{owner}: in run.memory, {error}") from None
+    return {
+        name: "a number" if isinstance(x, int | float | complex) else f"{x.dtype}{[*np.shape(x)]}"
+        for name, x in leaves.items()
+    }

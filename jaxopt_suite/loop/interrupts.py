@@ -1,4 +1,4 @@
-"""Holding SIGTERM and Ctrl-C back until a checkpoint is saved."""
+"""Deferring SIGTERM and Ctrl-C until a checkpoint is saved."""
 
 import contextlib
 import signal
@@ -14,7 +14,7 @@ from jaxopt_suite.parallel.exchange import start_allgather
 
 
 class ReadError(Exception):
-    """A read of the data failed, with `__cause__`, or a signal has put its result in doubt."""
+    """Reading the data raised `__cause__`, or a signal may have cut the read short."""
 
 
 class Interrupts:
@@ -41,10 +41,10 @@ class Interrupts:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Around a read of data, so that the run can save if it fails.
+        """Turn a failed read of the data into a `ReadError`, so that the run can save first.
 
         A signal reaches a loader's workers too, and the loader then raises, or ends early as if
-        all were well. One of several processes cannot stop alone, so there this does nothing.
+        all were well. With several processes this does nothing, since none can stop alone.
         """
         try:
             yield
@@ -60,7 +60,7 @@ class Interrupts:
         return start_allgather(np.array(self._received, np.int32)) if self._shared else None
 
     def signal(self, agreed: int) -> int:
-        """The signal to stop for, or 0. Several processes must stop at one step, by a vote."""
+        """The signal to stop for, or 0. Several processes use the one `agreed` by a vote."""
         return agreed if self._shared else self._received
 
     def deliver(self, number: int) -> None:
@@ -73,7 +73,7 @@ class Interrupts:
         return self._holding and not self._shared
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        # Launchers often send SIGTERM twice, and mean it once.
+        # Only Ctrl-C escalates, because launchers often send SIGTERM twice.
         again, self._received = self._received == number == signal.SIGINT, number
         if again:
             self.__exit__()

@@ -1,4 +1,4 @@
-"""An iterator's own state as JSON data, from which it comes back with the same types."""
+"""Encoding an iterator's `get_state()` as JSON data, and decoding it with the same types."""
 
 import base64
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def encode(state: Any) -> Any:
-    """A copy of `state`, in which each dict is a tag for something that JSON lacks."""
+    """`state` as JSON data. Tuples, dicts, bytes and arrays become dicts tagged by type."""
     match state:
         case np.generic():
             return encode(state.item())

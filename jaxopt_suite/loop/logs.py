@@ -27,7 +27,7 @@ class Logs:
         records = require("tensorboardX.record_writer", "TensorBoard logs")
         self._events = require("tensorboardX.proto.event_pb2", "TensorBoard logs")
         self._directory = directory
-        with self._explained():
+        with self._naming_directory():
             directory.mkdir(parents=True, exist_ok=True)
             self._number = _rewind(directory, run, mark)
             name = f"events.out.tfevents.{int(time.time())}.{run}.{self._number:06d}"
@@ -35,7 +35,7 @@ class Logs:
             self._writer = records.RecordWriter(str(self._path))
         self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
         self._write(file_version="brain.Event:2")
-        if self._number:  # A TensorBoard that is running then forgets what was rewound.
+        if self._number:  # This makes a running TensorBoard forget what was rewound.
             restart = self._events.SessionLog(status=self._events.SessionLog.START)
             self._write(step=step + 1, session_log=restart)
 
@@ -49,24 +49,24 @@ class Logs:
         self._write(step=row["step"], summary={"value": values})
 
     def mark(self) -> Mark:
-        with self._explained():
+        with self._naming_directory():
             self._writer.flush()
             return [self._number, self._path.stat().st_size]
 
     def close(self) -> None:
-        with self._explained():
+        with self._naming_directory():
             self._writer.close()
 
     def _write(self, **fields: Any) -> None:
         event = self._events.Event(wall_time=time.time(), **fields)
-        with self._explained():
+        with self._naming_directory():
             self._writer.write(event.SerializeToString())
             if time.monotonic() >= self._next_flush:
                 self._writer.flush()
                 self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _naming_directory(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

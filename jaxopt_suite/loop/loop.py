@@ -1,8 +1,8 @@
 """The loop behind `fit`: what happens after each step, and in which order.
 
 Everything that can change the state happens at steps that the arguments alone decide, and a
-checkpoint comes after all that its step brings. So neither saving nor stopping alters a run. If
-the data fails part of the way through that, the checkpoint lists what is still due.
+checkpoint comes after its step's logging, evaluation and callbacks. So neither saving nor stopping
+alters a run. If reading data fails during those tasks, the checkpoint lists the ones still due.
 """
 
 import collections
@@ -33,13 +33,13 @@ from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Metrics, Trainer
 
 _AHEAD = 3
-"""How many steps, each with its batch placed, wait on the device behind the one being read."""
+"""How many steps, with their batches, stay queued on the device behind the one being read."""
 
 _BURST_SECONDS = 0.2
 _LONGEST_BURST = 16
 
 _Task = Literal["log", "eval", "epoch_end"]
-"""What may follow a step. The first includes finding out whether it ended an epoch."""
+"""The tasks that may follow a step. `"log"` also finds out whether the step ended an epoch."""
 
 
 class _Pending(NamedTuple):
@@ -70,25 +70,19 @@ class Loop:
         }
         evaluates = options.eval_data is not None
         self._run = Run(trainer, state, int(state.batches_seen), 0, history, evaluates, {})
-        self._stream, self._hooks, self._interrupts, self._options = (
-            stream,
-            hooks,
-            interrupts,
-            options,
-        )
+        self._stream, self._options = stream, options
+        self._hooks, self._interrupts = hooks, interrupts
         self._pending: collections.deque[_Pending] = collections.deque()
         self._burst, self._burst_time = 1, time.perf_counter()
-        self._off_host = jax.default_backend() != "cpu"  # Else there is no transfer to hide.
+        self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
         self._window = Window()
         self._streak = 0  # Non-finite steps in a row.
-        self._voted = 0  # A signal that some process has received.
+        self._agreed_signal = 0  # A signal that some process has received.
         self._save_due = False
         self._due: list[_Task] = []
         self._checkpoints: RunCheckpoints | None = None
-        if options.checkpoint_dir is not None:
-            self._checkpoints = RunCheckpoints(
-                options.checkpoint_dir, trainer.optimizer, options.keep
-            )
+        if (directory := options.checkpoint_dir) is not None:
+            self._checkpoints = RunCheckpoints(directory, trainer.optimizer, options.keep)
         self._logs: Logs | None = None
         self._mark: Mark | None = None
 
@@ -112,9 +106,9 @@ class Loop:
         if self._checkpoints is not None:
             name = stack.enter_context(self._checkpoints.claimed())
         resumed = self._resume()
-        self._saved_step, self._saved_point = run.step, self._point()
+        self._saved_step, self._saved_milestone = run.step, self._milestone()
         if self._checkpoints is not None:
-            self._infinite = nonfinite_names(run.state.params)  # A mask, say.
+            self._nonfinite_at_start = nonfinite_names(run.state.params)  # A mask may hold infs.
         if (eval_data := options.eval_data) is not None:
             self._hooks.check_monitors(lambda: self._measure(itertools.islice(eval_data, 1)))
         if run.step and not resumed and self._is_over():
@@ -143,22 +137,19 @@ class Loop:
         stack.callback(self._logs.close)
 
     def _resume(self) -> bool:
-        """Take up the newest checkpoint if there is one, and put the data where the state is."""
-        run, given_step = self._run, self._run.step
-        saved = (
-            self._checkpoints.resume(run.state, self._hooks.memories) if self._checkpoints else None
-        )
+        """Restore the newest checkpoint, if any, and advance the data to the state's step."""
+        run, given_step, checkpoints = self._run, self._run.step, self._checkpoints
+        saved = checkpoints.resume(run.state, self._hooks.memories) if checkpoints else None
         if saved is not None:
             run.state, run.step = saved.state, int(saved.state.batches_seen)
         if saved is not None and (loop := saved.loop) is not None:
             run.history, self._mark = loop["history"], loop["log_mark"]
             self._hooks.resume(saved.memories, loop["stopped_by"])
             if saved.loop_step == run.step:
-                run.epoch, self._window = loop["epoch"], Window(loop["window"])
+                run.epoch, self._window = loop["epoch"], Window(**loop["window"])
                 self._streak, self._due = loop["nonfinite"], loop["due"]
-                self._stream.seek(
-                    loop["data"], saved.iterator_state, maybe_read=given_step == run.step
-                )
+                maybe_read = given_step == run.step
+                self._stream.seek(loop["data"], saved.iterator_state, maybe_read=maybe_read)
                 return True
         self._stream.skip(run.step)
         run.epoch = self._stream.epoch + (self._stream.in_epoch > 0)
@@ -169,9 +160,9 @@ class Loop:
         failure = None
         try:
             self._do_what_is_due()
-            while not self._is_over() and not self._interrupts.signal(self._voted):
+            while not self._is_over() and not self._interrupts.signal(self._agreed_signal):
                 self._step()
-            unsaved = self._point() != self._saved_point
+            unsaved = self._milestone() != self._saved_milestone
         except ReadError as error:
             failure, unsaved = error.__cause__, self._run.step > self._saved_step
         self._read(leaving=0)
@@ -181,8 +172,8 @@ class Loop:
             self._checkpoints.wait()
         return failure
 
-    def _point(self) -> tuple[object, ...]:
-        """How far the run has come, which may change without a step."""
+    def _milestone(self) -> tuple[object, ...]:
+        """What a checkpoint records of the run's progress. It can change without a step."""
         return self._run.step, self._run.epoch, self._hooks.stopped_by, *self._due
 
     def _save_if_due(self, checkpoints: RunCheckpoints, ends_epoch: bool) -> None:
@@ -190,15 +181,16 @@ class Loop:
         self._save_due |= self._options.saves_at(self._run.step, ends_epoch)
         if self._save_due and not self._is_over():
             self._read(leaving=0)
-            if not self._streak:  # Or a failing run would push out the checkpoints from before.
+            if not self._streak:  # A diverging run must not push out its good checkpoints.
                 self._save(checkpoints)
 
     def _save(self, checkpoints: RunCheckpoints) -> None:
         run = self._run
-        if spoilt := [x for x in nonfinite_names(run.state.params) if x not in self._infinite]:
+        found = nonfinite_names(run.state.params)
+        if nonfinite := [name for name in found if name not in self._nonfinite_at_start]:
             raise FloatingPointError(
                 f"fit: by step {run.step} the weights hold an inf or a NaN, first at "
-                f"{spoilt[0]!r}, so they are not saved. The learning rate may be too high."
+                f"{nonfinite[0]!r}, so they are not saved. The learning rate may be too high."
             )
         loop = {
             "epoch": run.epoch,
@@ -213,7 +205,7 @@ class Loop:
         checkpoints.save(
             run.step, run.state, self._hooks.memories, loop, self._stream.iterator_state
         )
-        self._save_due, self._saved_step, self._saved_point = False, run.step, self._point()
+        self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
 
     def _is_over(self) -> bool:
         return self._hooks.stopped or self._options.is_complete(self._run.step, self._stream)
@@ -230,22 +222,22 @@ class Loop:
             if self._hooks.stopped:
                 return
         batch = stream.take()
-        placed = run.trainer.place(batch) if self._off_host else batch
+        placed = run.trainer.place(batch) if self._on_accelerator else batch
         run.state, metrics = run.trainer.step(run.state, placed)
         run.step += 1
-        if self._off_host:
+        if self._on_accelerator:
             jax.copy_to_host_async(metrics)
         self._pending.append(_Pending(run.step, run.epoch, batch, metrics, self._interrupts.vote()))
         self._due = ["log"]
         self._do_what_is_due()
 
     def _do_what_is_due(self) -> None:
-        """All that follows a step. What a failed read leaves undone stays in `_due`."""
+        """Run the tasks that follow a step. Those that a failed read prevents stay in `_due`."""
         run, stream = self._run, self._stream
         if not self._due:
             return
         if "log" in self._due:
-            # After the last step, a peek would cost an iterator a batch that its owner may want.
+            # After the last step, reading ahead would use up a batch of the caller's iterator.
             is_last = stream.one_shot and run.step == self._options.steps
             self._close_step(stream.end_epoch(peek=not is_last))
         if "eval" in self._due:
@@ -257,14 +249,14 @@ class Loop:
             self._save_if_due(self._checkpoints, ends_epoch)
 
     def _close_step(self, ends_epoch: bool) -> None:
-        """See to the last step's row, and list what else it brings."""
+        """Log the last step if a row is due, and schedule any evaluation or epoch end."""
         run = self._run
         ends_row = ends_epoch or run.step % self._options.log_every == 0
         if ends_row and self._pending:
             self._pending[-1] = self._pending[-1]._replace(ends_row=True)
         elif ends_row and self._window.steps:
             self._log(run.step, run.epoch)
-        if (ends_row and self._hooks.hears_logs) or (ends_epoch and self._hooks.memories):
+        if (ends_row and self._hooks.has_on_log) or (ends_epoch and self._hooks.memories):
             self._read(leaving=0)  # Callbacks see a history that is up to date.
         elif len(self._pending) >= _AHEAD + self._burst:
             self._read_burst()
@@ -273,30 +265,27 @@ class Loop:
             self._due.append("epoch_end")
 
     def _read_burst(self) -> None:
-        """Read several quick steps in one go: waking for each would take time from a CPU's."""
+        """Read several fast steps at once, since waking for each would slow training on a CPU."""
         self._pending[-_AHEAD - 1].metrics["loss"].block_until_ready()
         self._read(leaving=_AHEAD)
-        if jax.process_count() == 1:  # Several must read each vote at the same step.
+        if jax.process_count() == 1:  # Several processes must read each vote at the same step.
             before, self._burst_time = self._burst_time, time.perf_counter()
             fitting = self._burst * _BURST_SECONDS / max(self._burst_time - before, 1e-9)
             self._burst = max(1, min(int(fitting), _LONGEST_BURST))
 
     def _read(self, leaving: int) -> None:
-        """Take in the metrics of all but the last `leaving` steps."""
+        """Fetch and record the metrics of all but the last `leaving` pending steps."""
         while len(self._pending) > leaving:
             done = self._pending.popleft()
             metrics = on_host(done.metrics)
             self._window.add(metrics)
             self._examples += _examples_in(done.batch)
             self._progress.advance()
-            self._voted = self._voted or signal_of(done.vote)
+            self._agreed_signal = self._agreed_signal or signal_of(done.vote)
             self._streak = 0 if has_trained(metrics) else self._streak + int(metrics["skipped"])
             if done.ends_row:
                 self._log(done.step, done.epoch)
-            if (
-                self._options.max_nonfinite is not None
-                and self._streak >= self._options.max_nonfinite
-            ):
+            if (limit := self._options.max_nonfinite) is not None and self._streak >= limit:
                 raise self._diverged(done, float(metrics["loss"]))
 
     def _log(self, step: int, epoch: int) -> None:
@@ -307,8 +296,7 @@ class Loop:
             self._clock, self._examples = now, 0
         self._progress.trained(row, self._speed)
         self._record("train", row, examples_per_second=self._speed)
-        if self._hooks.hears_logs:
-            self._hooks.call("on_log", self._run, row)
+        self._hooks.call("on_log", self._run, row)
 
     def _evaluate(self) -> None:
         run = self._run
@@ -334,7 +322,7 @@ class Loop:
             self._logs.write(table, row | only_logged)
 
     def _finish(self) -> None:
-        """Log and evaluate a last step that no schedule did.
+        """Log and evaluate the last step, if the regular intervals did not.
 
         This follows the last checkpoint, so that a run which is made longer later ends like one
         that was that long from the start.

@@ -1,4 +1,4 @@
-"""Telling where the infs and NaNs of a failing run come from."""
+"""Finding where the infs and NaNs of a failing run come from."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ def _finite(leaves: list[jax.Array]) -> list[jax.Array]:
 
 
 def diagnose(trainer: Trainer, state: TrainState, batch: PyTree, loss: float) -> str:
-    """What is non-finite when `state` meets `batch`, in a sentence or three."""
+    """A few sentences on what is non-finite in a step from `state` on `batch`."""
     if leaves := trainer.nonfinite_leaves(state, batch):
         others = f" (and {len(leaves) - 1} more)" if len(leaves) > 1 else ""
         found = f"The first leaf with a non-finite gradient is {leaves[0]!r}{others}."

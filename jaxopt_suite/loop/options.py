@@ -1,4 +1,4 @@
-"""The arguments of `fit` that say what is due when."""
+"""The options of `fit`, and the steps at which they call for an evaluation or a checkpoint."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.data_stream import DataStream
 
-_LONGEST_UNSAVED = 1000
+_DEFAULT_CHECKPOINT_EVERY = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,5 +44,5 @@ class FitOptions:
 
     def saves_at(self, step: int, ends_epoch: bool) -> bool:
         if self.checkpoint_every is None:
-            return ends_epoch or step % _LONGEST_UNSAVED == 0
+            return ends_epoch or step % _DEFAULT_CHECKPOINT_EVERY == 0
         return step % self.checkpoint_every == 0

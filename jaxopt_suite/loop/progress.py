@@ -21,7 +21,7 @@ class Progress:
 
     def __init__(self, step: int, total: int | None, epochs: int | None, *, shown: bool) -> None:
         self._total, self._epochs, self._shown = total, epochs, shown
-        self._unsaid: str | None = None
+        self._held_line: str | None = None
         self._next_line = 0.0
         self._bar = None
         if shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
@@ -45,27 +45,27 @@ class Progress:
             self._bar.set_description(self._epoch(row), refresh=False)
             self._bar.set_postfix_str(status, refresh=False)
             return
-        self._unsaid = f"{self._place(row)}: {status}"
+        self._held_line = f"{self._position(row)}: {status}"
         if time.monotonic() >= self._next_line:
-            self._catch_up()
+            self._flush()
 
     def evaluated(self, row: Mapping[str, Any]) -> None:
         scalars = (f"{k} {x:.4g}" for k, x in row.items() if isinstance(x, float))
-        self.say(f"{self._place(row)}: eval {', '.join(scalars)}")
+        self.say(f"{self._position(row)}: eval {', '.join(scalars)}")
 
     def say(self, text: str) -> None:
-        self._catch_up()
+        self._flush()
         self._write(text)
 
     def close(self) -> None:
-        self._catch_up()
+        self._flush()
         if self._bar is not None:
             self._bar.close()
 
-    def _catch_up(self) -> None:
-        if self._unsaid is not None:
-            self._write(self._unsaid)
-            self._unsaid, self._next_line = None, time.monotonic() + _SECONDS_BETWEEN_LINES
+    def _flush(self) -> None:
+        if self._held_line is not None:
+            self._write(self._held_line)
+            self._held_line, self._next_line = None, time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def _write(self, text: str) -> None:
         if self._bar is not None:
@@ -76,12 +76,12 @@ class Progress:
     def _epoch(self, row: Mapping[str, Any]) -> str:
         return f"epoch {_out_of(row['epoch'], self._epochs)}"
 
-    def _place(self, row: Mapping[str, Any]) -> str:
+    def _position(self, row: Mapping[str, Any]) -> str:
         return f"{self._epoch(row)}, step {_out_of(row['step'], self._total)}"
 
 
 def _size() -> dict[str, Any]:
-    """Some terminals, as in a container, say that they have no rows, and tqdm then draws none."""
+    """Some terminals, as in a container, report 0 rows, and tqdm then draws no bar."""
     with contextlib.suppress(OSError, ValueError):
         if all(os.get_terminal_size(sys.stderr.fileno())):
             return {"dynamic_ncols": True}

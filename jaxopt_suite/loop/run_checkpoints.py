@@ -44,12 +44,12 @@ class RunCheckpoints:
         self, directory: Path, opt: optax.GradientTransformation, keep: int | None
     ) -> None:
         arrays.orbax()
-        self._directory, self._opt, self._keep = directory, _unguarded(opt), keep
+        self._directory, self._opt, self._keep = directory, _without_added_guard(opt), keep
         self._saving: Saving | None = None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[str]:
-        """Fail now if saving would, and give the name that tells this run's logs from others."""
+        """Claim the directory, failing now if saving would, and yield the run's name for logs."""
         with claims.held(self._directory):
             try:
                 name = together.on_first(lambda: claims.run_name(self._directory))
@@ -58,22 +58,23 @@ class RunCheckpoints:
             try:
                 yield name
             finally:
-                if self._saving is not None:  # The run has failed, but its last save may end well.
+                if self._saving is not None:  # The run has failed, but its last save may succeed.
                     self._saving.join()
 
     def resume(self, given: TrainState, memories: Mapping[str, PyTree]) -> Resumed | None:
         """Where the run stands, or `None` if it never saved."""
-        sound = self._sound_checkpoints()
-        if (newest := next(sound, None)) is None:
+        intact = self._intact_checkpoints()
+        if (newest := next(intact, None)) is None:
             return None
-        # A callback may have set a trained state's rate, and would then do so a second time.
+        # Only a fresh state shows the code's hyperparameters: a callback may have changed others'.
         is_fresh = int(given.batches_seen) == 0
         restoring = Restoring(newest, STATE, given, self._opt, follow_like=is_fresh)
         resumed, notes = Resumed(restoring.tree), restoring.notes
         _check_order(newest, given, resumed.state)
         own: Saved | None = newest
-        if "loop" not in newest.manifest and self._has_own_checkpoint():
-            own = next((saved for saved in sound if "loop" in saved.manifest), None)
+        any_from_fit = functools.partial(folders.any_from_fit, self._directory)
+        if "loop" not in newest.manifest and together.on_first(any_from_fit):
+            own = next((saved for saved in intact if "loop" in saved.manifest), None)
         if own is not None and "loop" in own.manifest:
             loop, remembered = own.manifest["loop"], _memories(own, memories, notes)
             iterator_state = _own_iterator_state(loop["bookmarks"], notes)
@@ -92,10 +93,8 @@ class RunCheckpoints:
     ) -> None:
         self.wait()
         trees = {STATE: state} | {_tree(name): x for name, x in memories.items() if x}
-        notes = {
-            "extra": None,
-            "loop": {**loop, "bookmarks": together.on_each(lambda: iterator_state)},
-        }
+        iterator_states = together.on_each(lambda: iterator_state)
+        notes = {"extra": None, "loop": {**loop, "bookmarks": iterator_states}}
         self._saving = Saving(self._directory, step, trees, self._opt, notes, self._keep)
 
     def poll(self) -> None:
@@ -108,11 +107,8 @@ class RunCheckpoints:
         if saving is not None:
             saving.wait()
 
-    def _has_own_checkpoint(self) -> bool:
-        return together.on_first(lambda: folders.any_from_fit(self._directory))
-
-    def _sound_checkpoints(self) -> Iterator[Saved]:
-        """From the newest back. Damaged ones that are passed on the way are set aside."""
+    def _intact_checkpoints(self) -> Iterator[Saved]:
+        """The intact checkpoints, newest first. Damaged ones passed on the way are set aside."""
         names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
         damaged: dict[str, DamagedCheckpointError] = {}
         for name in reversed(names):
@@ -162,7 +158,7 @@ def _equal(a: PyTree, b: PyTree) -> jax.Array:
 
 
 def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> dict[str, PyTree]:
-    """Each callback's memory that was saved and still fits. `notes` learns of the others."""
+    """Each callback's memory that was saved and still fits. The others are added to `notes`."""
     trees, memories = saved.manifest["trees"], {}
     for name in (name for name in first if _tree(name) in trees):
         try:
@@ -174,15 +170,15 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
     return memories
 
 
-def _own_iterator_state(bookmarks: list[Any], notes: list[str]) -> Any:
-    if len(bookmarks) == jax.process_count():
-        return bookmarks[jax.process_index()]
-    if any(x is not None for x in bookmarks):
+def _own_iterator_state(by_process: list[Any], notes: list[str]) -> Any:
+    if len(by_process) == jax.process_count():
+        return by_process[jax.process_index()]
+    if any(x is not None for x in by_process):
         notes.append("the number of processes differs, so the data is skipped forward")
     return None
 
 
-def _unguarded(opt: optax.GradientTransformation) -> optax.GradientTransformation:
+def _without_added_guard(opt: optax.GradientTransformation) -> optax.GradientTransformation:
     """`opt` without the `skip_nonfinite` that a `Trainer` puts around it."""
     stage = stage_of("fit", opt)
     if isinstance(stage, SkipNonfinite) and not stage.inner.is_guarded():

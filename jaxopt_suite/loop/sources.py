@@ -35,7 +35,7 @@ def length_of(data: Iterable[PyTree]) -> int | None:
 
 
 def _is_inputs_and_labels(data: Any) -> bool:
-    """A list of arrays may be one of batches, but those are alike, as these seldom are."""
+    """Whether `data` looks like `[x, y]`: batches would all have one rank and kind of dtype."""
     if not (isinstance(data, list) and are_arrays(data)):
         return False
     return len({(x.ndim, x.dtype.kind) for x in data}) > 1
@@ -43,7 +43,7 @@ def _is_inputs_and_labels(data: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Indexed:
-    """Map-style data. Python itself would ignore its length, and index on until an error."""
+    """A map-style dataset. Plain iteration would ignore its length, and index until an error."""
 
     data: Any
 

@@ -16,7 +16,7 @@ from jaxopt_suite.parallel.meshes import AXIS
 def shard_batch(batch: PyTree, mesh: Mesh) -> PyTree:
     """`batch`, split along its leading axis over the mesh's `"data"` axis, which must divide it.
 
-    With several processes, each passes its own part and gets the whole.
+    With several processes, each passes its own part and gets the global batch.
 
     Example:
         >>> x = js.parallel.shard_batch(np.ones((8, 3)), js.parallel.data_mesh())
@@ -66,7 +66,7 @@ def check_divides(owner: str, size: int, devices: int) -> None:
 
 
 def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
-    """Whether `batch` is only this process's part, rather than the whole."""
+    """Whether `batch` is only this process's part, rather than the global batch."""
     if not processes.spans_processes(mesh):
         return False
     local = {meshes.is_local(x) for x in jax.tree.leaves(batch)}
@@ -79,7 +79,7 @@ def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
 
 
 def from_parts(part: PyTree, sharding: NamedSharding) -> PyTree:
-    """Arrays that span the processes, of which each gives an equal part. Nothing is exchanged."""
+    """Global arrays, made of an equal part from each process without any communication."""
     return jax.make_array_from_process_local_data(sharding, jax.device_get(part))
 
 

@@ -1,4 +1,4 @@
-"""The one way in which processes exchange values: each gives an array, and each gets them all."""
+"""The all-gather of host arrays through which processes exchange every value."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ def start_allgather(x: np.ndarray, mesh: Mesh | None = None) -> jax.Array:
 
 
 @functools.cache
-def _gatherer(mesh: Mesh | None) -> tuple[NamedSharding, Any, np.ndarray]:
+def _gatherer(mesh: Mesh | None) -> tuple[Any, Any, np.ndarray]:
     """A sharding with a row per device, a program that gathers it, and each process's first row."""
     mesh = data_mesh() if mesh is None else mesh
     _, leaders = np.unique([d.process_index for d in mesh.devices.flat], return_index=True)

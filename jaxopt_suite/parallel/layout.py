@@ -47,26 +47,22 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: AnyMes
     check_arrays(params, "init_sharded")
     own = given_specs(params, mesh)
     state = jax.eval_shape(opt.init, shapes_of(params))
-    specs = divided(state_specs(stage, state, params, own, mesh), state, mesh)
+    specs = split_over_data(state_specs(stage, state, params, own, mesh), state, mesh)
     if not meshes.is_traced(params):
         if meshes.is_abstract(params) or not isinstance(mesh, Mesh):
             return meshes.abstract(state, meshes.shardings(mesh, specs))
         processes.check_same("init_sharded", params, mesh)
-        params = meshes.put(params, meshes.shardings(mesh, divided(own, params, mesh)))
+        params = meshes.put(params, meshes.shardings(mesh, split_over_data(own, params, mesh)))
     return meshes.compiled(opt.init, mesh, specs)(params)
 
 
 def shapes_of(tree: PyTree) -> PyTree:
     """The shape and dtype of each leaf, without its sharding."""
-
-    def shape_of(x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype)
-
-    return jax.tree.map(shape_of, tree)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
 
 
 def sharding_of(x: Any) -> Any:
-    """Where `x` lies, as far as is known: a tracer shows only its Explicit axes."""
+    """The sharding of `x`, or `None`. A tracer shows only its Explicit axes."""
     if isinstance(x, jax.core.Tracer):
         return jax.typeof(x).sharding
     return getattr(x, "sharding", None)
@@ -84,13 +80,13 @@ def given_specs(tree: PyTree, mesh: AnyMesh) -> PyTree:
     return jax.tree.map(given, tree)
 
 
-def made_by(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
-    """The shapes of what `fn` returns, each with the sharding that `fn` gives it."""
-    # The second result tells the compiler which devices are meant.
+def eval_sharded_shape(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
+    """Like `jax.eval_shape(fn)`, but each leaf has the sharding that `fn` gives it."""
+    # The dummy second result carries the mesh, which tells the compiler the devices.
     paired = meshes.within(mesh, lambda: (fn(), 0))
     traced = jax.jit(paired, out_shardings=(None, NamedSharding(mesh, P()))).trace()
-    if isinstance(mesh, Mesh) and set(mesh.auto_axes) - {AXIS}:  # Only the compiler knows these.
-        return traced.lower().compile().out_info[0]
+    if isinstance(mesh, Mesh) and set(mesh.auto_axes) - {AXIS}:
+        return traced.lower().compile().out_info[0]  # Only the compiler shards over Auto axes.
     return traced.out_info[0]
 
 
@@ -99,9 +95,9 @@ def state_specs(
 ) -> PyTree:
     """For each array of an optimizer's state, as much of its weight's spec as fits it.
 
-    Any optimizer holds per-weight state in trees like the weights', so an array belongs to the
-    weight in whose path its own ends. It follows the axes that its slot declares or else, if it has
-    the weight's rank, all of them.
+    Optimizers keep per-weight state in trees like the weights', so an array belongs to the weight
+    whose path is a suffix of its own. It is sharded along the axes that its slot declares. With no
+    slot, it is sharded like the weight if it has the same rank, and is otherwise replicated.
     """
     paths = jax.tree.leaves_with_path(params)
     weights = {
@@ -124,7 +120,7 @@ def state_specs(
 
     def slot_specs(node: RuleState, groups: Groups) -> RuleState:
         if groups not in rules or node.slots.keys() != rules[groups].slots.keys():
-            return node  # Its rule is hidden in an optax transformation, or is not this one.
+            return node  # Its rule is hidden in an optax transformation, or has other slots.
 
         def of(trees: dict[str, PyTree]) -> dict[str, PyTree]:
             return {
@@ -137,12 +133,12 @@ def state_specs(
     return jax.tree.map_with_path(inherited, states.rewrite(state, (RuleState,), slot_specs))
 
 
-def divided(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:
+def split_over_data(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:
     """`specs`, with each leaf of `tree` also split over `"data"` if some dimension divides."""
-    return jax.tree.map(lambda spec, x: divided_spec(spec, np.shape(x), mesh), specs, tree)
+    return jax.tree.map(lambda spec, x: spec_over_data(spec, np.shape(x), mesh), specs, tree)
 
 
-def divided_spec(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
+def spec_over_data(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
     entries = [(*axes_of(entry), AXIS) for entry in spec]
     fitting = [i for i, size in enumerate(shape) if _divides(entries[i], size, mesh)]
     if not fitting:
@@ -154,7 +150,7 @@ def divided_spec(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
 
 
 def _fitted(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
-    """`spec` with one entry for each dimension, and without those that do not divide."""
+    """`spec` with one entry for each dimension, and `None` where the axes do not divide it."""
     entries = (*spec, *[None] * len(shape))
     pairs = zip(entries, shape, strict=False)
     return P(*(entry if _divides(axes_of(entry), size, mesh) else None for entry, size in pairs))

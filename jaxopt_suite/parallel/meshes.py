@@ -32,7 +32,7 @@ def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     if len(set(flat)) < flat.size:
         raise ValueError(f"a device appears twice in {devices!r}")
     mesh = Mesh(flat, (AXIS,))
-    _compile_alike(mesh)
+    _drop_source_locations(mesh)
     return mesh
 
 
@@ -71,15 +71,15 @@ def is_local(x: Any) -> bool:
 
 
 def put(tree: PyTree, shardings: PyTree, *, copy: bool = False) -> PyTree:
-    """`tree` with `shardings`, a prefix of it. A `copy` can be donated without deleting `tree`.
+    """Like `jax.device_put`. With `copy`, the result can be donated without deleting `tree`.
 
-    Of a leaf that every process holds whole, each keeps its own shards. `jax.device_put` would
-    first gather all the copies to compare them, and wait for that.
+    If every process holds a whole leaf, each just keeps its own shards of it. `jax.device_put`
+    would first gather all the copies to compare them, and wait for that.
     """
 
     def place(sharding: NamedSharding, x: Any) -> jax.Array:
         if copy and isinstance(x, jax.Array) and not is_traced(x):
-            # In a step of its own: JAX ignores `may_alias` when it spreads one device's array.
+            # Copy first: JAX ignores `may_alias` when it spreads one device's array over several.
             x = jax.device_put(x, x.sharding, may_alias=False)
         if sharding.is_fully_addressable or not is_local(x):
             return jax.device_put(x, sharding)
@@ -109,7 +109,7 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
 
     Inside `fn` every axis is Auto, so that code which knows nothing of sharding runs as it is.
     """
-    _compile_alike(mesh)
+    _drop_source_locations(mesh)
 
     def pinned(*args: Any) -> Any:
         return lax.with_sharding_constraint(fn(*args), out_specs)
@@ -123,11 +123,11 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
     return jax.jit(program, out_shardings=shardings(mesh, out_specs), **options)
 
 
-def _compile_alike(mesh: AnyMesh) -> None:
+def _drop_source_locations(mesh: AnyMesh) -> None:
     """Make CPU processes compile identical programs, whichever lines they call them from.
 
     In JAX 0.12, gloo's collectives never meet if two programs differ in their source locations.
-    Cached traces keep the locations of their first call, so all must go, not only the caller's.
+    Cached traces keep the locations of their first call, so this turns off all locations.
     """
     if isinstance(mesh, Mesh) and mesh.is_multi_process and jax.default_backend() == "cpu":
         jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -21,8 +21,8 @@ def replicate(
 ) -> PyTree:
     """A copy of `tree` on each of `devices`, by default this process's, along a new leading axis.
 
-    Give the `axis_name` of your `pmap`: its results carry that name, so with another it would
-    compile again at the second step.
+    Give the `axis_name` of your `pmap`: its results carry that name, so if the names differ, the
+    `pmap` compiles again at the second step.
 
     Example:
         >>> js.parallel.pmap.replicate({"w": jnp.ones(3)})["w"].shape

@@ -1,4 +1,4 @@
-"""Making one batch of the parts that several processes hold.
+"""Assembling a global batch from the parts that several processes hold.
 
 Processes that launched programs of different shapes would hang or crash. So each first tells the
 others what it holds, in a message of fixed size, and all then take the same path.
@@ -27,7 +27,7 @@ def spans_processes(mesh: AnyMesh) -> bool:
 
 @functools.cache
 def local_shards(mesh: Mesh) -> int | None:
-    """How many shards of a batch each process holds; `None` unless as many each, and its own."""
+    """How many shards of a batch each process holds; `None` if unequal, or if any is shared."""
     rows = np.moveaxis(mesh.devices, mesh.axis_names.index(AXIS), 0).reshape(mesh.shape[AXIS], -1)
     owners = [{device.process_index for device in row} for row in rows]
     counts = {owners.count(owner) for owner in owners}
@@ -35,7 +35,7 @@ def local_shards(mesh: Mesh) -> int | None:
 
 
 def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
-    """The number of examples that each process holds, once all are found to hold the same kind."""
+    """Each process's number of examples. It raises if their calls or their leaves differ."""
     kind = {
         show(path): f"{jax.dtypes.canonicalize_dtype(x.dtype)}{list(x.shape[1:])}"
         for path, x in leaves_with_paths(part)
@@ -62,11 +62,11 @@ def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
 
 
 def check_same(owner: str, tree: PyTree, mesh: AnyMesh) -> None:
-    """Raise if the arrays that each process holds whole, and should hold alike, differ."""
+    """Raise if a leaf of which each process has its own copy differs between them."""
     leaves = leaves_with_paths(tree) if spans_processes(mesh) else []
     if local := {show(path): x for path, x in leaves if x is not None and is_local(x)}:
         assert isinstance(mesh, Mesh)
-        sums = allgather(np.array([*map(_content, local.values())], np.int32), mesh)
+        sums = allgather(np.array([*map(_array_checksum, local.values())], np.int32), mesh)
         for name, found in zip(local, sums.T, strict=True):
             if len(set(found)) > 1:
                 raise ValueError(
@@ -76,7 +76,7 @@ def check_same(owner: str, tree: PyTree, mesh: AnyMesh) -> None:
 
 
 def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
-    """All the parts, end to end in the order of their processes, on every host."""
+    """All the parts, concatenated in process order, as NumPy arrays in every process."""
 
     def join(x: Any) -> np.ndarray:
         padded = np.zeros((max(sizes), *x.shape[1:]), x.dtype)
@@ -87,7 +87,7 @@ def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
     return jax.tree.map(join, part)
 
 
-def _content(x: Any) -> int:
+def _array_checksum(x: Any) -> int:
     if is_key(x):
         x = jax.random.key_data(x)
     return zlib.crc32(np.asarray(x).tobytes()) >> 1

@@ -1,4 +1,4 @@
-"""Bringing batches of any size to a mesh, from one process or from several."""
+"""Placing batches of any size on a mesh, from one process or from several."""
 
 import dataclasses
 import functools
@@ -25,8 +25,8 @@ class Part:
 
     Attributes:
         examples: The part as it was given.
-        size: How many they are.
-        placed: The whole batch if the other parts turn out as long; `None` if they cannot divide.
+        size: The number of examples.
+        placed: The global batch, valid if all parts are equally long; `None` if it does not divide.
     """
 
     examples: PyTree
@@ -62,14 +62,14 @@ class BatchPlacer:
         return self._complete(placed, self._sizes(purpose, placed))
 
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterator[Microbatches]:
-        """Whole batches until every process has run out, though some may do so before others."""
+        """Global batches until every process has run out, though some may do so before others."""
         placed = None
         for placed in map(self.place, source):
             yield self.whole(purpose, placed)
         if isinstance(placed, Microbatches) or not processes.spans_processes(self._mesh):
             return
-        none = None if placed is None else jax.tree.map(lambda x: x[:0], placed.examples)
-        finished = Part(none, processes.FINISHED, None)
+        no_examples = None if placed is None else jax.tree.map(lambda x: x[:0], placed.examples)
+        finished = Part(no_examples, processes.FINISHED, None)
         while max(sizes := self._sizes(purpose, finished)) != processes.FINISHED:
             yield self._complete(finished, sizes)
 

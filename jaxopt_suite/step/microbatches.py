@@ -17,7 +17,7 @@ from jaxopt_suite.parallel.batches import batch_size
 
 
 class Piece(NamedTuple):
-    """What one micro-batch gives.
+    """The result of one micro-batch.
 
     Attributes:
         weight: How much data it holds.
@@ -31,9 +31,9 @@ class Piece(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """What a whole batch gives. Its means are `sums` times `factor`.
+    """The result of a whole batch. Its means are `sums` times `factor`.
 
-    The product is left to the consumer, who can fold it into a pass that it makes anyway.
+    The caller multiplies, so that it can fuse that into a pass that it makes anyway.
     """
 
     weight: jax.Array
@@ -43,7 +43,7 @@ class Totals(NamedTuple):
 
 
 class Microbatches(NamedTuple):
-    """A batch, cut up.
+    """A batch, split into micro-batches.
 
     Attributes:
         stacked: Equal micro-batches along a new leading axis, or `None` if the batch is too small.
@@ -59,7 +59,7 @@ PieceFn = Callable[[PyTree, PyTree, PyTree, jax.Array], Piece]
 
 
 def cut(batch: PyTree, count: int, multiple: int = 1) -> Microbatches:
-    """`count` equal micro-batches, as large as can be with a size that `multiple` divides."""
+    """`count` micro-batches of the largest size that `multiple` divides, and the remainder."""
     total = batch_size(batch)
     size = total // (count * multiple) * multiple
     used = count * size
@@ -73,16 +73,16 @@ def cut(batch: PyTree, count: int, multiple: int = 1) -> Microbatches:
 
 def sum_over(fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree) -> Totals:
     """Run `fn` on each micro-batch in turn, and then on the remainder."""
-    totals = None if batch.stacked is None else in_turn(fn, shared, batch.stacked, model_state)
+    totals = None if batch.stacked is None else scan_over(fn, shared, batch.stacked, model_state)
     return with_remainder(totals, fn, shared, batch, model_state)
 
 
-def in_turn(fn: PieceFn, shared: PyTree, stacked: PyTree, model_state: PyTree) -> Totals:
-    """Run `fn` on each of some equal micro-batches."""
+def scan_over(fn: PieceFn, shared: PyTree, stacked: PyTree, model_state: PyTree) -> Totals:
+    """Run `fn` on each of the stacked micro-batches, in a `lax.scan` if there are several."""
     indices = jnp.arange(batch_size(stacked), dtype=jnp.int32)
     first = (shared, jax.tree.map(lambda x: x[0], stacked), model_state, indices[0])
     if len(indices) == 1:
-        return _alone(fn(*first), model_state)
+        return _totals_of_one(fn(*first), model_state)
 
     like, add_next = _adder(fn, *first)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
@@ -95,9 +95,9 @@ def in_turn(fn: PieceFn, shared: PyTree, stacked: PyTree, model_state: PyTree) -
 def with_remainder(
     totals: Totals | None, fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree
 ) -> Totals:
-    """`totals`, which are those of the equal micro-batches if there are any, and the rest."""
+    """Add the remainder to the `totals` of the stacked micro-batches, if there were any."""
     if totals is None:
-        return _alone(fn(shared, batch.remainder, model_state, jnp.int32(0)), model_state)
+        return _totals_of_one(fn(shared, batch.remainder, model_state, jnp.int32(0)), model_state)
     if batch.remainder is None:
         return totals
     index = jnp.int32(batch_size(batch.stacked))
@@ -125,15 +125,15 @@ def weighted(means: PyTree, weight: jax.Array) -> PyTree:
 
 
 def joined(*parts: SparseRows) -> SparseRows:
-    """The sum of sparse gradients, some perhaps stacked along a further axis."""
+    """The sum of sparse gradients, by concatenation. Each may have an extra leading axis."""
     flat = [SparseRows(part.indices, part.values, part.shape) for part in parts]
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
 
 
 def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[Piece, Callable[..., Any]]:
-    """The type of `fn`'s result, and a function that adds a micro-batch like `example` to sums.
+    """The shapes of `fn`'s result, and `add_next`, which runs a micro-batch like `example`.
 
-    That takes the dense sums so far as a `Piece`, and returns the new ones and the sparse rows.
+    `add_next` takes the dense sums so far as a `Piece`, and returns new sums and the sparse rows.
     """
     jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(shared, *example)
 
@@ -147,7 +147,7 @@ def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[Piece, Callab
         results = add_results(jaxpr, args, targets, _add)
         piece = jax.tree.unflatten(jax.tree.structure(like), results)
         dense, rows = _split(piece.means)
-        after = Piece(before.weight + piece.weight, dense, _carried(piece, before.model_state))
+        after = Piece(before.weight + piece.weight, dense, _next_state(piece, before.model_state))
         return after, weighted(rows, piece.weight)
 
     return like, add_next
@@ -157,9 +157,11 @@ def _add(total: jax.Array, mean: jax.Array, weight: jax.Array) -> jax.Array:
     return total + weighted(mean, weight)
 
 
-def _alone(piece: Piece, before: PyTree) -> Totals:
+def _totals_of_one(piece: Piece, before: PyTree) -> Totals:
     """No sum is needed for one micro-batch, so a 16-bit gradient stays that small."""
-    return Totals(piece.weight, piece.means, jnp.ones_like(piece.weight), _carried(piece, before))
+    return Totals(
+        piece.weight, piece.means, jnp.ones_like(piece.weight), _next_state(piece, before)
+    )
 
 
 def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
@@ -167,13 +169,13 @@ def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
 
 
 def _split(tree: PyTree) -> tuple[PyTree, PyTree]:
-    """The dense leaves, which are summed, and the sparse ones, which are listed."""
+    """The dense leaves, which are summed, and the sparse ones, which are concatenated."""
     return (
         _map(lambda x: None if isinstance(x, SparseRows) else x, tree),
         _map(lambda x: x if isinstance(x, SparseRows) else None, tree),
     )
 
 
-def _carried(piece: Piece, before: PyTree) -> PyTree:
+def _next_state(piece: Piece, before: PyTree) -> PyTree:
     """The model state after a micro-batch. One of weight 0 leaves it as it was."""
     return optax.tree.where(piece.weight == 0, before, piece.model_state)

@@ -61,8 +61,8 @@ class Objective:
         weight = self._scalar("the weight", weight).astype(float)
         return Piece(weight, metrics, self._model_state(loss, model_state))
 
-    def steepest(self, grad: jax.Array) -> jax.Array:
-        """The direction of steepest ascent, given JAX's gradient for one of the weights."""
+    def ascent_direction(self, grad: jax.Array) -> jax.Array:
+        """The direction of ascent_direction ascent, given JAX's gradient for one of the weights."""
         if jnp.iscomplexobj(grad):
             return jnp.conj(grad)
         if self.compute_dtype != "float16" or grad.dtype == jnp.float16:

@@ -13,13 +13,13 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core.tree import PyTree, is_leaf
-from jaxopt_suite.parallel.layout import divided_spec
+from jaxopt_suite.parallel.layout import spec_over_data
 from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.microbatches import Microbatches, Piece, PieceFn, Totals
 
-Share = Callable[[PyTree, PyTree], PyTree]
-"""`(what all devices have, one device's micro-batches) -> its results`."""
+DeviceFn = Callable[[PyTree, PyTree], PyTree]
+"""`(replicated inputs, one device's micro-batches) -> that device's results`."""
 
 
 def sum_over(
@@ -42,15 +42,15 @@ def sum_over(
         return fn(shared, examples, state, index * devices + lax.axis_index(AXIS))
 
     def share(common: PyTree, stacked: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
-        own = microbatches.in_turn(numbered, common[0], stacked, common[1])
+        own = microbatches.scan_over(numbered, common[0], stacked, common[1])
         return own.weight, microbatches.weighted(own.sums, own.factor * own.weight), own.model_state
 
     def as_one_device(*args: Any) -> Piece:
         def on_copies(count: int) -> Piece:
             return jax.vmap(lambda: numbered(*args), axis_name=AXIS, axis_size=count)()
 
-        # Where each device reports the weight of all, the shares add up to that many times the
-        # batch's. So the remainder is weighed on an axis as long as theirs.
+        # If the loss sums its weight over the axis, the stacked weights total `devices` times the
+        # true one. To match, the remainder's weight is computed on an axis of the same size.
         piece = jax.tree.map(lambda x: x[0], on_copies(1))
         return piece._replace(weight=on_copies(devices).weight.mean())
 
@@ -61,7 +61,7 @@ def sum_over(
         totals = microbatches.from_sums(
             weights.sum(),
             jax.tree.map(functools.partial(_summed, scatter), sums, is_leaf=is_leaf),
-            jax.tree.map(functools.partial(_merged, weights), states),
+            jax.tree.map(functools.partial(_merge_state, weights), states),
         )
     return microbatches.with_remainder(totals, as_one_device, shared, batch, model_state)
 
@@ -81,21 +81,21 @@ def communicates(fn: Callable[[], Any]) -> bool:
     return search(jax.make_jaxpr(fn)().jaxpr)
 
 
-def _with_shard_map(share: Share, common: PyTree, stacked: PyTree) -> PyTree:
+def _with_shard_map(share: DeviceFn, common: PyTree, stacked: PyTree) -> PyTree:
     """Each device runs `share` as a program of its own. The results are stacked."""
 
     def stackable(*args: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x[None], share(*args))
 
-    # Without the check, a model's own loops need not say which of their values vary.
+    # With `check_vma` off, a model's own loops need not mark which values vary by device.
     mapped = jax.shard_map(
         stackable, in_specs=(P(), P(None, AXIS)), out_specs=P(AXIS), check_vma=False
     )
     return mapped(common, stacked)
 
 
-def _with_vmap(share: Share, common: PyTree, stacked: PyTree) -> PyTree:
-    """The same results, with the compiler left to fetch what a device needs of split weights."""
+def _with_vmap(share: DeviceFn, common: PyTree, stacked: PyTree) -> PyTree:
+    """Like `_with_shard_map`, but XLA fetches what each device needs of sharded weights."""
     devices = jax.sharding.get_abstract_mesh().shape[AXIS]
 
     def by_device(x: jax.Array) -> jax.Array:
@@ -114,7 +114,7 @@ def _summed(scatter: bool, stacked: jax.Array | SparseRows | None) -> Any:
     if stacked is None:
         return None
     mesh = jax.sharding.get_abstract_mesh()
-    spec = divided_spec(P(*[None] * (stacked.ndim - 1)), stacked.shape[1:], mesh)
+    spec = spec_over_data(P(*[None] * (stacked.ndim - 1)), stacked.shape[1:], mesh)
     if not scatter or AXIS not in spec or mesh.size > mesh.shape[AXIS]:
         return stacked.sum(0)
 
@@ -124,8 +124,8 @@ def _summed(scatter: bool, stacked: jax.Array | SparseRows | None) -> Any:
     return jax.shard_map(own_part, in_specs=P(AXIS), out_specs=spec)(stacked)
 
 
-def _merged(weights: jax.Array, stacked: jax.Array) -> jax.Array:
-    """One leaf of the devices' model states: their weighted mean, or the heaviest's integers."""
+def _merge_state(weights: jax.Array, stacked: jax.Array) -> jax.Array:
+    """The weighted mean of a model state's leaf over devices. Integers take the heaviest's."""
     heaviest = stacked[jnp.argmax(weights)]
     if not is_inexact(stacked):
         return heaviest

@@ -1,4 +1,4 @@
-"""Where a `Trainer`'s state lies and its programs run: on one device, or on a mesh."""
+"""Placing a `Trainer`'s state and compiling its programs, for one device or for a mesh."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
@@ -28,26 +28,26 @@ Start = Callable[[PyTree, PyTree, Any], TrainState]
 """`(params, model_state, key data) -> TrainState`."""
 
 Program = Callable[..., Any]
-"""`(step_layout, state, batch, *arguments) -> results`."""
+"""`(layout, state, batch, *arguments) -> results`."""
 
 
 class StepLayout:
-    """Where a step's arrays lie while it is traced. On one device, this changes nothing."""
+    """The sharding constraints inside a step. This base class, for one device, adds none."""
 
     def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: PyTree) -> Totals:
         """The totals of `fn` over the whole batch."""
         return microbatches.sum_over(fn, inputs, batch, state)
 
     def micro_gradient(self, grads: PyTree) -> PyTree:
-        """One micro-batch's gradient, as it should lie to be summed."""
+        """One micro-batch's gradient, sharded for summing."""
         return grads
 
     def for_update(self, grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        """The gradient and the weights, as they should lie for the optimizer."""
+        """The gradient and the weights, sharded for the optimizer."""
         return grads, params
 
     def updated(self, params: PyTree, grads: PyTree) -> PyTree:
-        """The new weights, as they should lie when they leave the optimizer."""
+        """The new weights, sharded as they should leave the optimizer."""
         return params
 
 
@@ -127,15 +127,15 @@ class MeshLayout(StepLayout):
     def updated(self, params: PyTree, grads: PyTree) -> PyTree:
         if self.updating is self.state.params:
             return params
-        # They are about to be gathered. Unpinned, both the old weights and the new would be, for
-        # the guard to choose between. And a GPU's gather would transpose the update's kernel, which
-        # could then not write the state in place.
+        # The weights are gathered next. Without constraints, XLA would gather both the old and the
+        # new ones for the non-finite guard to choose between. On a GPU, the gather would also
+        # transpose the update's kernel, which could then not write the state in place.
         dense = jax.tree.map(lambda g, p: None if is_leaf(g) else p, grads, params, is_leaf=is_leaf)
         stored = self._pin_dense(stored_on_gpu(self._pin_dense(dense, grads)), grads)
         return jax.tree.map(lambda x, p: p if x is None else x, stored, params, is_leaf=is_leaf)
 
     def _pin_dense(self, tree: PyTree, grads: PyTree) -> PyTree:
-        """`tree`, with the leaves that have a dense gradient laid out as their state is."""
+        """`tree`, with the leaves that have a dense gradient sharded like their optimizer state."""
 
         def pin(grad: Any, x: Any, spec: P) -> Any:
             return x if is_leaf(grad) else lax.with_sharding_constraint(x, spec)
@@ -161,18 +161,18 @@ class OnMesh:
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
         self._given: dict[Hashable, PyTree] = {}
         self._layouts: dict[Hashable, MeshLayout] = {}
-        self._settled: dict[Hashable, MeshLayout] = {}
+        self._by_sharding: dict[Hashable, MeshLayout] = {}
         self._programs: dict[tuple[Program, MeshLayout], Any] = {}
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
-        like = layout.made_by(params, self._mesh) if is_function(params) else params
+        made_here = is_function(params)
+        like = layout.eval_sharded_shape(params, self._mesh) if made_here else params
         shapes = jax.eval_shape(start, *layout.shapes_of((like, model_state, key)))
         step_layout = self._layout(shapes._replace(params=like, model_state=model_state))
         shardings = meshes.shardings(self._mesh, step_layout.state)
         if not isinstance(self._mesh, Mesh) or (like is params and meshes.is_abstract(params)):
             return meshes.abstract(shapes, shardings)
 
-        made_here = is_function(params)
         if made_here:
             params = jax.jit(meshes.within(self._mesh, params), out_shardings=shardings.params)()
         given = (params, model_state, key)
@@ -198,13 +198,12 @@ class OnMesh:
                 "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
             )
         batch = self._batch_placer.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
-        step_layout, state = self._settle(state)
+        step_layout, state = self._resharded(state)
         if (fn, step_layout) not in self._programs:
 
             def program(state: TrainState, *args: Any) -> Any:
-                return fn(
-                    step_layout, lax.with_sharding_constraint(state, step_layout.state), *args
-                )
+                state = lax.with_sharding_constraint(state, step_layout.state)
+                return fn(step_layout, state, *args)
 
             program.__name__ = fn.__name__
             outputs, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
@@ -213,19 +212,19 @@ class OnMesh:
             )
         return self._programs[fn, step_layout](state, batch, *args)
 
-    def _settle(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
-        """The layout for `state`, and `state` placed by it, as a restored one may not yet be."""
+    def _resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
+        """The layout for `state`, and `state` in it. A restored state may have to be moved."""
         leaves, structure = jax.tree.flatten(state)
         if meshes.is_traced(leaves):
             return self._layout(state), state
         found = tuple(map(layout.sharding_of, leaves))
         signature = (structure, found, tuple(map(np.shape, leaves)))
-        if (step_layout := self._settled.get(signature)) is None:
+        if (step_layout := self._by_sharding.get(signature)) is None:
             step_layout = self._layout(state)
             wanted = meshes.shardings(self._mesh, step_layout.state)
             if found != tuple(jax.tree.leaves(wanted)):
                 return step_layout, meshes.put(state, wanted)
-            self._settled[signature] = step_layout
+            self._by_sharding[signature] = step_layout
         return step_layout, state
 
     def _layout(self, state: TrainState) -> MeshLayout:
@@ -247,26 +246,20 @@ class OnMesh:
 
     def _new_layout(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshLayout:
         mesh, params = self._mesh, state.params
-        updating, opt_state = (
-            given,
-            layout.state_specs(self._stage, state.opt_state, params, given, mesh),
-        )
+        updating = given
+        opt_state = layout.state_specs(self._stage, state.opt_state, params, given, mesh)
         if self._shard is not None:
-            updating = layout.divided(given, params, mesh)
-            opt_state = layout.divided(opt_state, state.opt_state, mesh)
-        resting = updating if self._shard == "parameters" else given
-        # A sparse table is never gathered: devices fetch its rows from wherever they rest.
+            updating = layout.split_over_data(given, params, mesh)
+            opt_state = layout.split_over_data(opt_state, state.opt_state, mesh)
+        stored = updating if self._shard == "parameters" else given
+        # A sparse table is never gathered: devices fetch its rows from the shards that hold them.
         tree = Tree(params)
         tables = select(False if self._sparse is None else self._sparse, tree, "Trainer: sparse")
-        choices = zip(
-            tables, *(tree.flatten(x, "the specs") for x in (resting, given)), strict=True
-        )
-        gathered = tree.unflatten(
-            rests if is_table else whole for is_table, rests, whole in choices
-        )
+        choices = zip(tables, *(tree.flatten(x, "the specs") for x in (stored, given)), strict=True)
+        gathered = tree.unflatten(kept if is_table else whole for is_table, kept, whole in choices)
         split = mesh.size > mesh.shape[AXIS] or any(map(any, jax.tree.leaves(gathered)))
         specs = jax.tree.map(lambda _: P(), state)._replace(
-            params=resting, opt_state=opt_state, model_state=model_state
+            params=stored, opt_state=opt_state, model_state=model_state
         )
         return MeshLayout(specs, gathered, updating, self._per_device, whole_weights=not split)
 

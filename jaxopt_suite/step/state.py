@@ -32,12 +32,12 @@ class TrainState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """What a loss function returns when it has more to say than the loss.
+    """What a loss function returns to give a weight, metrics or a model state too.
 
     Attributes:
         value: The batch's mean loss.
-        weight: What that is a mean over, such as the number of real tokens; by default the number
-            of examples. With weight 0 the batch is ignored, so `value` may then be NaN.
+        weight: The count that `value` is a mean over, such as the real tokens; by default the
+            examples. With weight 0 the batch is ignored, so `value` may then be NaN.
         metrics: Other means over the same weight, by name.
         model_state: The new model state, if it changed.
     """

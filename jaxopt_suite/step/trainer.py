@@ -115,13 +115,13 @@ class Trainer:
         key: jax.Array | None = None,
         model_state: PyTree = None,
     ) -> TrainState:
-        """The first state. It holds copies, so the caller's arrays stay usable.
+        """The initial state. It holds copies, so the caller's arrays stay usable.
 
         Args:
             params: The weights, or a function of no arguments that makes them. On a mesh the
                 function runs already sharded, and `jax.ShapeDtypeStruct`s give a state of those.
-            key: The key from which those that `loss_fn` receives are derived.
-            model_state: The first model state.
+            key: The root key, from which the keys that `loss_fn` receives are derived.
+            model_state: The initial model state.
         """
         for keyword, value in {"key": key, "model_state": model_state}.items():
             if value is not None and not self._loss.accepts(keyword):
@@ -133,7 +133,7 @@ class Trainer:
         return self._placement.init(self._start, params, model_state, key)
 
     def place(self, batch: PyTree) -> Any:
-        """Start to move a batch to the devices, and return at once with what `step` takes for it.
+        """Start to move a batch to the devices, without waiting. Pass the result to `step`.
 
         Calling this a step ahead hides the transfer. It never involves another process.
         """
@@ -172,7 +172,7 @@ class Trainer:
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
     def _start(self, params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
-        params, model_state = jax.tree.map(_strong, (params, model_state))
+        params, model_state = jax.tree.map(_strongly_typed, (params, model_state))
         if self._sparse is not None:
             select(self._sparse, Tree(params), "Trainer: sparse")
         opt_state = self.optimizer.init(params)
@@ -209,7 +209,7 @@ class Trainer:
     def _gradient(
         self, layout: StepLayout, state: TrainState, batch: Microbatches, extra: dict[str, Any]
     ) -> tuple[Call, Metrics, PyTree]:
-        """The scaled gradient as a call of the optimizer, the metrics and the model state."""
+        """The optimizer's `Call` with the scaled gradient, the metrics, and the model state."""
         if "weight" in extra:
             raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
         inputs = Inputs(state.params, current_loss_scale(state.opt_state), _step_key(state))
@@ -232,14 +232,14 @@ class Trainer:
         model_state: PyTree,
         index: jax.Array,
     ) -> Piece:
-        """One micro-batch. Its means are its metrics and its scaled gradient."""
+        """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
         keywords = {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
 
         def loss(params: PyTree) -> Piece:
             return self._loss(params, batch, model_state, **keywords)
 
         # Where devices exchange activations, each one's gradient holds terms of the others' losses.
-        # Those must be weighted before they mix, which is in the backward pass.
+        # Those must be weighted before they mix, which happens in the backward pass.
         coupled = self._per_device and communicates(lambda: loss(inputs.params))
 
         def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
@@ -257,11 +257,13 @@ class Trainer:
         (_, piece), grads = differentiate(inputs.params)
         tree = Tree(grads)
         needed = self._stage.reads(Tree(inputs.params))
-        descent = (
-            map_values(self._loss.steepest, g) if g is not None and is_needed else None
+        directions = (
+            map_values(self._loss.ascent_direction, g) if g is not None and is_needed else None
             for g, is_needed in zip(tree.leaves, needed, strict=True)
         )
-        return piece._replace(means=(piece.means, layout.micro_gradient(tree.unflatten(descent))))
+        return piece._replace(
+            means=(piece.means, layout.micro_gradient(tree.unflatten(directions)))
+        )
 
     def _evaluate(
         self, layout: StepLayout, state: TrainState, batch: Microbatches
@@ -308,14 +310,14 @@ def _checked(state: TrainState) -> TrainState:
     return state
 
 
-def _strong(leaf: Any) -> jax.Array:
-    """`leaf` without a weak type, which the first step would change, and so compile twice."""
+def _strongly_typed(leaf: Any) -> jax.Array:
+    """`leaf` without a weak type. The first step would drop it, and the second recompile."""
     leaf = jnp.asarray(leaf)
     return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
 
 
 def _key_data(key: jax.Array) -> jax.Array:
-    """Raw data, which every serialiser takes, for a key derived from one of any kind."""
+    """Raw threefry key data, which every serialiser takes, derived from any kind of key."""
     if not isinstance(key, jax.Array | np.ndarray) or not (key.dtype == np.uint32 or is_key(key)):
         raise TypeError(f"Trainer.init: key must come from jax.random.key(seed), got {key!r}")
     return jax.random.bits(key, (2,), jnp.uint32)
