@@ -144,7 +144,8 @@ class Rule(Stage):
                 self._check_reach(slot, param.shape)
                 slots[name] = first_value(slot, param, self.state_dtype)
             except ValueError as error:
-                raise ValueError(f"{self.name}: the slot {name!r} of {leaf!r}: {error}") from error
+                of_leaf = f" of {leaf!r}" if leaf else ""
+                raise ValueError(f"{self.name}: the slot {name!r}{of_leaf}: {error}") from error
         residual = jnp.zeros_like(param, jnp.int16) if self._compensates(param) else None
         return LeafState(slots, residual)
 
@@ -155,8 +156,8 @@ class Rule(Stage):
         needed = "row" if follows_rows(slot, shape) else "leaf"
         if self.reach not in (needed, "leaf"):
             raise ValueError(
-                f"its axes are {followed_axes(slot, shape)}, so the rule needs more than one "
-                f"{self.reach} at a time. Pass reach={needed!r} to js.from_rule."
+                f"with axes={followed_axes(slot, shape)} it does not hold a separate value for "
+                f"each {self.reach} of the weight. Pass reach={needed!r} to js.from_rule."
             )
 
     def _compensates(self, param: jax.Array) -> bool:
