@@ -70,7 +70,8 @@ def followed_axes(slot: Slot, shape: Shape) -> Axes:
 
 def follows_rows(slot: Slot, shape: Shape) -> bool:
     """Whether row i of the slot belongs to row i of the weight."""
-    return followed_axes(slot, shape)[:1] == (0,)
+    first_axis = (0,) if shape else ()  # A weight with no axes counts as one row.
+    return slot.kind != "scalar" and followed_axes(slot, shape)[:1] == first_axis
 
 
 def check_shape(slot: Slot, shape: Shape, value: jax.Array, what: str) -> None:
