@@ -18,8 +18,11 @@ _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not white space, nor a
 def read(path: Path, encoding: str | None = None) -> str:
     """The text, with Unix line ends, composed accents and no byte-order marks."""
     data = path.read_bytes()
-    guess = chardet.detect(data, include_encodings=_CANDIDATES, max_bytes=len(data) + 1)
-    codec = encoding or guess["encoding"] or "utf-8"
+    codec = (
+        encoding
+        or chardet.detect(data, include_encodings=_CANDIDATES, max_bytes=len(data) + 1)["encoding"]
+        or "utf-8"
+    )
     advice = "If it is plain text, name its encoding with --encoding."
     try:
         text = data.decode(codec)

@@ -139,6 +139,8 @@ def test_a_guessed_encoding_is_announced_and_can_be_overruled(file, capsys):
         ("Привет, как дела? Сегодня хорошая погода.", "cp1251"),
         ("日本語の文章です。今日は良い天気ですね。", "iso-2022-jp"),
         ("日本語の文章です。今日は良い天気ですね。", "cp932"),
+        ("这是一个中文句子，今天天气很好。\n" * 5, "gbk"),
+        ("이것은 한국어 문장입니다. 오늘 날씨가 좋습니다.\n" * 5, "euc-kr"),
         ("A plain line.\n" * 20_000 + "café", "cp1252"),
         ("A \x1b[1mterminal's\x1b[0m log.", "ascii"),
     ],
