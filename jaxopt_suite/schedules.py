@@ -6,9 +6,11 @@ never moves a boundary.
 """
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.checks import FINITE, NON_NEGATIVE, POSITIVE
+from jaxopt_suite.core.checks import NON_NEGATIVE, POSITIVE
 from jaxopt_suite.core.values import ByValue
 
 __all__ = [
@@ -37,7 +39,12 @@ __all__ = [
 ]
 
 _LAST_STEP = 2**31 - 1  # where a step counter saturates
-_FORMULAS: dict[str, Callable[..., ArrayLike]] = {}
+
+P = ParamSpec("P")
+Formula = Callable[[jax.Array], ArrayLike]
+Check = Callable[[str, str, Any], Any]
+
+_DEFINITIONS: dict[str, Callable[..., Formula]] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +62,7 @@ class Schedule(ByValue):
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         steps = _clamp(step)
-        value = _FORMULAS[self.name](steps, **self.arguments)
+        value = _DEFINITIONS[self.name](**self.arguments)(steps)
         return jnp.broadcast_to(jnp.asarray(value, jnp.result_type(float)), steps.shape)
 
     def __repr__(self) -> str:
@@ -74,10 +81,28 @@ def _clamp(step: ArrayLike) -> jax.Array:
     return jnp.asarray(steps.clip(0, min(jnp.iinfo(steps.dtype).max, _LAST_STEP)), jnp.int32)
 
 
-def _formula(function: Callable[..., ArrayLike]) -> Callable[..., ArrayLike]:
-    """Register `_name(step, **arguments)` as the formula of the schedule called `name`."""
-    _FORMULAS[function.__name__.removeprefix("_")] = function
-    return function
+def _schedule(**own: Check) -> Callable[[Callable[P, Formula]], Callable[P, Schedule]]:
+    """Make a constructor of `Schedule`s from a function that returns the formula for its arguments.
+
+    An argument must be a finite number, unless `own` gives it another check.
+    """
+
+    def decorate(define: Callable[P, Formula]) -> Callable[P, Schedule]:
+        name, signature = define.__name__, inspect.signature(define)
+        _DEFINITIONS[name] = define
+
+        @wraps(define)
+        def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
+            given = signature.bind(*args, **kwargs)
+            given.apply_defaults()
+            checked = {k: own.get(k, checks.number)(name, k, x) for k, x in given.arguments.items()}
+            _DEFINITIONS[name](**checked)  # It raises if the arguments contradict each other.
+            return Schedule(name, checked)
+
+        vars(construct)["__signature__"] = signature.replace(return_annotation=Schedule)
+        return construct
+
+    return decorate
 
 
 def _steps(owner: str, name: str, value: Any, minimum: int = 1) -> int:
@@ -95,6 +120,17 @@ def _number_or_schedule(owner: str, name: str, value: Any) -> Any:
     return value if callable(value) else checks.number(owner, name, value)
 
 
+def _each(check: Check, owner: str, name: str, items: Any) -> list[Any]:
+    if not isinstance(items, list | tuple | range) and getattr(items, "ndim", None) != 1:
+        raise TypeError(f"{owner}: {name} must be a list of numbers, got {items!r}")
+    return [check(owner, f"{name}[{i}]", item) for i, item in enumerate(items)]
+
+
+_steps_or_zero = partial(_steps, minimum=0)
+_positive = partial(checks.number, interval=POSITIVE)
+_non_negative = partial(checks.number, interval=NON_NEGATIVE)
+
+
 def _at(value: Any, step: jax.Array) -> jax.Array:
     return value(step) if callable(value) else value
 
@@ -107,16 +143,19 @@ def _periods(step: jax.Array, length: int, staircase: bool) -> jax.Array:
     return _real(step // length) if staircase else _real(step) / length
 
 
-def constant(value: ArrayLike) -> Schedule:
+@_schedule()
+def constant(value: ArrayLike) -> Formula:
     """`value` at every step."""
-    return Schedule("constant", dict(value=checks.number("constant", "value", value)))
+    return lambda step: value
 
 
-@_formula
-def _constant(step: jax.Array, value: float) -> ArrayLike:
-    return value
-
-
+@_schedule(
+    transition_steps=_steps,
+    decay_rate=partial(checks.static_number, interval=POSITIVE),
+    transition_begin=_steps_or_zero,
+    staircase=checks.flag,
+    end_value=_optional,
+)
 def exponential(
     init_value: ArrayLike,
     transition_steps: int,
@@ -124,7 +163,7 @@ def exponential(
     transition_begin: int = 0,
     staircase: bool = False,
     end_value: ArrayLike | None = None,
-) -> Schedule:
+) -> Formula:
     """`init_value * decay_rate ** (step / transition_steps)`, as `optax.exponential_decay`.
 
     Args:
@@ -138,37 +177,23 @@ def exponential(
     >>> js.schedules.exponential(1.0, 10, 0.5, staircase=True)(np.array([9, 10, 20])).tolist()
     [1.0, 0.5, 0.25]
     """
-    name = "exponential"
-    arguments = dict(
-        init_value=checks.number(name, "init_value", init_value),
-        transition_steps=_steps(name, "transition_steps", transition_steps),
-        decay_rate=checks.static_number(name, "decay_rate", decay_rate, POSITIVE),
-        transition_begin=_steps(name, "transition_begin", transition_begin, 0),
-        staircase=checks.flag(name, "staircase", staircase),
-        end_value=_optional(name, "end_value", end_value),
-    )
-    return Schedule(name, arguments)
+    decay = optax.exponential_decay(init_value, 1, decay_rate, end_value=end_value)
+    return lambda step: decay(_periods(step - transition_begin, transition_steps, staircase))
 
 
-@_formula
-def _exponential(
-    step: jax.Array,
-    transition_steps: int,
-    transition_begin: int,
-    staircase: bool,
-    **options: Any,
-) -> ArrayLike:
-    periods = _periods(step - transition_begin, transition_steps, staircase)
-    return optax.exponential_decay(transition_steps=1, **options)(periods)
-
-
+@_schedule(
+    init_value=_number_or_schedule,
+    transition_steps=_steps,
+    decay_rate=_non_negative,
+    staircase=checks.flag,
+)
 def inverse_time(
     init_value: ArrayLike | optax.Schedule,
     transition_steps: int,
     decay_rate: ArrayLike,
     *,
     staircase: bool = False,
-) -> Schedule:
+) -> Formula:
     """`init_value / (1 + decay_rate * step / transition_steps)`.
 
     `staircase` rounds `step / transition_steps` down. `init_value` may itself be a schedule:
@@ -177,24 +202,13 @@ def inverse_time(
     >>> js.schedules.inverse_time(1.0, 8, 1.0)(np.array([0, 8, 24])).tolist()
     [1.0, 0.5, 0.25]
     """
-    name = "inverse_time"
-    arguments = dict(
-        init_value=_number_or_schedule(name, "init_value", init_value),
-        transition_steps=_steps(name, "transition_steps", transition_steps),
-        decay_rate=checks.number(name, "decay_rate", decay_rate, NON_NEGATIVE),
-        staircase=checks.flag(name, "staircase", staircase),
+    return lambda t: (
+        _at(init_value, t) / (1 + decay_rate * _periods(t, transition_steps, staircase))
     )
-    return Schedule(name, arguments)
 
 
-@_formula
-def _inverse_time(
-    step: jax.Array, init_value: Any, transition_steps: int, decay_rate: float, staircase: bool
-) -> ArrayLike:
-    return _at(init_value, step) / (1 + decay_rate * _periods(step, transition_steps, staircase))
-
-
-def piecewise_constant(boundaries: Sequence[int], values: Sequence[ArrayLike]) -> Schedule:
+@_schedule(boundaries=partial(_each, _steps_or_zero), values=partial(_each, checks.number))
+def piecewise_constant(boundaries: Sequence[int], values: Sequence[ArrayLike]) -> Formula:
     """`values[0]` at first, then `values[i + 1]` from step `boundaries[i]` on.
 
     As in optax, a boundary step has the new value; in Keras it keeps the old one.
@@ -203,26 +217,11 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[ArrayLike]) -
     [1.0, 0.25]
     """
     name = "piecewise_constant"
-    starts = _each(_steps, name, "boundaries", boundaries, 0)
-    levels = _each(checks.number, name, "values", values, FINITE)
-    if starts != sorted(starts):
-        raise ValueError(f"{name}: boundaries must be in ascending order, got {starts}")
-    if len(levels) != len(starts) + 1:
-        raise ValueError(
-            f"{name}: {len(starts)} boundaries need {len(starts) + 1} values, got {len(levels)}"
-        )
-    return Schedule(name, dict(boundaries=starts, values=levels))
-
-
-def _each(check: Callable[..., Any], owner: str, name: str, items: Any, bound: Any) -> list[Any]:
-    if not isinstance(items, list | tuple | range) and getattr(items, "ndim", None) != 1:
-        raise TypeError(f"{owner}: {name} must be a list of numbers, got {items!r}")
-    return [check(owner, f"{name}[{i}]", item, bound) for i, item in enumerate(items)]
-
-
-@_formula
-def _piecewise_constant(step: jax.Array, boundaries: list[int], values: list[float]) -> ArrayLike:
-    return jnp.asarray(values)[_passed(np.array(boundaries, np.int32), step)]
+    if boundaries != sorted(boundaries):
+        raise ValueError(f"{name}: boundaries must be in ascending order, got {boundaries}")
+    if len(values) != (needed := len(boundaries) + 1):
+        raise ValueError(f"{name}: {needed - 1} boundaries need {needed} values, got {len(values)}")
+    return lambda step: jnp.asarray(values)[_passed(np.array(boundaries, np.int32), step)]
 
 
 def _passed(boundaries: np.ndarray, step: jax.Array) -> jax.Array:
@@ -230,6 +229,9 @@ def _passed(boundaries: np.ndarray, step: jax.Array) -> jax.Array:
     return jnp.searchsorted(boundaries, step, side="right", method="scan_unrolled")
 
 
+@_schedule(
+    power=_positive, transition_steps=_steps, transition_begin=_steps_or_zero, cycle=checks.flag
+)
 def polynomial(
     init_value: ArrayLike,
     end_value: ArrayLike,
@@ -238,7 +240,7 @@ def polynomial(
     transition_begin: int = 0,
     *,
     cycle: bool = False,
-) -> Schedule:
+) -> Formula:
     """`(init_value - end_value) * (1 - step / transition_steps) ** power + end_value`.
 
     The same as `optax.polynomial_schedule`, with Keras's `cycle` added.
@@ -255,37 +257,23 @@ def polynomial(
     >>> js.schedules.polynomial(1.0, 0.0, 2, 8)(np.array([0, 4, 8, 12])).tolist()
     [1.0, 0.25, 0.0, 0.0]
     """
-    name = "polynomial"
-    arguments = dict(
-        init_value=checks.number(name, "init_value", init_value),
-        end_value=checks.number(name, "end_value", end_value),
-        power=checks.number(name, "power", power, POSITIVE),
-        transition_steps=_steps(name, "transition_steps", transition_steps),
-        transition_begin=_steps(name, "transition_begin", transition_begin, 0),
-        cycle=checks.flag(name, "cycle", cycle),
-    )
-    return Schedule(name, arguments)
+
+    def formula(step: jax.Array) -> ArrayLike:
+        # Count the steps left, in integers. Once compiled, optax's `1 - step / transition_steps`
+        # can miss 0 by a rounding error, which a fractional power magnifies or turns into NaN.
+        step = jnp.maximum(step - transition_begin, 0)
+        left = jnp.maximum(transition_steps - step, 0)
+        if cycle:
+            left = jnp.where(step == 0, left, -step % transition_steps)
+        height = (_real(left) / (_real(step) + _real(left))) ** power
+        return height * (init_value - end_value) + end_value  # type: ignore[operator]
+
+    return formula
 
 
-@_formula
-def _polynomial(
-    step: jax.Array,
-    init_value: float,
-    end_value: float,
-    power: float,
-    transition_steps: int,
-    transition_begin: int,
-    cycle: bool,
-) -> ArrayLike:
-    # Count the steps left, in integers. Once compiled, optax's `1 - step / transition_steps`
-    # can miss 0 by a rounding error, which a fractional power magnifies or turns into NaN.
-    step = jnp.maximum(step - transition_begin, 0)
-    left = jnp.maximum(transition_steps - step, 0)
-    if cycle:
-        left = jnp.where(step == 0, left, -step % transition_steps)
-    return (init_value - end_value) * (_real(left) / (_real(step) + left)) ** power + end_value
-
-
+@_schedule(
+    decay_steps=_steps, alpha=_non_negative, exponent=_positive, transition_begin=_steps_or_zero
+)
 def cosine(
     init_value: ArrayLike,
     decay_steps: int,
@@ -293,7 +281,7 @@ def cosine(
     exponent: ArrayLike = 1.0,
     *,
     transition_begin: int = 0,
-) -> Schedule:
+) -> Formula:
     """Half a cosine wave down to `alpha * init_value`, as `optax.cosine_decay_schedule`.
 
     Args:
@@ -306,22 +294,16 @@ def cosine(
     >>> js.schedules.cosine(1.0, 100, alpha=0.25)(np.array([0, 100, 200])).tolist()
     [1.0, 0.25, 0.25]
     """
-    name = "cosine"
-    arguments = dict(
-        init_value=checks.number(name, "init_value", init_value),
-        decay_steps=_steps(name, "decay_steps", decay_steps),
-        alpha=checks.number(name, "alpha", alpha, NON_NEGATIVE),
-        exponent=checks.number(name, "exponent", exponent, POSITIVE),
-        transition_begin=_steps(name, "transition_begin", transition_begin, 0),
-    )
-    return Schedule(name, arguments)
+    decay = optax.cosine_decay_schedule(init_value, decay_steps, alpha, exponent)
+    return lambda step: decay(_real(jnp.maximum(step - transition_begin, 0)))
 
 
-@_formula
-def _cosine(step: jax.Array, transition_begin: int, **options: Any) -> ArrayLike:
-    return optax.cosine_decay_schedule(**options)(_real(jnp.maximum(step - transition_begin, 0)))
-
-
+@_schedule(
+    decay_steps=_steps,
+    alpha=_non_negative,
+    period_factor=checks.static_number,
+    peak_factor=_non_negative,
+)
 def cosine_restarts(
     init_value: ArrayLike,
     decay_steps: int,
@@ -329,7 +311,7 @@ def cosine_restarts(
     *,
     period_factor: float = 2.0,
     peak_factor: ArrayLike = 1.0,
-) -> Schedule:
+) -> Formula:
     """Cosine decay with warm restarts (SGDR; Loshchilov and Hutter, 2017).
 
     Period i lasts `decay_steps * period_factor ** i` steps. At the fraction x of it, the value is
@@ -339,32 +321,17 @@ def cosine_restarts(
     >>> js.schedules.cosine_restarts(1.0, 10, peak_factor=0.5)(np.array([0, 10, 30])).tolist()
     [1.0, 0.5, 0.25]
     """
-    name = "cosine_restarts"
-    growth = checks.static_number(name, "period_factor", period_factor)
-    if growth != 1 and growth < 1.001:  # Keeps the table of restarts in `_locate` small.
-        raise ValueError(f"{name}: period_factor must be 1, or at least 1.001, got {growth!r}")
-    arguments = dict(
-        init_value=checks.number(name, "init_value", init_value),
-        decay_steps=_steps(name, "decay_steps", decay_steps),
-        alpha=checks.number(name, "alpha", alpha, NON_NEGATIVE),
-        period_factor=growth,
-        peak_factor=checks.number(name, "peak_factor", peak_factor, NON_NEGATIVE),
-    )
-    return Schedule(name, arguments)
+    if period_factor != 1 and period_factor < 1.001:  # Keeps the table in `_locate` small.
+        raise ValueError(
+            f"cosine_restarts: period_factor must be 1, or at least 1.001, got {period_factor!r}"
+        )
 
+    def formula(step: jax.Array) -> ArrayLike:
+        period, fraction = _locate(step, decay_steps, period_factor)
+        wave = optax.cosine_decay_schedule(peak_factor ** _real(period), 1)(fraction)
+        return init_value * (alpha + (1 - alpha) * wave)
 
-@_formula
-def _cosine_restarts(
-    step: jax.Array,
-    init_value: float,
-    decay_steps: int,
-    alpha: float,
-    period_factor: float,
-    peak_factor: float,
-) -> ArrayLike:
-    period, fraction = _locate(step, decay_steps, period_factor)
-    wave = optax.cosine_decay_schedule(peak_factor ** _real(period), 1)(fraction)
-    return init_value * (alpha + (1 - alpha) * wave)
+    return formula
 
 
 def _locate(step: jax.Array, length: int, growth: float) -> tuple[jax.Array, jax.Array]:
@@ -383,9 +350,10 @@ def _locate(step: jax.Array, length: int, growth: float) -> tuple[jax.Array, jax
     return period, elapsed * jnp.asarray(1 / lengths)[period]
 
 
+@_schedule(init_value=_positive, end_value=_positive, power=_positive, transition_steps=_steps)
 def inverse_polynomial(
     init_value: ArrayLike, end_value: ArrayLike, power: ArrayLike, transition_steps: int
-) -> Schedule:
+) -> Formula:
     """`init_value / (1 + s * step) ** power`, a decay that never stops.
 
     s is chosen so that the value at step `transition_steps` is `end_value`.
@@ -393,35 +361,27 @@ def inverse_polynomial(
     >>> print(f"{js.schedules.inverse_polynomial(1.0, 0.1, 0.5, 100)(100):.3f}")
     0.100
     """
-    name = "inverse_polynomial"
-    first = checks.number(name, "init_value", init_value, POSITIVE)
-    below = checks.Interval(0, first, "(]") if isinstance(first, float) else POSITIVE
-    arguments = dict(
-        init_value=first,
-        end_value=checks.number(name, "end_value", end_value, below),
-        power=checks.number(name, "power", power, POSITIVE),
-        transition_steps=_steps(name, "transition_steps", transition_steps),
-    )
-    return Schedule(name, arguments)
+    if isinstance(init_value, float):
+        below = checks.Interval(0, init_value, "(]")
+        checks.number("inverse_polynomial", "end_value", end_value, below)
+
+    def formula(step: jax.Array) -> ArrayLike:
+        # s * transition_steps = exp(span) - 1 overflows for a small power, so work in logarithms.
+        span = jnp.maximum(jnp.log(init_value / end_value), 0) / power
+        log_growth = span + jnp.log(-jnp.expm1(-span) * _real(step) / transition_steps)
+        return init_value * jnp.exp(-jax.nn.softplus(log_growth) * power)
+
+    return formula
 
 
-@_formula
-def _inverse_polynomial(
-    step: jax.Array, init_value: float, end_value: float, power: float, transition_steps: int
-) -> ArrayLike:
-    # s * transition_steps = exp(span) - 1 overflows for a small power, so work in logarithms.
-    span = jnp.maximum(jnp.log(init_value / end_value), 0) / power
-    log_growth = span + jnp.log(-jnp.expm1(-span) * _real(step) / transition_steps)
-    return init_value * jnp.exp(-power * jax.nn.softplus(log_growth))
-
-
+@_schedule(model_dim=checks.count, warmup_steps=_steps, max_value=_optional)
 def transformer(
     model_dim: int,
     warmup_steps: int,
     *,
     scale: ArrayLike = 1.0,
     max_value: ArrayLike | None = None,
-) -> Schedule:
+) -> Formula:
     """A linear rise, then inverse square root decay (Vaswani et al., 2017).
 
     With t = step + 1, the value is
@@ -430,23 +390,13 @@ def transformer(
     >>> print(f"{js.schedules.transformer(512, 4000)(3999):.2e}")
     6.99e-04
     """
-    name = "transformer"
-    arguments = dict(
-        model_dim=checks.count(name, "model_dim", model_dim),
-        warmup_steps=_steps(name, "warmup_steps", warmup_steps),
-        scale=checks.number(name, "scale", scale),
-        max_value=_optional(name, "max_value", max_value),
-    )
-    return Schedule(name, arguments)
 
+    def formula(step: jax.Array) -> ArrayLike:
+        t = _real(step) + 1
+        value = jnp.minimum(t * warmup_steps**-1.5, jax.lax.rsqrt(t)) * model_dim**-0.5 * scale
+        return jnp.clip(value, max=max_value)
 
-@_formula
-def _transformer(
-    step: jax.Array, model_dim: int, warmup_steps: int, scale: float, max_value: float | None
-) -> ArrayLike:
-    t = _real(step) + 1
-    value = jnp.minimum(t * warmup_steps**-1.5, jax.lax.rsqrt(t)) * model_dim**-0.5 * scale
-    return jnp.clip(value, max=max_value)
+    return formula
 
 
 # Each is a function of the fraction of the decay that remains.
@@ -457,6 +407,12 @@ _DECAY_SHAPES: dict[str, Callable[[jax.Array], ArrayLike]] = {
 }
 
 
+@_schedule(
+    warmup_steps=_steps_or_zero,
+    stable_steps=_steps_or_zero,
+    decay_steps=_steps,
+    shape=partial(checks.choice, options=_DECAY_SHAPES),
+)
 def warmup_stable_decay(
     peak_value: ArrayLike,
     warmup_steps: int,
@@ -466,7 +422,7 @@ def warmup_stable_decay(
     init_value: ArrayLike = 0.0,
     end_value: ArrayLike = 0.0,
     shape: str = "linear",
-) -> Schedule:
+) -> Formula:
     """A linear rise, a plateau and a final decay, one after the other.
 
     Args:
@@ -482,45 +438,24 @@ def warmup_stable_decay(
     >>> js.schedules.warmup_stable_decay(1.0, 2, 1, 2)(np.arange(6)).tolist()
     [0.0, 0.5, 1.0, 1.0, 0.5, 0.0]
     """
-    name = "warmup_stable_decay"
-    arguments = dict(
-        peak_value=checks.number(name, "peak_value", peak_value),
-        warmup_steps=_steps(name, "warmup_steps", warmup_steps, 0),
-        stable_steps=_steps(name, "stable_steps", stable_steps, 0),
-        decay_steps=_steps(name, "decay_steps", decay_steps),
-        init_value=checks.number(name, "init_value", init_value),
-        end_value=checks.number(name, "end_value", end_value),
-        shape=checks.choice(name, "shape", shape, _DECAY_SHAPES),
-    )
-    return Schedule(name, arguments)
 
-
-@_formula
-def _warmup_stable_decay(
-    step: jax.Array,
-    peak_value: float,
-    warmup_steps: int,
-    stable_steps: int,
-    decay_steps: int,
-    init_value: float,
-    end_value: float,
-    shape: str,
-) -> ArrayLike:
-    def after_warmup(step: jax.Array) -> jax.Array:
+    def after_warmup(step: Any) -> jax.Array:
         done = jnp.clip(step - stable_steps, 0, decay_steps)
         height = _DECAY_SHAPES[shape](_real(decay_steps - done) / decay_steps)
-        return jnp.where(done == 0, peak_value, end_value + (peak_value - end_value) * height)
+        drop = peak_value - end_value  # type: ignore[operator]
+        return jnp.where(done == 0, peak_value, end_value + drop * height)
 
-    return _warmup(step, after_warmup, warmup_steps, init_value, overlap=False)
+    return warmup(after_warmup, warmup_steps, init_value=init_value)
 
 
+@_schedule(schedule=_number_or_schedule, steps=_steps_or_zero, overlap=checks.flag)
 def warmup(
     schedule: ArrayLike | optax.Schedule,
     steps: int,
     *,
     init_value: ArrayLike = 0.0,
     overlap: bool = False,
-) -> Schedule:
+) -> Formula:
     """A linear rise before any schedule, or before a constant.
 
     Args:
@@ -532,26 +467,17 @@ def warmup(
     >>> js.schedules.warmup(js.schedules.cosine(1.0, 96), 4)(np.array([0, 2, 4, 100])).tolist()
     [0.0, 0.5, 1.0, 0.0]
     """
-    name = "warmup"
-    arguments = dict(
-        schedule=_number_or_schedule(name, "schedule", schedule),
-        steps=_steps(name, "steps", steps, 0),
-        init_value=checks.number(name, "init_value", init_value),
-        overlap=checks.flag(name, "overlap", overlap),
-    )
-    return Schedule(name, arguments)
+
+    def formula(step: jax.Array) -> ArrayLike:
+        target = _at(schedule, step if overlap else jnp.maximum(step - steps, 0))
+        rising = init_value + (target - init_value) * (_real(step) / max(steps, 1))
+        return jnp.where(step < steps, rising, target)
+
+    return formula
 
 
-@_formula
-def _warmup(
-    step: jax.Array, schedule: Any, steps: int, init_value: float, overlap: bool
-) -> ArrayLike:
-    target = _at(schedule, step if overlap else jnp.maximum(step - steps, 0))
-    rising = init_value + (target - init_value) * (_real(step) / max(steps, 1))
-    return jnp.where(step < steps, rising, target)
-
-
-def strided(schedule: ArrayLike | optax.Schedule, stride: int, offset: int = 0) -> Schedule:
+@_schedule(schedule=_number_or_schedule, stride=_steps, offset=_steps_or_zero)
+def strided(schedule: ArrayLike | optax.Schedule, stride: int, offset: int = 0) -> Formula:
     """`schedule(stride * step + offset)`: for a schedule that counts something other than updates.
 
     Keras 3 counts calls when it accumulates n gradients, which is `strided(schedule, n, n - 1)`.
@@ -559,16 +485,5 @@ def strided(schedule: ArrayLike | optax.Schedule, stride: int, offset: int = 0) 
     >>> js.schedules.strided(lambda call: call, 4, 3)(np.arange(3)).tolist()
     [3.0, 7.0, 11.0]
     """
-    name = "strided"
-    arguments = dict(
-        schedule=_number_or_schedule(name, "schedule", schedule),
-        stride=_steps(name, "stride", stride),
-        offset=_steps(name, "offset", offset, 0),
-    )
-    return Schedule(name, arguments)
-
-
-@_formula
-def _strided(step: jax.Array, schedule: Any, stride: int, offset: int) -> ArrayLike:
-    overflows = step > (_LAST_STEP - offset) // stride
-    return _at(schedule, jnp.where(overflows, _LAST_STEP, stride * step + offset))
+    last = (_LAST_STEP - offset) // stride  # Any later step would overflow.
+    return lambda step: _at(schedule, jnp.where(step > last, _LAST_STEP, stride * step + offset))
