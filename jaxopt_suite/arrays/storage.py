@@ -38,12 +38,17 @@ class Stored(NamedTuple):
     data: jax.Array
     scales: jax.Array | None = None
 
+    @property
+    def blocks_span_rows(self) -> bool:
+        """Whether rows share a scale, so that none can be rewritten alone."""
+        return self.scales is not None and self.data.ndim == 1
+
 
 def storage_dtype(
     state_dtype: str | None, shape: tuple[int, ...], dtype: DTypeLike, *, signed: bool
 ) -> np.dtype:
     """The format that `state_dtype` gives to a slot whose wide form has this shape and dtype."""
-    if state_dtype is None or np.prod(shape) < SMALL_LEAF or np.dtype(dtype).kind == "c":
+    if state_dtype is None or np.prod(shape) < SMALL_LEAF:
         return np.dtype(dtype)
     if state_dtype == "bfloat16" or shape[-1] <= 4:  # Scales for such short rows cost more.
         return np.dtype(jnp.bfloat16)

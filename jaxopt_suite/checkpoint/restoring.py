@@ -273,7 +273,7 @@ class Restoring:
 
     def _changed(self, group: str, name: str, old: Any, new: Any, winner: str = "") -> None:
         where = f" in the group {group!r}" if group else ""
-        subject = "the rule" if name == settings.RULE else name
+        subject = "the rule" if name == "type" else name
         old, new = (x[()] if isinstance(x, np.ndarray) else x for x in (old, new))
         but = f", but {winner} still holds" if winner else ""
         self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}{but}"

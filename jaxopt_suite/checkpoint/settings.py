@@ -20,21 +20,19 @@ from jaxopt_suite.schedules import Schedule
 Settings = dict[str, dict[str, Any]]
 """For each partition group, or `""`, the arguments of its rule and its wrappers by name."""
 
-RULE = "type"
-
 
 def stages(opt: optax.GradientTransformation | None) -> list[tuple[str, Stage]]:
     """Each stage, with its group."""
     walk = () if opt is None else stage_of("checkpoint", opt).walk()
-    return [("/".join(groups), stage) for groups, stage in walk]
+    return [(show(groups), stage) for groups, stage in walk]
 
 
 def settings_of(opt: optax.GradientTransformation | None) -> Settings:
     """The arguments under their public names, as in `b1` and `clip.global_norm`."""
     settings: Settings = {}
-    for outer, stage in () if opt is None else stage_of("checkpoint", opt).walk():
+    for outer, stage in stages(opt):
         for inner, name, value in stage.settings():
-            arguments = settings.setdefault("/".join(outer + inner), {})
+            arguments = settings.setdefault(show((outer, *inner) if outer else inner), {})
             while name in arguments:  # The same wrapper appears twice.
                 name = f"inner {name}"
             arguments[name] = _plain(value)

@@ -104,7 +104,7 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
                 "optimizer with a number instead, or change the schedule."
             )
         if jnp.shape(value) == () or jnp.shape(value) != held[name].shape:
-            value = hyper.check_number("set_hyperparams", name, value)
+            value = hyper.check_override(name, value, unboxed(held[name]))
         held[name] = _overwrite(held[name], value)
         overridden[name] = _overwrite(overridden[name], True)
     new = rule._replace(hyperparams=hyper.Hyperparams(held, overridden))

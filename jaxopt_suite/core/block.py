@@ -153,7 +153,7 @@ def update_block(
     stored = {}
     for name, old in block.state.slots.items():
         value, by_row = new[name], name in spec.row_slots
-        if by_row and block.present is not None and blocks_span_rows(old):
+        if by_row and block.present is not None and old.blocks_span_rows:
             value = jnp.where(block.present, value, slots[name])
         bits = None
         if old.data.dtype.itemsize < 4:
@@ -161,11 +161,6 @@ def update_block(
         stored[name] = storage.encode(value, old.data.dtype, bits, scales.get(name))
     update, residual = _rounded(spec, inputs, block, weight, update)
     return update, LeafState(stored, residual)
-
-
-def blocks_span_rows(stored: Stored) -> bool:
-    """Whether rows of an 8-bit slot share a scale, so that none can be rewritten alone."""
-    return stored.scales is not None and stored.data.ndim == 1
 
 
 def name_hash(name: str) -> jax.Array:

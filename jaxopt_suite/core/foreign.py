@@ -13,7 +13,7 @@ from jaxopt_suite.arrays.dtypes import is_narrow, widen
 from jaxopt_suite.arrays.platforms import ones_unless
 from jaxopt_suite.arrays.sparse import dense
 from jaxopt_suite.core.call import Call, Flag, Result, only, where
-from jaxopt_suite.core.optimizer import Stage, add_update, expect_state, own_stage
+from jaxopt_suite.core.optimizer import Stage, add_update, own_stage
 from jaxopt_suite.core.states import DECLARED, ForeignState, find
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 
@@ -41,7 +41,7 @@ class Foreign(Stage):
         return ForeignState(jnp.zeros((), jnp.int32), state)
 
     def step(self, call: Call, state: ForeignState) -> Result:
-        expect_state("an optax transformation", state, ForeignState)
+        self.expect(state, ForeignState)
 
         def guarded(live: Flag) -> Result:
             result = self._update(call, state, live)

@@ -7,8 +7,13 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import RuleFn
-from jaxopt_suite.core.hyperparams import Hyperparam, check_hyperparam
-from jaxopt_suite.core.optimizer import Optimizer, optimizer_of
+from jaxopt_suite.core.hyperparams import (
+    BUILT_IN_RANGES,
+    COMMON_RANGES,
+    Hyperparam,
+    check_hyperparam,
+)
+from jaxopt_suite.core.optimizer import Optimizer, is_built_in, optimizer_of
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.selectors import Selector, check_selector
 from jaxopt_suite.core.slot import Slot
@@ -109,10 +114,11 @@ def from_rule(
         hyperparams = {**hyperparams, "weight_decay": weight_decay}
     modes = ("inner",) * inner_decay + ("decoupled", "coupled", "before")
     stored_as = checks.dtype_name(name, "state_dtype", state_dtype, ("float32", "bfloat16", "int8"))
+    ranges = BUILT_IN_RANGES if is_built_in(name, rule) else COMMON_RANGES
     stage = Rule(
         name=name,
         rule=rule,
-        hyperparams={k: check_hyperparam(name, k, v) for k, v in hyperparams.items()},
+        hyperparams={k: check_hyperparam(name, k, v, ranges) for k, v in hyperparams.items()},
         slots=dict(slots or {}),
         options=dict(options or {}),
         selectors={k: check_selector(name, k, v) for k, v in (selectors or {}).items()},

@@ -15,11 +15,17 @@ from jaxopt_suite.core.call import Flag, where
 Hyperparam = ArrayLike | Callable[[Any], ArrayLike]
 """A number, a scalar array (traced too), or a schedule from the step count to a value."""
 
-# A hyperparameter's name means the same in every rule, so it has one valid range.
-_RANGES = {
+Ranges = Mapping[str, checks.Interval]
+
+COMMON_RANGES: Ranges = {
     **dict.fromkeys(["b1", "b2"], checks.DECAY),
-    **dict.fromkeys(["momentum", "dampening", "decay", "rho"], checks.FRACTION),
     **dict.fromkeys(["learning_rate", "weight_decay", "eps", "eps_root"], checks.NON_NEGATIVE),
+}
+"""The names that mean the same in every rule. A user's rule may give any other its own meaning."""
+
+BUILT_IN_RANGES: Ranges = {
+    **COMMON_RANGES,
+    **dict.fromkeys(["momentum", "dampening", "decay", "rho"], checks.FRACTION),
     **dict.fromkeys(["l1", "l2", "l2_shrinkage", "beta"], checks.NON_NEGATIVE),
     **dict.fromkeys(["momentum_decay", "trust_coefficient"], checks.NON_NEGATIVE),
     "learning_rate_power": checks.Interval(-float("inf"), 0, "(]"),
@@ -39,18 +45,26 @@ class Hyperparams(NamedTuple):
     overridden: dict[str, jax.Array]
 
 
-def check_number(owner: str, name: str, value: Any) -> Any:
-    interval = _RANGES.get(name, checks.FINITE)
+def check_number(owner: str, name: str, value: Any, ranges: Ranges) -> Any:
+    interval = ranges.get(name, checks.FINITE)
     value = checks.number(owner, name, value, interval)
     if interval is checks.DECAY and isinstance(value, float) and np.float32(value) == 1:
         raise ValueError(f"{owner}: {name} must be below 1, but float32 rounds {value!r} to 1")
     return value
 
 
-def check_hyperparam(owner: str, name: str, value: Any) -> Hyperparam:
+def check_override(name: str, value: Any, held: jax.Array) -> Any:
+    """A state does not name its rule, so assume a built-in one unless `held` says otherwise."""
+    usual = BUILT_IN_RANGES.get(name, checks.FINITE)
+    unusual = not isinstance(held, jax.core.Tracer) and np.ravel(held)[0] not in usual
+    ranges = COMMON_RANGES if unusual else BUILT_IN_RANGES
+    return check_number("set_hyperparams", name, value, ranges)
+
+
+def check_hyperparam(owner: str, name: str, value: Any, ranges: Ranges) -> Hyperparam:
     """`value` as a float in its range, a tracer or a schedule."""
     if not callable(value):
-        return check_number(owner, name, value)
+        return check_number(owner, name, value, ranges)
     try:
         inspect.signature(value).bind(0)
     except ValueError:  # Some built-in callables have no signature.

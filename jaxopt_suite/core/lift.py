@@ -16,15 +16,7 @@ from jaxopt_suite.arrays import scratch, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.core.block import (
-    Block,
-    Inputs,
-    LeafSpec,
-    LeafState,
-    RuleFn,
-    blocks_span_rows,
-    update_block,
-)
+from jaxopt_suite.core.block import Block, Inputs, LeafSpec, LeafState, RuleFn, update_block
 from jaxopt_suite.core.rows import Gathered, Masked, Rows
 
 _LARGE_LEAF = 2**16
@@ -33,7 +25,7 @@ _LARGE_LEAF = 2**16
 def _gathers(spec: LeafSpec, grad: Gradient, state: LeafState) -> bool:
     """Whether only the rows that the gradient lists are read."""
     lazy = spec.lazy and isinstance(grad, SparseRows) and not spec.whole_leaf
-    return lazy and not any(map(blocks_span_rows, state.slots.values()))
+    return lazy and not any(slot.blocks_span_rows for slot in state.slots.values())
 
 
 def _locate(spec: LeafSpec, inputs: Inputs, state: LeafState) -> tuple[Rows, jax.Array]:
@@ -107,8 +99,8 @@ def _has_large_temporaries(spec: LeafSpec, grad: Gradient, state: LeafState) -> 
     """
     narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(state))
     marked = spec.applying and getattr(spec.rule, "needs_scratch", False)
-    few_rows = spec.lazy and isinstance(grad, SparseRows)
-    return (narrow or marked) and not few_rows and math.prod(grad.shape) >= _LARGE_LEAF
+    large = math.prod(grad.shape) >= _LARGE_LEAF and not _gathers(spec, grad, state)
+    return large and (narrow or marked)
 
 
 def needs_scratch(rule: RuleFn) -> RuleFn:
@@ -131,7 +123,7 @@ def _run(
     if inputs.live is not None:
         grad = ones_unless(inputs.live, grad)
     parts = {
-        name: rows if name in spec.row_slots and not blocks_span_rows(x) else Rows(inputs.live)
+        name: rows if name in spec.row_slots and not x.blocks_span_rows else Rows(inputs.live)
         for name, x in state.slots.items()
     }
 

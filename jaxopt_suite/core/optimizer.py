@@ -35,6 +35,12 @@ def config_type(name: str) -> Callable[[F], F]:
     return register
 
 
+def is_built_in(name: str, code: Any) -> bool:
+    """Whether `code` implements the library's stage `name`. A user's may have the same name."""
+    module = getattr(code, "__module__", None)
+    return name in CONFIG_TYPES and CONFIG_TYPES[name].__module__ == module
+
+
 class Stage(ByValue, abc.ABC):
     """A rule or a wrapper: a frozen dataclass of its arguments, with two pure methods.
 
@@ -73,9 +79,7 @@ class Stage(ByValue, abc.ABC):
         return [True] * len(tree.leaves)
 
     def is_built_in(self) -> bool:
-        """Whether it is the library's own. A user's stage may have the same name as one."""
-        constructor = CONFIG_TYPES.get(self.name)
-        return constructor is not None and constructor.__module__ == self._module()
+        return is_built_in(self.name, type(self))
 
     def children(self) -> Sequence[tuple[Groups, "Stage"]]:
         """The stages just inside it, each with the name of its group if it has one."""
@@ -94,11 +98,17 @@ class Stage(ByValue, abc.ABC):
     def contains(self, kind: type) -> bool:
         return any(isinstance(stage, kind) for _, stage in self.walk())
 
+    def expect(self, state: State, kind: type) -> None:
+        """Raise if it was handed a state of another kind than its own."""
+        if not isinstance(state, kind):
+            raise TypeError(
+                f"{self.name or 'an optax transformation'}: expected its own state, a "
+                f"{kind.__name__}, got a {type(state).__name__}. The order is (grads, state, "
+                "params), with a state from this optimizer's init."
+            )
+
     def is_guarded(self) -> bool:
         return any(stage.guards for _, stage in self.walk())
-
-    def _module(self) -> str | None:
-        return type(self).__module__
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -281,12 +291,3 @@ def _dispatch(
 
 def _is_static(value: Any) -> bool:
     return isinstance(value, str) or (callable(value) and jax.tree.leaves(value) == [value])
-
-
-def expect_state(owner: str, state: State, kind: type) -> None:
-    """Raise if a stage was handed a state of another kind than its own."""
-    if not isinstance(state, kind):
-        raise TypeError(
-            f"{owner}: expected its own state, a {kind.__name__}, got a {type(state).__name__}. "
-            "The order is (grads, state, params), with a state from this optimizer's init."
-        )

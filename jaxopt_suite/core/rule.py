@@ -16,7 +16,7 @@ from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState, RuleFn, name_ha
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
 from jaxopt_suite.core.lift import lift
-from jaxopt_suite.core.optimizer import Groups, Stage, expect_state
+from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.slot import Slot, check_shape, first_value, followed_axes, follows_rows
 from jaxopt_suite.core.tree import PyTree, Tree
@@ -65,8 +65,8 @@ class Rule(Stage):
     def settings(self) -> Iterator[tuple[Groups, str, Any]]:
         return (((), k, x) for k, x in {"type": self.name, **self.arguments()}.items())
 
-    def _module(self) -> str | None:
-        return getattr(self.rule, "__module__", None)
+    def is_built_in(self) -> bool:
+        return is_built_in(self.name, self.rule)
 
     def __repr__(self) -> str:
         given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)
@@ -88,7 +88,7 @@ class Rule(Stage):
         return _pack(tree, leaves, layout)
 
     def step(self, call: Call, state: RuleState) -> Result:
-        expect_state(self.name, state, RuleState)
+        self.expect(state, RuleState)
         if state.slots.keys() != self.slots.keys():
             raise ValueError(
                 f"{self.name}: this state belongs to another rule: expected the slots "

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,9 +78,8 @@ def follows_rows(slot: Slot, shape: Shape) -> bool:
 def check_shape(slot: Slot, shape: Shape, value: jax.Array, what: str) -> None:
     """Raise unless `value` fits the slot of a weight of this shape. `what` starts the error."""
     wanted = tuple(None if axis is None else shape[axis] for axis in followed_axes(slot, shape))
-    pairs = zip(wanted, value.shape, strict=False)
-    if value.ndim != len(wanted) or any(n not in (None, length) for n, length in pairs):
-        raise ValueError(f"{what} the shape {value.shape}, but `axes` calls for {wanted}")
+    message = f"{what} the shape {value.shape}, but `axes` calls for {wanted}"
+    chex.assert_shape(value, wanted, custom_message=message, exception_type=ValueError)
 
 
 def first_value(slot: Slot, param: jax.Array, state_dtype: str | None) -> Stored:
@@ -90,6 +90,8 @@ def first_value(slot: Slot, param: jax.Array, state_dtype: str | None) -> Stored
             raise ValueError("an axis of None needs a function as `initial`, to give its length")
         like = jnp.zeros(()) if slot.kind == "scalar" else _along(param, axes)
         return storage.full_like(like, slot.initial, _dtype(slot, like.shape, param, state_dtype))
+    if isinstance(param, jax.ShapeDtypeStruct):
+        raise ValueError("`initial` needs the weight's values; use jax.eval_shape(opt.init, ...)")
     value = jnp.array(slot.initial(widen(param)))  # A copy, so that both can be donated.
     check_shape(slot, param.shape, value, "`initial` gave")
     return storage.encode(value, _dtype(slot, value.shape, param, state_dtype))

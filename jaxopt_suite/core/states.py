@@ -48,6 +48,8 @@ class WrapperState:
     not_inside_optax: str | None = None
 
     def __call__(self, state_class: T) -> T:
+        if self.name in (*RuleState._fields, "overridden", "skipped", "plain", "foreign"):
+            raise ValueError(f"checkpoints use the name {self.name!r} already; choose another")
         DECLARED[state_class] = self
         return state_class
 

@@ -58,6 +58,7 @@ def adadelta(
     return from_rule(
         _adadelta,
         name="adadelta",
+        reach="element",
         hyperparams=dict(learning_rate=learning_rate, rho=rho, eps=eps),
         slots=dict.fromkeys(["second_moment", "update_second_moment"], Slot(kind="magnitude")),
         weight_decay=weight_decay,

@@ -50,6 +50,7 @@ def adagrad(
     return from_rule(
         _adagrad,
         name="adagrad",
+        reach="element",
         hyperparams=dict(learning_rate=learning_rate, eps=eps),
         slots={"sum_of_squares": Slot(initial, "magnitude")},
         options={"initial_accumulator_value": initial, **flags("adagrad", eps_in_sqrt=eps_in_sqrt)},

@@ -84,6 +84,7 @@ def _family(
     return from_rule(
         rule,
         name=name,
+        reach="row" if rule is _lamb else "element",
         hyperparams=hyperparams,
         slots=slots | (more_slots or {}),
         options={"mu_dtype": dtype, **flags(name, **switches)},

@@ -51,6 +51,7 @@ def adamax(
     return from_rule(
         _adamax,
         name="adamax",
+        reach="element",
         hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps),
         slots={"momentum": Slot(), "infinity_norm": Slot(kind="magnitude")},
         options=flags("adamax", eps_in_max=eps_in_max),

@@ -68,6 +68,7 @@ def ftrl(
     return from_rule(
         _ftrl,
         name="ftrl",
+        reach="element",
         hyperparams=dict(**rates, l1=l1, l2=l2, l2_shrinkage=l2_shrinkage, beta=beta),
         slots={"sum_of_squares": Slot(initial, "magnitude", "wide"), "linear": Slot(dtype="wide")},
         options={"initial_accumulator_value": initial},

@@ -53,6 +53,7 @@ def lion(
     return from_rule(
         _lion,
         name="lion",
+        reach="element",
         hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2),
         slots={"momentum": Slot(dtype=dtype)},
         options={"mu_dtype": dtype},

@@ -89,6 +89,7 @@ def rmsprop(
     return from_rule(
         _rmsprop,
         name="rmsprop",
+        reach="element",
         hyperparams=hyperparams,
         slots=slots,
         options={"initial_scale": initial_scale, **options},

@@ -57,6 +57,7 @@ def sgd(
     return from_rule(
         _sgd,
         name="sgd",
+        reach="element",
         hyperparams=hyperparams,
         slots={} if momentum is None else {"momentum": Slot(dtype=dtype)},
         options={

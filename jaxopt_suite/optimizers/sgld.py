@@ -65,6 +65,7 @@ def sgld(
     return from_rule(
         _sgld,
         name="sgld",
+        reach="element",
         hyperparams=dict(learning_rate=learning_rate, decay=decay, eps=eps, data_size=data_size),
         slots={"second_moment": Slot(1.0, "magnitude")},
         options={"burnin": checks.count("sgld", "burnin", burnin, minimum=0), "seed": seed},

@@ -15,14 +15,7 @@ from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Flag, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import (
-    Optimizer,
-    State,
-    Wrapper,
-    config_type,
-    expect_state,
-    optimizer_of,
-)
+from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale
@@ -67,7 +60,7 @@ class Accumulate(Wrapper):
         )
 
     def step(self, call: Call, state: AccumulateState) -> Result:
-        expect_state("accumulate", state, AccumulateState)
+        self.expect(state, AccumulateState)
         tree = call.tree
         totals, touched = (tree.flatten(x, "the state") for x in (state.total, state.touched))
         tree.check_shapes(totals, "the state")

@@ -21,7 +21,6 @@ from jaxopt_suite.core.optimizer import (
     Wrapper,
     add_update,
     config_type,
-    expect_state,
     optimizer_of,
 )
 from jaxopt_suite.core.states import WrapperState
@@ -54,7 +53,7 @@ class AverageWeights(Wrapper):
         return AverageState(average, self.inner.init(tree, params))
 
     def step(self, call: Call, state: AverageState) -> Result:
-        expect_state("average_weights", state, AverageState)
+        self.expect(state, AverageState)
         params = call.require_params("average_weights")
         outputs, inner = self.inner.step(call, state.inner)
 

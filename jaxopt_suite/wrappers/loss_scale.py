@@ -15,15 +15,7 @@ from jaxopt_suite.arrays.sparse import values_of
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.accessors import in_group, unboxed
 from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.optimizer import (
-    Optimizer,
-    Stage,
-    State,
-    Wrapper,
-    config_type,
-    expect_state,
-    optimizer_of,
-)
+from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
@@ -82,7 +74,7 @@ class LossScale(Wrapper):
         )
 
     def step(self, call: Call, state: LossScaleState) -> Result:
-        expect_state("loss_scale", state, LossScaleState)
+        self.expect(state, LossScaleState)
         call = call.scaled(1 / state.scale.astype(float)).checked()
         outputs, inner = self.inner.step(call, state.inner)
         if self.mode == "dynamic":

@@ -10,15 +10,7 @@ import optax
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import (
-    Groups,
-    Optimizer,
-    Stage,
-    State,
-    config_type,
-    expect_state,
-    optimizer_of,
-)
+from jaxopt_suite.core.optimizer import Groups, Optimizer, Stage, State, config_type, optimizer_of
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import Tree, some
@@ -79,7 +71,7 @@ class Partition(Stage):
         )
 
     def step(self, call: Call, state: PartitionState) -> Result:
-        expect_state("partition", state, PartitionState)
+        self.expect(state, PartitionState)
         members = self._members(call.tree)
         if members.keys() != state.groups.keys():
             raise ValueError(

@@ -12,15 +12,7 @@ from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import in_group, largest
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import (
-    Optimizer,
-    Stage,
-    State,
-    Wrapper,
-    config_type,
-    expect_state,
-    optimizer_of,
-)
+from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.wrappers.all_reduce import AllReduce
@@ -43,7 +35,7 @@ class SkipNonfinite(Wrapper):
         return SkipState(jnp.zeros((), jnp.int32), self.inner.init(tree, params))
 
     def step(self, call: Call, state: SkipState) -> Result:
-        expect_state("skip_nonfinite", state, SkipState)
+        self.expect(state, SkipState)
         call = call.checked()
         outputs, inner = self.inner.step(call, state.inner)
         return outputs, SkipState(state.skipped + call.overflow.astype(jnp.int32), inner)

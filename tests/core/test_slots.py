@@ -167,3 +167,24 @@ def test_set_slots():
 def test_a_wrong_declaration_names_the_slot_and_the_leaf(slot, reach, message):
     with pytest.raises(ValueError, match=f"own: the slot 's' of 'w': .*{message}"):
         rule(_factored, 0.1, {"s": slot}, reach=reach).init({"w": W})
+
+
+def _scaled(grad, slots, h):
+    return -h.learning_rate * h.rho * grad, slots
+
+
+def test_a_users_hyperparameter_is_not_held_to_a_built_in_rules_range():
+    opt = js.from_rule(_scaled, name="adadelta", hyperparams={"learning_rate": 1.0, "rho": 2.0})
+    state = js.set_hyperparams(opt.init(jnp.zeros(())), rho=3.0)
+    assert opt.update(jnp.ones(()), state)[0] == -3
+    with pytest.raises(ValueError, match=r"rho must be in \[0, 1\]"):
+        js.adadelta(1.0, rho=2.0)
+    with pytest.raises(ValueError, match=r"rho must be in \[0, 1\]"):
+        js.set_hyperparams(js.adadelta(1.0).init(jnp.zeros(())), rho=2.0)
+
+
+def test_a_slot_made_from_the_weight_needs_its_values():
+    slots = {"copy": js.Slot(jnp.copy)}
+    opt = js.from_rule(_scaled, name="copying", hyperparams={"learning_rate": 1.0}, slots=slots)
+    with pytest.raises(ValueError, match=r"use jax\.eval_shape"):
+        opt.init(jax.ShapeDtypeStruct((3,), jnp.float32))

@@ -79,3 +79,8 @@ def test_sharding():
         state, _ = trainer.step(state, np.full(4, x, np.float32))
     assert_close(state.params, -1.5 * ONES)
     assert js.slots(state)["momentum"].addressable_shards[0].data.shape == (2, 4)
+
+
+def test_its_state_cannot_take_a_name_that_checkpoints_use():
+    with pytest.raises(ValueError, match="use the name 'count' already"):
+        WrapperState("count")(FadeState)
