@@ -7,10 +7,10 @@ from pathlib import Path
 
 import chardet
 
-# Among the Latin code pages a guess is often wrong, so only the commonest is a candidate.
+# Among the one-byte code pages a guess is often wrong, so only the commonest is a candidate.
 _CANDIDATES = [
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "cp932", "iso-2022-jp", "gb18030", "cp949"),
+    *("cp1252", "cp932", "iso-2022-jp", "gb18030", "cp949"),
 ]
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not white space, nor a terminal's codes.
 

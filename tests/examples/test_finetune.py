@@ -136,7 +136,7 @@ def test_a_guessed_encoding_is_announced_and_can_be_overruled(file, capsys):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Привет, как дела? Сегодня хорошая погода.", "cp1251"),
+        ("La città è bella, però è più cara.\n" * 50, "cp1252"),
         ("日本語の文章です。今日は良い天気ですね。", "iso-2022-jp"),
         ("日本語の文章です。今日は良い天気ですね。", "cp932"),
         ("这是一个中文句子，今天天气很好。\n" * 5, "gbk"),
