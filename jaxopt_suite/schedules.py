@@ -93,12 +93,17 @@ def _schedule(**own: Check) -> Callable[[Callable[P, Formula]], Callable[P, Sche
 
         @wraps(define)
         def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
-            given = signature.bind(*args, **kwargs)
+            try:
+                given = signature.bind(*args, **kwargs)
+            except TypeError:
+                define(*args, **kwargs)  # Python's own error names the function and the argument.
+                raise
             given.apply_defaults()
             checked = {k: own.get(k, checks.number)(name, k, x) for k, x in given.arguments.items()}
             _DEFINITIONS[name](**checked)  # It raises if the arguments contradict each other.
             return Schedule(name, checked)
 
+        construct.__annotations__ = {**define.__annotations__, "return": Schedule}
         vars(construct)["__signature__"] = signature.replace(return_annotation=Schedule)
         return construct
 
@@ -350,7 +355,7 @@ def _locate(step: jax.Array, length: int, growth: float) -> tuple[jax.Array, jax
     return period, elapsed * jnp.asarray(1 / lengths)[period]
 
 
-@_schedule(init_value=_positive, end_value=_positive, power=_positive, transition_steps=_steps)
+@_schedule(init_value=_positive, power=_positive, transition_steps=_steps)
 def inverse_polynomial(
     init_value: ArrayLike, end_value: ArrayLike, power: ArrayLike, transition_steps: int
 ) -> Formula:
@@ -361,9 +366,8 @@ def inverse_polynomial(
     >>> print(f"{js.schedules.inverse_polynomial(1.0, 0.1, 0.5, 100)(100):.3f}")
     0.100
     """
-    if isinstance(init_value, float):
-        below = checks.Interval(0, init_value, "(]")
-        checks.number("inverse_polynomial", "end_value", end_value, below)
+    below = checks.Interval(0, init_value, "(]") if isinstance(init_value, float) else POSITIVE
+    checks.number("inverse_polynomial", "end_value", end_value, below)
 
     def formula(step: jax.Array) -> ArrayLike:
         # s * transition_steps = exp(span) - 1 overflows for a small power, so work in logarithms.
