@@ -11,14 +11,39 @@ T = TypeVar("T")
 
 _BODIES = {
     primitives.jit_p: "jaxpr",
-    primitives.remat_p: "jaxpr",
     primitives.closed_call_p: "call_jaxpr",
 }
 
 
 def callee(eqn: JaxprEqn) -> Any:
     """The jaxpr that `eqn` runs exactly once on its operands, or None if it is no such call."""
+    if is_checkpoint(eqn):
+        return parameters(eqn)["jaxpr"]
     return eqn.params.get(_BODIES[eqn.primitive]) if eqn.primitive in _BODIES else None
+
+
+def is_checkpoint(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is primitives.remat_p or name_of(eqn) == "RematTraced"
+
+
+def is_high_level(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` holds an object that expands to other operations, as under `jax_remat3`."""
+    return "_prim" in eqn.params
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    return type(eqn.params["_prim"]).__name__ if is_high_level(eqn) else eqn.primitive.name
+
+
+def parameters(eqn: JaxprEqn) -> dict[str, Any]:
+    return eqn.params["_prim"].params if is_high_level(eqn) else eqn.params
+
+
+def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Every jaxpr among the parameters of `eqn`, whatever its primitive."""
+    values = (y for x in parameters(eqn).values() for y in (x if type(x) is tuple else (x,)))
+    opened = (jaxpr_and_consts(jaxpr_and_consts(x)[0])[0] for x in values)  # A trace, or closed.
+    return [x for x in opened if isinstance(x, Jaxpr)]
 
 
 def jaxpr_and_consts(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
@@ -57,4 +82,4 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
 def describe(eqn: JaxprEqn) -> str:
     """An operation and the user's line that asked for it, for an error message."""
     line = source_info_util.summarize(eqn.source_info)
-    return f"`{eqn.primitive.name}`" + (f" at {line}" if line else "")
+    return f"`{name_of(eqn)}`" + (f" at {line}" if line else "")

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jaxopt_suite.arrays.explicit import unsharded
+from jaxopt_suite.autodiff import jaxprs
 from jaxopt_suite.autodiff.influence import reached_in_loop, reached_operands, reached_variables
 from jaxopt_suite.autodiff.jaxprs import bind, callee, context_of, jaxpr_and_consts, scan_operands
 from jaxopt_suite.autodiff.lookups import Corners, Lookup
@@ -107,10 +108,11 @@ def _lookup(lookup: Lookup, probed: bool) -> Probed:
 def _call(eqn: JaxprEqn, views: Views, reached: Sequence[bool]) -> Probed:
     """A `jit` is inlined. A `checkpoint` is applied again to its rewritten body."""
     body = probe_jaxpr(callee(eqn), views, reached)
-    if eqn.primitive is not primitives.remat_p:
+    if not jaxprs.is_checkpoint(eqn):
         return body
-    prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
-    run = jax.checkpoint(body.run, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+    params = jaxprs.parameters(eqn)
+    prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
+    run = jax.checkpoint(body.run, prevent_cse=prevent_cse, policy=params["policy"])
     return dataclasses.replace(body, run=run)
 
 
@@ -162,7 +164,11 @@ def _cond(eqn: JaxprEqn, views: Views, reached: Sequence[bool]) -> Probed:
 
     def run(args: Values, probes: Values) -> Results:
         choices = [functools.partial(take, i) for i in range(len(branches))]
-        return lax.switch(args[0], choices, args[1:], probes)
+        if (platforms := eqn.params.get("branches_platforms")) is None:
+            return lax.switch(args[0], choices, args[1:], probes)
+        pairs = zip(platforms, choices, strict=True)
+        named = {name: choice for names, choice in pairs for name in names or ("default",)}
+        return lax.platform_dependent(args[1:], probes, **named)
 
     return Probed(run, agreed, _lookups(branches))
 

@@ -8,12 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxopt_suite.autodiff.jaxprs import bind, context_of, describe
+from jaxopt_suite.autodiff.jaxprs import bind, context_of, describe, name_of
 
 # A lookup skips these, so that the compiler may fetch rows from wherever the table lies.
-_HINTS = {"copy", "name", "sharding_constraint", "layout_constraint"}
+_HINTS = {"copy", "name", "CheckpointName", "sharding_constraint", "layout_constraint"}
 # These copy nothing or change the table's type, so a lookup has to repeat them.
 _PLACEMENTS = {"stop_gradient", "pvary", "reshard", "mesh_cast", "device_put"}
+
+
+class DenseUseError(ValueError):
+    """The gradient reaches a table other than through a lookup."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +46,7 @@ class View:
 
     def after(self, eqn: JaxprEqn) -> Self | None:
         """The view that `eqn` makes of this one, or None if its result is something else."""
-        keeps_rows = _is_cast(eqn) or eqn.primitive.name in _HINTS | _PLACEMENTS
+        keeps_rows = _is_cast(eqn) or name_of(eqn) in _HINTS | _PLACEMENTS
         if not keeps_rows or len(eqn.invars) != 1:
             return None
         return dataclasses.replace(self, history=(*self.history, eqn))
@@ -63,7 +67,7 @@ class View:
     def forbid_gradient(self, eqn: JaxprEqn) -> None:
         """Raise if a gradient that `eqn` gives the whole view would reach the table."""
         if self.is_trained:
-            raise ValueError(
+            raise DenseUseError(
                 f"value_and_grad: the leaf {self.table.name!r} cannot have a sparse gradient, "
                 f"because {describe(eqn)} uses it other than by looking up rows. If the whole "
                 "table needs a gradient (as tied output weights or a penalty on it do), leave it "
