@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
 from jaxopt_suite import parallel
+from jaxopt_suite.parallel import processes
 from tests import parallel_support as checks
 from tests.parallel_support import PARAMS, by_hand, fetched, loss_fn, make_batch, own
 from tests.support import assert_close, assert_equal
@@ -64,6 +66,29 @@ def parts(mesh):
     crossed = Mesh(np.reshape(jax.devices(), (2, 2)).T, ("data", "model"))
     trainer = js.Trainer(loss_fn, SGD, mesh=crossed)
     assert_close(trainer.step(trainer.init(PARAMS), own(batch))[0].params, expected)
+
+
+def microbatches_are_those_of_one_device(mesh):
+    def spread(w, x):
+        return w * x.var()
+
+    x = np.arange(16, dtype=np.float32) ** 2
+    trainer = js.Trainer(spread, js.sgd(1.0), mesh=mesh, microbatches=2)
+    state, _ = trainer.step(trainer.init(0.0), own(x))
+    assert_close(state.params, -x.reshape(2, 8).var(1).mean())
+
+
+def sizes_are_exchanged_a_step_ahead(mesh):
+    """Only an epoch's first step may start an exchange and wait for it at once."""
+    sizes, trainer = (8, 8, 5, 8), js.Trainer(loss_fn, SGD, mesh=mesh)
+    data = [own(make_batch(size, seed)) for seed, size in enumerate(sizes)]
+    with mock.patch.object(processes, "part_sizes", wraps=processes.part_sizes) as blocking:
+        state, _ = js.fit(trainer, trainer.init(PARAMS), data, progress=False)
+        assert blocking.call_count == 1
+    assert_close(state.params, by_hand(SGD, sizes)[0])
+    unequal = data[: 2 + jax.process_index()]
+    with pytest.raises(RuntimeError, match="out of step"):
+        js.fit(trainer, trainer.init(PARAMS), unequal, eval_data=data, progress=False)
 
 
 def different_lines(mesh):

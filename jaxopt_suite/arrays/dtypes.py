@@ -58,6 +58,13 @@ def times(x: jax.Array, factor: jax.Array | float | None) -> jax.Array:
     return x if factor is None else x * jnp.asarray(factor).astype(x.dtype)
 
 
+def saturate(x: jax.Array, limit: float) -> jax.Array:
+    """`x` with its finite entries, or their real and imaginary parts, clipped to ±`limit`."""
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(saturate(x.real, limit), saturate(x.imag, limit))
+    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -limit, limit))
+
+
 def abs_square(x: jax.Array) -> jax.Array:
     """|x|², real also for complex `x`."""
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x

@@ -17,22 +17,47 @@ def on_auto_axes(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
     weights, and every gather and scatter would need an `out_sharding`. Here each result is sharded
     like the array at the same path in `like`, or replicated if that is missing or of another shape.
     """
-    found = (jax.typeof(x).sharding for x in jax.tree.leaves(args))
-    mesh = next((sharding.mesh for sharding in found if any(sharding.spec)), None)
-    if mesh is None:
+    if (mesh := _explicit_mesh(args)) is None:
         return fn(*args)
-    templates, replicated = dict(jax.tree.leaves_with_path(like)), NamedSharding(mesh, P())
-
-    def sharding(path: tuple[Any, ...], result: jax.ShapeDtypeStruct) -> NamedSharding:
-        if path not in templates or np.shape(templates[path]) != result.shape:
-            return replicated
-        return NamedSharding(mesh, jax.typeof(templates[path]).sharding.spec)
-
     # `jit` traces `fn` once for both `eval_shape` and the real call.
     run = jax.sharding.auto_axes(jax.jit(fn), axes=mesh.explicit_axes)
     with explaining(), jax.disable_jit(False):  # Eager mode cannot mix axis types.
-        shapes = jax.eval_shape(lambda: run(*args, out_sharding=replicated))
-        return run(*args, out_sharding=jax.tree.map_with_path(sharding, shapes))
+        shapes = jax.eval_shape(lambda: run(*args, out_sharding=NamedSharding(mesh, P())))
+        return run(*args, out_sharding=_shardings(shapes, like, mesh))
+
+
+def keeping_types(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
+    """Like `on_auto_axes`, but only if need be: under it, `fn` can close over no sharded array."""
+    if (mesh := _explicit_mesh(args)) is None:
+        return fn(*args)
+    try:
+        results = fn(*args)
+    except Exception:  # JAX's errors for a clash of shardings share no type. Any other recurs.
+        results = None
+    if results is None:
+        return on_auto_axes(fn, *args, like=like)
+
+    def moved(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+        same = jax.typeof(x).sharding.spec == sharding.spec
+        return x if same else jax.sharding.reshard(x, sharding)
+
+    return jax.tree.map(moved, results, _shardings(results, like, mesh))
+
+
+def _explicit_mesh(tree: Any) -> Any:
+    found = (jax.typeof(x).sharding for x in jax.tree.leaves(tree))
+    return next((sharding.mesh for sharding in found if any(sharding.spec)), None)
+
+
+def _shardings(results: Any, like: Any, mesh: Any) -> Any:
+    templates = dict(jax.tree.leaves_with_path(like))
+
+    def sharding(path: tuple[Any, ...], result: Any) -> NamedSharding:
+        if path not in templates or np.shape(templates[path]) != result.shape:
+            return NamedSharding(mesh, P(*[None] * result.ndim))
+        return NamedSharding(mesh, jax.typeof(templates[path]).sharding.spec)
+
+    return jax.tree.map_with_path(sharding, results)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,25 @@ def round_stochastically(x: jax.Array, dtype: DTypeLike, bits: jax.Array) -> jax
         offset = jnp.where(jnp.abs(x) < float(info.tiny), jnp.sign(x) * float(info.tiny), 0)
         rounded = truncate_with_noise(x + offset) - offset
     return jnp.where(jnp.isnan(x), x, rounded)
+
+
+def dithered(change: jax.Array, total: jax.Array, count: Any) -> jax.Array:
+    """A `change` that adding to the float32 `total` does not lose, on average over `count`.
+
+    A small one is rounded to whole last places of `total`, up or down by a threshold that sweeps
+    [0, 1) evenly. So the errors of successive steps cancel, and no element needs random bits.
+    """
+    if total.dtype == jnp.complex64:
+        parts = (dithered(part(change), part(total), count) for part in (jnp.real, jnp.imag))
+        return lax.complex(*parts)
+    if total.dtype != jnp.float32:
+        return change
+    threshold = (count.astype(jnp.uint32) * jnp.uint32(_GOLDEN_RATIO) >> 16).astype(jnp.float32)
+    exact, binade = lax.stop_gradient(change), from_bits(to_bits(total) & jnp.uint32(_EXPONENT))
+    place = binade * float(jnp.finfo(jnp.float32).eps)
+    small = jnp.abs(exact) < 256 * place
+    rounded = jnp.floor(exact / jnp.where(small, place, 1) + (threshold + 0.5) / 2**16) * place
+    return change + jnp.where(small, rounded - exact, 0)
 
 
 def _residual_unit(rounded: jax.Array, dtype: DTypeLike) -> jax.Array:

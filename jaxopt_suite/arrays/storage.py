@@ -21,7 +21,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite.arrays import blocks
-from jaxopt_suite.arrays.dtypes import is_narrow, wide_dtype
+from jaxopt_suite.arrays.dtypes import is_narrow, saturate, wide_dtype
 from jaxopt_suite.arrays.rounding import from_bits, round_stochastically, to_bits
 
 SMALL_LEAF = 4096
@@ -78,6 +78,8 @@ def encode(
     """
     if is_coded(dtype):
         return _encode_blocks(x.astype(jnp.float32), np.dtype(dtype), bits, scales)
+    if dtype == jnp.float16:  # A finite value must not become an inf that no guard has seen.
+        x = saturate(x, float(jnp.finfo(dtype).max))
     if is_narrow(dtype) and bits is not None:
         x = round_stochastically(x.astype(jnp.float32), dtype, bits)
     return Stored(x.astype(dtype))
@@ -125,5 +127,7 @@ def _encode_blocks(
     if dtype == jnp.int8:
         codes = jnp.where(x < 0, -codes, codes)
     else:  # Rules divide by these values, so only a true zero may be stored as one.
-        codes = jnp.where(finite, jnp.maximum(codes, magnitude > 0), _INFINITE_CODE)
+        codes = jnp.where(
+            finite, jnp.maximum(codes, (magnitude > 0).astype(jnp.int32)), _INFINITE_CODE
+        )
     return Stored(codes.astype(dtype), scales)

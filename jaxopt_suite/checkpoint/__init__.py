@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import optax
 
+from jaxopt_suite.arrays.counts import LAST
 from jaxopt_suite.checkpoint import arrays, claims, folders, together, weights
 from jaxopt_suite.checkpoint.errors import (
     CheckpointError,
@@ -164,7 +165,7 @@ def _step_of(state: PyTree, directory: Path) -> int:
     else:
         counts = [count for count, _ in states.counts(state)]
     if counts and all(map(arrays.has_data, counts)):
-        return max(int(np.max(count)) for count in counts)
+        return max(LAST if np.min(count) < 0 else int(np.max(count)) for count in counts)
     return together.on_first(lambda: max(steps(directory), default=-1) + 1)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxopt_suite.arrays.dtypes import is_key
+from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.extras import require
 
 FOLDER = "arrays"
@@ -44,19 +45,51 @@ def split_sharding(like: Any) -> Sharding | None:
     return None if sharding is None or sharding.is_fully_replicated else sharding
 
 
-def place(value: Any, like: Any) -> Any:
+def reading_sharding(like: Any, saved: np.dtype) -> Sharding | None:
+    """The sharding with which to read a leaf, or `None` if its values must be seen on the host."""
+    as_it_is = not is_key(like) and getattr(like, "dtype", None) == saved == device_dtype(saved)
+    return split_sharding(like) if as_it_is else None
+
+
+def device_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype that JAX gives such an array: without `jax_enable_x64`, one of 32 bits."""
+    return dtype if dtype.hasobject else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def converted(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`value` as `dtype`. It may lose digits, but it must not wrap around or overflow."""
+    with np.errstate(over="ignore"):
+        result = value.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        lost = np.isfinite(value) & ~np.isfinite(result)
+    else:
+        lost = (result.astype(value.dtype) != value) | ((result < 0) != (value < 0))
+    if lost.any():
+        raise CheckpointError(
+            f"the leaf {name!r} holds {value[lost][0]}, which does not fit in {dtype}. Restore it "
+            "into a Python number or a wider NumPy array."
+        )
+    return result
+
+
+def place(name: str, value: Any, like: Any) -> Any:
     """`value` as the same kind of leaf as `like`, and on the same devices."""
     if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         if isinstance(like, np.ndarray | np.generic):
             return np.array(value) if isinstance(like, np.ndarray) else np.asarray(value)[()]
         return np.asarray(value).item()
     uncommitted = like.sharding is None or not getattr(like, "committed", True)
+    dtype: Any = like.dtype
     if is_key(like):
-        dtype: Any = like.dtype
         keys = jax.random.wrap_key_data(value, dtype=dtype)
         return keys if uncommitted else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
     if isinstance(value, jax.Array):
         return value
+    if (dtype := device_dtype(value.dtype)) != value.dtype:  # `like` is a 64-bit description.
+        with np.errstate(over="ignore"):
+            if uncommitted and not np.array_equal(value.astype(dtype), value, equal_nan=True):
+                return value
+        value = converted(name, value, dtype)
     if uncommitted:
         return jnp.array(value)
     return jax.make_array_from_callback(like.shape, like.sharding, lambda i: np.array(value[i]))

@@ -11,7 +11,7 @@ import optax
 
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core import states
-from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
 
 
@@ -22,7 +22,7 @@ class Leaf(NamedTuple):
         name: Its path, without the levels that wrappers add. It is unique.
         role: Its name without groups and positions in chains, which matches it after a move.
         kind: `"plain"` outside an optimizer and `"foreign"` in an optax state. In ours, the
-            name of a wrapper or of a field of `RuleState`, or `"skipped"`.
+            name of a wrapper or of a field of `RuleState`, or `"skipped"` or `"missed"`.
         group: The partition group that it lies in, or `""`.
         owner: The part of the name that leads to the rule or wrapper.
         within: The part of the name that follows the field, such as the path of a weight.
@@ -130,15 +130,24 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
             yield from part(value, "count", (field,), ("count",))
         elif isinstance(state, RuleState) and field == "hyperparams":
             yield from part(value.values, field, (field,))
-            yield from part(value.overridden, "overridden", ("overridden",))
+            flags = jax.tree.map(_as_flag, value.overridden)
+            yield from part(flags, "overridden", ("overridden",))
         elif isinstance(state, RuleState):
-            yield from part(value, field, (field,))
+            for leaf in part(value, field, (field,)):
+                is_missed = field == "slots" and leaf.within.partition("/")[0] == MISSED
+                yield leaf._replace(kind="missed") if is_missed else leaf
         elif (wrapper := states.DECLARED.get(type(state))) is None:
             yield from part(value, "foreign", (field,), (type(state).__name__, field))
         elif field == "skipped":
             yield from part(value, field, (wrapper.name, field), (field,))
         else:
             yield from part(value, wrapper.name, (wrapper.name, field))
+
+
+def _as_flag(flag: Any) -> Any:
+    """`optax.tree.set` writes its number over a hyperparameter's flag, which then counts as set."""
+    is_bool = getattr(flag, "dtype", type(flag)) in (bool, np.bool_)
+    return flag if is_bool else np.ones(np.shape(flag), bool)
 
 
 def _check(leaf: Leaf) -> None:
@@ -152,5 +161,3 @@ def _check(leaf: Leaf) -> None:
             f"the leaf {leaf.name!r} is a {type(value).__name__}, but a checkpoint holds arrays "
             "and numbers; save takes other data as extra="
         )
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        raise TypeError(f"the leaf {leaf.name!r} does not fit in 64 bits: it is {value}")

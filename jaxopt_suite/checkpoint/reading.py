@@ -14,11 +14,15 @@ from jaxopt_suite.checkpoint.names import Leaf
 
 
 class OnDisk(NamedTuple):
-    """The `value` of a leaf that is still on disk. An empty array has no key."""
+    """The `value` of a leaf that is still on disk.
+
+    An empty array has no key. Nor has an integer of over 64 bits, which the manifest holds itself.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     key: str | None
+    integer: int = 0
 
 
 class Saved:
@@ -44,7 +48,7 @@ class Saved:
         keys = {s.key: sharding for s, sharding in wanted.values() if s.key is not None}
         values = arrays.read(self.folder, keys)
         return {
-            name: np.zeros(s.shape, s.dtype) if s.key is None else values[s.key]
+            name: np.full(s.shape, s.integer, s.dtype) if s.key is None else values[s.key]
             for name, (s, _) in wanted.items()
         }
 
@@ -63,6 +67,7 @@ def find(directory: Path, step: int | None) -> Path:
 
 def _leaf(name: str, record: Mapping[str, Any]) -> Leaf:
     plain = {"role": name, "kind": "plain", "group": "", "owner": "", "within": name}
-    value = OnDisk(tuple(record["shape"]), jnp.dtype(record["dtype"]), record["array"])
+    integer = int(record.get("integer", "0"), 16)
+    value = OnDisk(tuple(record["shape"]), jnp.dtype(record["dtype"]), record["array"], integer)
     parts = {k: record.get(k, default) for k, default in plain.items()}
     return Leaf(name, value=value, path=tuple(record.get("path", ())), **parts)

@@ -13,12 +13,14 @@ import numpy as np
 import optax
 
 from jaxopt_suite.arrays import storage
-from jaxopt_suite.arrays.dtypes import is_key
-from jaxopt_suite.checkpoint import arrays, settings
+from jaxopt_suite.arrays.counts import saturated
+from jaxopt_suite.arrays.dtypes import is_key, widen
+from jaxopt_suite.checkpoint import arrays, late, settings
 from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.matching import match
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
+from jaxopt_suite.core.hyperparams import unknown
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.states import DECLARED, WrapperState
 from jaxopt_suite.core.tree import PyTree, some
@@ -26,6 +28,10 @@ from jaxopt_suite.core.tree import PyTree, some
 _REQUIRED_KINDS = ("plain", "slots", "foreign")
 _START_AT_ZERO = ("skipped", "residual", "overridden", "count")
 _INJECTED = re.compile(r"Inject\w*HyperparamsState/hyperparams/")
+_SHARED_COUNT = (
+    "optax gives new moments the old ones' bias correction, so their first steps will be too large "
+    "(use one of our rules, or a js.partition group of their own)"
+)
 _SMALL_SIZE = 64  # Counters and the like have no more values than this, even under `pmap`.
 
 
@@ -50,7 +56,7 @@ class Restoring:
         follow_like: bool = True,
     ) -> None:
         self._follow_like = follow_like
-        leaves = named_leaves(like)
+        leaves = named_leaves(like := late.with_places(like))
         self._wanted = {leaf.name: leaf for leaf in leaves if leaf.value is not None}
         self._saved, self._absent = saved.leaves(name), saved.absent(name)
         self._sources = match(list(self._wanted.values()), self._saved, self._absent)
@@ -60,18 +66,32 @@ class Restoring:
         self._values: dict[str, Any] = {}
         self._folder = saved.folder
 
+        self._keep_window_shapes()
         self._check_fit()
         self._read = saved.read(self._needed())
         for leaf in self._wanted.values():
-            if leaf.name not in self._values:  # `scales` and `overridden` are already set.
+            # `scales` and `overridden` are set together with the leaves that they belong to.
+            if leaf.name not in self._values and leaf.kind != "missed":
                 self._values[leaf.name] = self._value(leaf)
+        self._values |= late.missed_updates(self._wanted, self._sources, self._read, self._values)
         self._note_dropped()
         self._note_injected()
         self._note_settings(saved.manifest["settings"], settings.settings_of(opt))
-        placed = {k: arrays.place(x, self._wanted[k].value) for k, x in self._values.items()}
-        self.tree = rebuild(like, [placed.get(leaf.name) for leaf in leaves])
+        placed = {k: arrays.place(k, x, self._wanted[k].value) for k, x in self._values.items()}
+        tree = rebuild(like, [placed.get(leaf.name) for leaf in leaves])
+        self.tree = late.without_unused_places(tree)
         notes = (f"{note}: {some(names, 3)}" for note, names in self._leaves_by_note.items())
         self.notes = [*self._changes.values(), *notes]
+
+    def _keep_window_shapes(self) -> None:
+        """A window's weight may or may not have its mean loss beside it. Either form trains on."""
+        for name, source in self._sources.items():
+            leaf, shape = self._wanted[name], source.value.shape
+            field = _declared(leaf).window_weight
+            is_weight = field and _is_field(leaf, leaf.kind, field)
+            if is_weight and {shape, leaf.value.shape} == {(), (2,)}:
+                like = jax.ShapeDtypeStruct(shape, leaf.value.dtype)
+                self._wanted[name] = leaf._replace(value=like)
 
     def _check_fit(self) -> None:
         roles = {leaf.role for leaf in self._saved.values() if leaf.kind != "plain"}
@@ -110,12 +130,14 @@ class Restoring:
             like = self._wanted[name].value
             dtype = like_dtype(like)
             if uses[source.name] == 1 and dtype is not None and dtype == source.value.dtype:
-                needed[source.name] = (source.value, arrays.split_sharding(like))
+                needed[source.name] = (source.value, arrays.reading_sharding(like, dtype))
             else:
                 whole.append(source)
         for leaf in self._wanted.values():
             if _declared(leaf).starts_from == "weights" and leaf.name not in self._sources:
                 whole += self._weights_for(leaf)
+            elif leaf.name not in self._sources and (found := self._slot_from_weight(leaf)):
+                whole.append(found[1])
         return needed | {leaf.name: (leaf.value, None) for leaf in whole}
 
     def _value(self, leaf: Leaf) -> Any:
@@ -133,10 +155,13 @@ class Restoring:
             return value
         if leaf.kind != "slots":
             self._note(leaf, f"converted from {old} to {new}")
-            return value.astype(new)
+            return arrays.converted(leaf.name, value, new)
         self._note(leaf, f"converted from {old} to {new}, as the state_dtype is now")
-        stored = storage.Stored(value, self._read.get(source.sibling("scales")))
-        data, scales = jax.device_get(_recode(stored, new))
+        return self._stored(leaf, storage.Stored(value, self._read.get(source.sibling("scales"))))
+
+    def _stored(self, leaf: Leaf, stored: storage.Stored) -> np.ndarray:
+        """A slot's data in the format of `leaf`. It sets the slot's scales, if it has any."""
+        data, scales = jax.device_get(_recode(stored, np.dtype(leaf.value.dtype)))
         if scales is not None:
             self._values[leaf.sibling("scales")] = scales
         return data
@@ -150,12 +175,17 @@ class Restoring:
             self._note(leaf, "no average or weight was saved, so it starts anew")
         elif leaf.kind in _REQUIRED_KINDS:
             self._note(leaf, "not trained before, so starting anew")
+            if leaf.kind == "foreign" and self._shares_a_count(leaf):
+                self._note(leaf, _SHARED_COUNT)
         elif leaf.kind == "residual":
             self._note(leaf, "compensated rounding starts with no residual")
         elif self._window_is_open(leaf):
             self._note(leaf, "missing from the open accumulation window")
         elif leaf.kind == "count" and not leaf.group:
             self._note(leaf, "no count of updates was saved, so it starts from 0")
+        if found := self._slot_from_weight(leaf):
+            value = jnp.asarray(found[0](widen(self._read[found[1].name])))
+            return self._stored(leaf, storage.Stored(value))
         if starts_from == "zeros" or leaf.kind in _START_AT_ZERO:
             return np.zeros(*arrays.describe(leaf.value))
         if not arrays.has_data(leaf.value):
@@ -164,6 +194,21 @@ class Restoring:
                 "no data to start it from. Pass a state fresh from init."
             )
         return jnp.copy(leaf.value) if isinstance(leaf.value, jax.Array) else leaf.value
+
+    def _slot_from_weight(self, leaf: Leaf) -> tuple[Any, Leaf] | None:
+        """For a slot that starts as a function of its weight: that, and the saved weight."""
+        name, _, path = leaf.within.partition("/")
+        slot = rule.slots.get(name) if leaf.kind == "slots" and (rule := self._rule(leaf)) else None
+        weight = self._saved.get(f"params/{path}".rstrip("/"))
+        return (slot.initial, weight) if slot and callable(slot.initial) and weight else None
+
+    def _rule(self, leaf: Leaf) -> Rule | None:
+        rules = (s for group, s in self._stages if group == leaf.group and isinstance(s, Rule))
+        return next(rules, None)
+
+    def _shares_a_count(self, leaf: Leaf) -> bool:
+        source = self._sources.get(leaf._replace(within="").sibling("count"))
+        return source is not None and bool(self._read[source.name].any())
 
     def _hyperparam(self, leaf: Leaf, source: Leaf | None) -> Any:
         """The code's value, unless `set_hyperparams` wrote the saved one. It sets `overridden`."""
@@ -175,7 +220,7 @@ class Restoring:
         if source is None:
             if any(x.kind == "hyperparams" and x.group == leaf.group for x in self._saved.values()):
                 self._changed(leaf.group, name, None, "a schedule" if scheduled else ours)
-            return np.full(leaf.value.shape, np.nan if ours is None else ours, leaf.value.dtype)
+            return np.full(leaf.value.shape, unknown() if ours is None else ours, leaf.value.dtype)
         old = self._read[source.name].astype(leaf.value.dtype)
         was_set = self._read.get(source.sibling("overridden"))
         if flag is not None and was_set is not None and was_set.any():
@@ -183,12 +228,12 @@ class Restoring:
             return old
         if scheduled and was_set is not None:
             self._changed(leaf.group, name, old, "a schedule")
-            return np.full_like(old, np.nan if ours is None else ours)
+            return np.full_like(old, unknown() if ours is None else ours)
         if not scheduled and was_set is None:
             self._changed(leaf.group, name, "a schedule", old if ours is None else ours)
         elif ours is None or np.allclose(old, ours, 1e-4 if scheduled else 0, 1e-12 * scheduled):
             return old  # Outside the compiled step, a schedule may round another way.
-        elif not np.isnan(old).any():
+        elif (old > np.finfo(np.float32).min).all():  # It is not `unknown()`.
             self._changed(leaf.group, name, old, ours)
         return old if ours is None else np.full_like(old, ours)
 
@@ -196,11 +241,12 @@ class Restoring:
         """The code's value of a hyperparameter at the restored count, or `None` if unknown."""
         if flag is not None and self._follow_like and arrays.has_data(leaf.value):
             return np.array(leaf.value)
-        rules = [s for group, s in self._stages if group == leaf.group and isinstance(s, Rule)]
-        if not rules or (own := rules[0].hyperparams.get(leaf.within)) is None:
+        if (rule := self._rule(leaf)) is None or (own := rule.hyperparams.get(leaf.within)) is None:
             return None
         count = self._values[leaf._replace(within="").sibling("count")].max()
-        return np.asarray(own(jnp.asarray(count)) if callable(own) else own, leaf.value.dtype)
+        return np.asarray(
+            own(saturated(jnp.asarray(count))) if callable(own) else own, leaf.value.dtype
+        )
 
     def _weights_for(self, average: Leaf) -> list[Leaf]:
         """A list of the one saved weight that a new average starts from; empty if unclear."""
@@ -230,7 +276,7 @@ class Restoring:
             repeats = value is not None and any(
                 np.array_equal(value, self._read[other]) for other in taken[leaf.role]
             )
-            if repeats or leaf.kind in ("scales", "overridden"):
+            if repeats or leaf.kind in ("scales", "overridden", "missed"):
                 continue
             if leaf.kind == "hyperparams":
                 rival = self._read[taken[leaf.role][0]] if taken[leaf.role] else None

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.checkpoint import arrays
 from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
@@ -53,14 +52,15 @@ def shaped_like(saved: Saved, like: PyTree, *, strict: bool) -> tuple[PyTree, li
             f"{'; '.join(problems[:3])}{more}. It has {some(weights)}.{hint}"
         )
     likes = {leaf.name: leaf.value for leaf in leaves}
-    shardings = {k: None if is_key(x) else arrays.split_sharding(x) for k, x in likes.items()}
-    values = saved.read({name: (source, shardings[name]) for name, source in sources.items()})
+    values = saved.read(
+        {name: (x, arrays.reading_sharding(likes[name], x.dtype)) for name, x in sources.items()}
+    )
     converted = []
     for name, value in values.items():
         if (dtype := like_dtype(likes[name])) is not None and dtype != value.dtype:
             converted.append(name)
-            value = value.astype(dtype)
-        likes[name] = arrays.place(value, likes[name])
+            value = arrays.converted(name, value, dtype)
+        likes[name] = arrays.place(name, value, likes[name])
     notes = [f"{problem}, so it keeps the value given" for problem in problems]
     notes += [f"converted to the dtype given: {some(converted)}"] if converted else []
     return rebuild(like, list(likes.values())), notes
@@ -77,4 +77,6 @@ def _weights(saved: Saved) -> dict[str, Leaf]:
 
 def _without_narrowing(value: np.ndarray) -> jax.Array | np.ndarray:
     """A JAX array, unless that would cut 64 bits down to 32."""
-    return jnp.array(value) if jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype else value
+    if value.dtype.hasobject:
+        return value.item()
+    return jnp.array(value) if arrays.device_dtype(value.dtype) == value.dtype else value

@@ -1,5 +1,6 @@
 """Saving a checkpoint in the background."""
 
+import collections
 import errno
 import json
 import math
@@ -57,6 +58,7 @@ class Saving:
             **notes,
         }
         self._manifest = json.dumps(manifest, default=_array_to_json)
+        json.loads(json.dumps(notes["extra"], default=_array_to_json), object_pairs_hook=_distinct)
         self._error: Exception | None = None
         try:
             self._partial = directory / together.on_first(lambda: folders.begin(directory, step))
@@ -149,7 +151,9 @@ def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
             )
         shape, dtype = arrays.describe(leaf.value)
         record = leaves[leaf.name] = {"shape": shape, "dtype": dtype.name, "array": None}
-        if math.prod(shape):  # Orbax refuses an empty array.
+        if dtype.hasobject:
+            record["integer"] = hex(leaf.value)
+        elif math.prod(shape):  # Orbax refuses an empty array.
             record["array"] = key = str(len(values))
             values[key] = leaf.value
         if leaf.kind == "plain":
@@ -164,6 +168,12 @@ def _config(opt: optax.GradientTransformation | None) -> dict[str, Any] | None:
         return None if opt is None else to_config(opt)
     except (TypeError, ValueError):  # It holds a function, or an optax transformation.
         return None
+
+
+def _distinct(items: list[tuple[str, Any]]) -> None:
+    for key, count in collections.Counter(key for key, _ in items).items():
+        if count > 1:
+            raise ValueError(f"two keys in extra are both {key!r} in JSON; rename one")
 
 
 def _array_to_json(value: Any) -> Any:

@@ -13,13 +13,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays import storage
-from jaxopt_suite.arrays.dtypes import wide_dtype
+from jaxopt_suite.arrays.counts import saturated
+from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core import hyperparams as hyper
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Optimizer, State
-from jaxopt_suite.core.rule import Rule, RuleState
+from jaxopt_suite.core.rule import MISSED, Rule, RuleState
 from jaxopt_suite.core.states import ForeignState
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, some
 
@@ -34,7 +36,7 @@ def step_count(state: State, *, group: str | None = None) -> jax.Array:
     counts = in_group("step_count", state, states.counts(state), group)
     if not counts:
         raise _no_rule_error("step_count")
-    return largest(counts)
+    return largest([saturated(unboxed(count)) for count in counts])
 
 
 def set_step_count(
@@ -48,6 +50,8 @@ def set_step_count(
     if not isinstance(n, jax.core.Tracer):
         n = checks.count("set_step_count", "n", n, minimum=0)
         checks.number("set_step_count", "n", n, checks.Interval(0, 2**31))
+    elif n.shape not in ((), step_count(state, group=group).shape):
+        raise ValueError(f"set_step_count: n must be a scalar, got shape {n.shape}")
     step_count(state, group=group)
     rule = None if opt is None else states.sole_rule(stage_of("set_step_count", opt))
 
@@ -70,9 +74,12 @@ def _with_count(node: RuleState, n: ArrayLike, rule: Rule | None) -> RuleState:
     held = node.hyperparams
     known = {} if rule is None else hyper.resolve(rule.hyperparams, held, jnp.asarray(n))
     values = {
-        name: old if name in held.overridden else _overwrite(old, known.get(name, jnp.nan))
+        name: old if name in held.overridden else _overwrite(old, known.get(name, hyper.unknown()))
         for name, old in held.values.items()
     }
+    if MISSED in node.slots:
+        missed = jax.tree.map(jnp.zeros_like, node.slots[MISSED])
+        node = node._replace(slots={**node.slots, MISSED: missed})
     return node._replace(count=_overwrite(node.count, n), hyperparams=held._replace(values=values))
 
 
@@ -91,7 +98,8 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
         0.5
     """
     rule = _one_rule("set_hyperparams", state, group)
-    held, overridden = map(dict, rule.hyperparams)
+    held, overridden = map(dict, hyper.with_writes(rule.hyperparams))
+    held = jax.tree.map(lambda x: x if is_inexact(x) else jnp.asarray(x, float), held)
     for name, value in values.items():
         if name not in held:
             raise ValueError(
@@ -103,8 +111,9 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
                 f"set_hyperparams: {name} follows a schedule, so it cannot be set. Make the "
                 "optimizer with a number instead, or change the schedule."
             )
-        if jnp.shape(value) == () or jnp.shape(value) != held[name].shape:
-            value = hyper.check_override(name, value, unboxed(held[name]))
+        if jnp.shape(value) == () or jnp.shape(value) != jnp.shape(unboxed(held[name])):
+            ranges = hyper.ranges_of(held, rule.slot_names)
+            value = hyper.check_number("set_hyperparams", name, value, ranges)
         held[name] = _overwrite(held[name], value)
         overridden[name] = _overwrite(overridden[name], True)
     new = rule._replace(hyperparams=hyper.Hyperparams(held, overridden))
@@ -115,7 +124,7 @@ def slots(state: State, *, group: str | None = None) -> dict[str, PyTree]:
     """Each slot, decoded, as a tree shaped like the weights; `None` where a leaf lacks it."""
     trees: dict[str, list[PyTree]] = {}
     for rule in _rules("slots", state, group):
-        for name in rule.slots:
+        for name in rule.slot_names:
             tree, stored = _stored(rule, name)
             decoded = (None if s.data is None else storage.decode(s) for s in stored)
             trees.setdefault(name, []).append(tree.unflatten(decoded))
@@ -124,7 +133,7 @@ def slots(state: State, *, group: str | None = None) -> dict[str, PyTree]:
 
 def set_slots(state: S, /, *, group: str | None = None, **trees: PyTree) -> S:
     """The inverse of `slots`: a state that holds these trees, in its own storage format."""
-    known = dict.fromkeys(name for r in _rules("set_slots", state, group) for name in r.slots)
+    known = dict.fromkeys(name for r in _rules("set_slots", state, group) for name in r.slot_names)
     if unknown := [name for name in trees if name not in known]:
         raise ValueError(f"set_slots: there is no slot {some(unknown)}; the slots are {[*known]}")
 
@@ -132,7 +141,7 @@ def set_slots(state: S, /, *, group: str | None = None, **trees: PyTree) -> S:
         data, scales = dict(rule.slots), dict(rule.scales)
         for name in trees.keys() & data.keys():
             tree, old = _stored(rule, name)
-            given = tree.flatten(trees[name], f"the values for {name}")
+            given = tree.flatten(snapshot(trees[name]), f"the values for {name}")
             tree.check_shapes(given, f"the values for {name}")
             new = [_store(name, *leaf) for leaf in zip(tree.names, old, given, strict=True)]
             data[name] = tree.unflatten(s.data for s in new)
@@ -162,7 +171,9 @@ def _store(slot: str, leaf: str, old: Stored, value: ArrayLike | None) -> Stored
 
 def _overwrite(old: jax.Array, new: ArrayLike) -> jax.Array:
     """`new` with the shape, dtype, sharding and NNX variable of `old`, so nothing recompiles."""
-    return jax.tree.map(lambda x: jnp.where(True, jnp.asarray(new).astype(x.dtype), x), old)
+    return jax.tree.map(
+        lambda x: jnp.where(True, jnp.asarray(new).astype(jnp.result_type(x)), x), old
+    )
 
 
 def unboxed(x: Any) -> jax.Array:

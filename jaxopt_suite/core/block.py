@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays import norms, rounding, sparse, storage
-from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, widen
+from jaxopt_suite.arrays.dtypes import is_narrow, real_dtype, times, widen
 from jaxopt_suite.arrays.sparse import Gradient
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core.call import missing_params
@@ -30,7 +30,7 @@ class Context:
     leaf's bool) is an attribute, under its own name.
 
     Attributes:
-        step: The number of this update, from 1, as a float.
+        step: The number of this leaf's update, from 1, as a float.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Context:
         """The norm of `x` over the whole leaf or, in a lazy update, over the touched rows."""
         if self._present is not None:
             x = jnp.where(sparse.per_row(self._present, x.ndim), x, 0)
-        return norms.root(jnp.sum(abs_square(x)))
+        return norms.norms([jnp.asarray(x)])[0]
 
 
 RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
@@ -100,13 +100,15 @@ class LeafState(NamedTuple):
 class Inputs(NamedTuple):
     """The read-only arrays of one leaf's update.
 
-    If `live` is an array and false, the gradient may hold anything, and nothing must change.
+    `step` is the number of this leaf's update, and `count` the rule's stored count after it. If
+    `live` is an array and false, the gradient may hold anything, and nothing must change.
     """
 
     grad: Gradient
     factor: jax.Array | None
     hyperparams: Mapping[str, jax.Array]
     step: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     leaf_id: jax.Array
     live: jax.Array | None
     traced_options: Sequence[jax.Array] = ()
@@ -238,10 +240,10 @@ def _random_bits(
     inputs: Inputs, slot: str, shape: tuple[int, ...], indices: jax.Array | None
 ) -> jax.Array:
     """Bits that differ between steps, leaves, slots and elements. The weight is the slot `""`."""
-    seed = rounding.mix(rounding.mix(inputs.step.astype(jnp.uint32)) + inputs.leaf_id)
+    seed = rounding.mix(rounding.mix(inputs.count.astype(jnp.uint32)) + inputs.leaf_id)
     return rounding.random_bits(seed ^ name_hash(slot), shape, indices)
 
 
 def _key(spec: LeafSpec, inputs: Inputs) -> jax.Array:
     key = jax.random.key(spec.options.get("seed", 0))
-    return jax.random.fold_in(jax.random.fold_in(key, inputs.leaf_id), inputs.step)
+    return jax.random.fold_in(jax.random.fold_in(key, inputs.leaf_id), inputs.count)

@@ -46,6 +46,7 @@ class Call:
         calls: How many calls' gradients it is the mean of.
         flush: Whether accumulation windows must close now.
         extra: The other keyword arguments, for wrapped optax transformations.
+        spare: More of those, which a transformation gets only if it asks for them.
     """
 
     tree: Tree
@@ -60,6 +61,7 @@ class Call:
     calls: jax.Array | int = 1
     flush: Flag = np.False_
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    spare: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def begin(
@@ -128,10 +130,10 @@ class Call:
             raw = norms.norms([None if g is None else values_of(g) for g in self.grads])
         return self.replace(raw_norms=raw), times(raw, self.factor)
 
-    def checked(self) -> Self:
-        """This call, no longer live if its gradient holds an inf or a NaN."""
+    def checked(self, gain: jax.Array | None = None) -> Self:
+        """This call, no longer live if its gradient is non-finite, or would be times `gain`."""
         call, leaf_norms = self.measured()
-        return call.dropped_unless(jnp.isfinite(leaf_norms).all())
+        return call.dropped_unless(jnp.isfinite(times(leaf_norms, gain)).all())
 
     def dropped_unless(self, finite: jax.Array) -> Self:
         return self.replace(live=self.live & finite, overflow=self.overflow | (self.live & ~finite))

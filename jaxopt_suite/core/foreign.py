@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_suite.arrays import counts
 from jaxopt_suite.arrays.dtypes import is_narrow, widen
 from jaxopt_suite.arrays.platforms import ones_unless
 from jaxopt_suite.arrays.sparse import dense
+from jaxopt_suite.core import extras
 from jaxopt_suite.core.call import Call, Flag, Result, only, where
-from jaxopt_suite.core.optimizer import Stage, add_update, own_stage
+from jaxopt_suite.core.optimizer import CANNOT_WRAP, Stage, add_update, own_stage
 from jaxopt_suite.core.states import DECLARED, ForeignState, find
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 
@@ -49,6 +51,9 @@ class Foreign(Stage):
 
         return call.if_live(guarded, state)
 
+    def reads_loss(self, tree: Tree, params: Sequence[jax.Array | None]) -> bool:
+        return extras.reads_loss(self.transformation, tree.unflatten(params))
+
     def _update(self, call: Call, state: ForeignState, live: Flag) -> Result:
         tree, params = call.tree, call.params
         grads: list[Any] = [None if g is None else dense(g) for g in call.gradients()]
@@ -60,19 +65,26 @@ class Foreign(Stage):
                 grads[i] = jnp.zeros_like(widen(param))
         if params is None:
             self._check_shapes(tree.unflatten(grads), state)
-        updates, inner = optax.with_extra_args_support(self.transformation).update(
-            tree.unflatten(grads),
-            state.inner,
-            None if params is None else tree.unflatten(params),
-            # The wrappers outside may have summed the weights of several calls or devices.
-            **{k: call.weight if k == "weight" else v for k, v in call.extra.items()},
+        weights = None if params is None else tree.unflatten(params)
+        # The wrappers outside may have summed the weights of several calls or devices.
+        extra = {k: call.weight if k == "weight" else x for k, x in call.extra.items()}
+        seen = [g is not None for g in grads]
+        updates, inner = extras.update_with(
+            self.transformation,
+            (tree.unflatten(grads), state.inner, weights),
+            *(extras.restricted(x, tree, seen) for x in (extra, call.spare)),
         )
         inner = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), state.inner, inner)
         outputs = jax.tree.map(widen, only(tree.flatten(updates, "the updates"), present))
+        if params is not None:
+            try:
+                tree.check_shapes(outputs, "the optax transformation's updates")
+            except ValueError as error:
+                raise ValueError(f"{error}. {CANNOT_WRAP}") from None
         if call.applying:
             pairs = zip(call.require_params("apply"), outputs, strict=True)
             outputs = [None if p is None or u is None else add_update(p, u) for p, u in pairs]
-        return outputs, ForeignState(optax.safe_increment(state.updates), inner)
+        return outputs, ForeignState(counts.advanced(state.updates), inner)
 
     def _check_shapes(self, grads: PyTree, state: ForeignState) -> None:
         """Without the weights, only the state can tell that optax is about to broadcast."""

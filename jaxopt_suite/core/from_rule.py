@@ -6,15 +6,11 @@ from typing import Any, Literal, TypedDict
 from jax.typing import DTypeLike
 
 from jaxopt_suite.core import checks
+from jaxopt_suite.core import hyperparams as hyper
 from jaxopt_suite.core.block import RuleFn
-from jaxopt_suite.core.hyperparams import (
-    BUILT_IN_RANGES,
-    COMMON_RANGES,
-    Hyperparam,
-    check_hyperparam,
-)
+from jaxopt_suite.core.hyperparams import Hyperparam, check_hyperparam
 from jaxopt_suite.core.optimizer import Optimizer, is_built_in, optimizer_of
-from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.core.rule import MISSED, Rule
 from jaxopt_suite.core.selectors import Selector, check_selector
 from jaxopt_suite.core.slot import Slot
 
@@ -49,7 +45,7 @@ def from_rule(
     options: Mapping[str, Any] | None = None,
     selectors: Mapping[str, Selector] | None = None,
     inner_decay: bool = False,
-    reach: Literal["element", "row", "leaf"] = "row",
+    reach: Literal["element", "row", "leaf"] | None = None,
     weight_decay: Hyperparam | None = None,
     mask: Selector | None = None,
     decay_mode: str | None = None,
@@ -75,7 +71,8 @@ def from_rule(
         inner_decay: Whether the rule applies `h.weight_decay` itself. That becomes its default
             `decay_mode`, `"inner"`; in other modes and on unselected leaves it reads 0.
         reach: How much of the leaf the rule needs at once: an `"element"`, a `"row"`, or the whole
-            `"leaf"`. Only with `"leaf"` does it see the rows that a sparse gradient lacks.
+            `"leaf"`. Only with `"leaf"` does it see the rows that a sparse gradient lacks. The
+            default is `"row"`, with a warning if the rule is seen to combine a sparse table's rows.
         weight_decay: The strength λ of weight decay, or `None` for none.
         mask: A selector of the leaves that decay; by default all.
         decay_mode: `"decoupled"` subtracts ηλw from the update, `"coupled"` adds λw to the
@@ -108,13 +105,15 @@ def from_rule(
     if "learning_rate" not in hyperparams:
         raise ValueError(f"{name}: hyperparams must include 'learning_rate', got {[*hyperparams]}")
     for slot_name, slot in (slots or {}).items():
+        if slot_name == MISSED:
+            raise ValueError(f"{name}: the slot name {MISSED!r} is taken")
         if not isinstance(slot, Slot):
             raise TypeError(f"{name}: the slot {slot_name!r} must be a js.Slot, got {slot!r}")
     if weight_decay is not None:
         hyperparams = {**hyperparams, "weight_decay": weight_decay}
     modes = ("inner",) * inner_decay + ("decoupled", "coupled", "before")
     stored_as = checks.dtype_name(name, "state_dtype", state_dtype, ("float32", "bfloat16", "int8"))
-    ranges = BUILT_IN_RANGES if is_built_in(name, rule) else COMMON_RANGES
+    ranges = hyper.declare(hyperparams, slots or {}, built_in=is_built_in(name, rule))
     stage = Rule(
         name=name,
         rule=rule,
@@ -129,7 +128,7 @@ def from_rule(
         rounding=checks.choice(
             name, "rounding", rounding, ("compensated", "stochastic", "nearest")
         ),
-        reach=checks.choice(name, "reach", reach, ("element", "row", "leaf")),
+        reach=checks.choice(name, "reach", reach, ("element", "row", "leaf", None)),
     )
     return optimizer_of(stage)
 

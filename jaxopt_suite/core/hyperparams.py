@@ -1,7 +1,7 @@
 """Hyperparameters: numbers, traced scalars or schedules, which the state may override."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,8 @@ BUILT_IN_RANGES: Ranges = {
     "data_size": checks.POSITIVE,
 }
 
+_USERS_RULES: set[tuple[frozenset[str], frozenset[str]]] = set()
+
 
 class Hyperparams(NamedTuple):
     """The hyperparameters as stored in a rule's state.
@@ -53,12 +55,17 @@ def check_number(owner: str, name: str, value: Any, ranges: Ranges) -> Any:
     return value
 
 
-def check_override(name: str, value: Any, held: jax.Array) -> Any:
-    """A state does not name its rule, so assume a built-in one unless `held` says otherwise."""
-    usual = BUILT_IN_RANGES.get(name, checks.FINITE)
-    unusual = not isinstance(held, jax.core.Tracer) and np.ravel(held)[0] not in usual
-    ranges = COMMON_RANGES if unusual else BUILT_IN_RANGES
-    return check_number("set_hyperparams", name, value, ranges)
+def declare(names: Iterable[str], slots: Iterable[str], *, built_in: bool) -> Ranges:
+    """The ranges for a rule. A user's is remembered, since a state does not name its rule."""
+    if not built_in:
+        _USERS_RULES.add((frozenset(names), frozenset(slots)))
+    return BUILT_IN_RANGES if built_in else COMMON_RANGES
+
+
+def ranges_of(names: Iterable[str], slots: Iterable[str]) -> Ranges:
+    """The ranges for a state that has these hyperparameters and slots."""
+    is_a_users = (frozenset(names), frozenset(slots)) in _USERS_RULES
+    return COMMON_RANGES if is_a_users else BUILT_IN_RANGES
 
 
 def check_hyperparam(owner: str, name: str, value: Any, ranges: Ranges) -> Hyperparam:
@@ -76,6 +83,30 @@ def check_hyperparam(owner: str, name: str, value: Any, ranges: Ranges) -> Hyper
             f"it by hand, pass a number and call js.set_hyperparams(state, {name}=...)."
         ) from None
     return value
+
+
+def unknown() -> float:
+    """What stands for a scheduled value until an update computes it."""
+    return float(np.finfo(np.float32).min) if jax.config.values["jax_debug_nans"] else np.nan
+
+
+def with_writes(held: Hyperparams) -> Hyperparams:
+    """`held`, with what was written straight into it marked as overridden.
+
+    `optax.tree.set` writes its number over the flag of the same name too, where 0 would read as
+    false. And only a Python number has a weak type. Both show in the types, at no cost.
+    """
+    flags = dict(held.overridden)
+    for name, value in held.values.items():
+        weak = any(jax.typeof(x).weak_type for x in jax.tree.leaves(value))
+        if weak and name not in flags:
+            raise ValueError(
+                f"{name} follows a schedule, which would replace the number that was written into "
+                "the state. Make the optimizer with a number instead, or change the schedule."
+            )
+        if weak or any(jax.typeof(x).dtype != bool for x in jax.tree.leaves(flags.get(name))):
+            flags[name] = jax.tree.map(jnp.ones_like, flags[name])
+    return held._replace(overridden=flags)
 
 
 def initial(own: Mapping[str, Hyperparam], count: jax.Array) -> Hyperparams:
@@ -97,11 +128,15 @@ def resolve(
         if value.shape != ():
             raise ValueError(f"the schedule for {name} must give a scalar, got {value.shape}")
         if name in held.overridden:
-            value = jnp.where(held.overridden[name], held.values[name].astype(float), value)
+            value = jnp.where(held.overridden[name], _as_float(held.values[name]), value)
         if name in held.values:
-            value = where(live, value, held.values[name].astype(float))
+            value = where(live, value, _as_float(held.values[name]))
         values[name] = value
     return values
+
+
+def _as_float(x: ArrayLike) -> jax.Array:
+    return jnp.asarray(x).astype(float)
 
 
 def refreshed(

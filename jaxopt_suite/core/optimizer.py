@@ -1,6 +1,7 @@
 """`Optimizer`, and the nested stages (wrappers around rules) that implement it."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +9,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, wide_dtype, widen
-from jaxopt_suite.core import checks
+from jaxopt_suite.arrays.explicit import keeping_types
+from jaxopt_suite.core import checks, modules
 from jaxopt_suite.core.call import Call, Result, trainable_leaves
-from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.core.hyperparams import Hyperparams, with_writes
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf
 from jaxopt_suite.core.values import ByValue
 
 State = Any
@@ -23,6 +27,12 @@ Groups = tuple[str, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 CONFIG_TYPES: dict[str, Callable[..., Any]] = {}
+
+CANNOT_WRAP = (
+    "Our wrappers and Trainer need gradients and updates shaped like the weights, so they cannot "
+    "wrap optax.lookahead, or a transformation of per-example gradients such as "
+    "optax.contrib.dpsgd. Put ours inside the former, or after the latter in an optax.chain."
+)
 
 
 def config_type(name: str) -> Callable[[F], F]:
@@ -78,6 +88,22 @@ class Stage(ByValue, abc.ABC):
         """Which leaves' gradients it reads. The others need not be computed."""
         return [True] * len(tree.leaves)
 
+    def trains(self, tree: Tree) -> list[bool]:
+        """Which leaves it may change."""
+        return [True] * len(tree.leaves)
+
+    def gain(self, call: Call) -> jax.Array | None:
+        """The most by which a sum within it can exceed the gradient, or `None` if there is no sum.
+
+        A guard outside it drops a gradient that is finite, but might overflow that sum.
+        """
+        gains = [x for _, child in self.children() if (x := child.gain(call)) is not None]
+        return functools.reduce(jnp.maximum, gains) if gains else None
+
+    def reads_loss(self, tree: Tree, params: Sequence[jax.Array | None]) -> bool:
+        """Whether it uses the extra argument `value`."""
+        return any(child.reads_loss(tree, params) for _, child in self.children())
+
     def is_built_in(self) -> bool:
         return is_built_in(self.name, type(self))
 
@@ -130,6 +156,9 @@ class Wrapper(Stage):
     def reads(self, tree: Tree) -> list[bool]:
         return self.inner.reads(tree)
 
+    def trains(self, tree: Tree) -> list[bool]:
+        return self.inner.trains(tree)
+
     def children(self) -> Sequence[tuple[Groups, Stage]]:
         return [((), self.inner)]
 
@@ -142,6 +171,7 @@ class _Init:
 
     def __call__(self, params: PyTree) -> State:
         # Not jitted: `zeros_like` gives state the sharding of its weight, and `jit` would not.
+        params = modules.arrays_of(params)
         check_arrays(params, "init")
         tree = Tree(params)
         return self.stage.init(tree, trainable_leaves(tree))
@@ -232,6 +262,11 @@ def add_update(param: jax.Array, update: Any) -> jax.Array:
 
 def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
     """Run a stage on a call, and unflatten the result into the model's structure."""
+    state = jax.tree.map(
+        lambda x: with_writes(x) if isinstance(x, Hyperparams) else x,
+        state,
+        is_leaf=lambda x: isinstance(x, Hyperparams),
+    )
     outputs, state = stage.step(call, state)
     unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
     leaves = zip(call.tree.leaves, outputs, strict=True)
@@ -260,8 +295,17 @@ def _step(
     *,
     applying: bool,
 ) -> tuple[PyTree, State]:
-    call = Call.begin(grads, params, extra | dict(static), applying=applying)
-    return run(stage.with_tracers(tracers), call, state)
+    def step(tracers: Any, grads: PyTree, state: State, params: PyTree, extra: Any) -> Any:
+        try:
+            call = Call.begin(grads, params, extra | dict(static), applying=applying)
+        except ValueError as error:
+            if all(inner.name for inner in stage.innermost()):
+                raise
+            raise ValueError(f"{error}. {CANNOT_WRAP}") from None
+        return run(stage.with_tracers(tracers), call, state)
+
+    like = grads if params is None else params, state
+    return keeping_types(step, tracers, grads, state, params, extra, like=like)
 
 
 _update = jax.jit(functools.partial(_step, applying=False), static_argnums=(0, 1))
@@ -276,17 +320,23 @@ def _dispatch(
     params: PyTree | None,
     extra: dict[str, Any],
 ) -> tuple[PyTree, State]:
-    if isinstance(extra.get("weight"), int | float):
-        checks.number("update", "weight", extra["weight"], checks.NON_NEGATIVE)
+    if isinstance(weight := extra.get("weight"), int | float):
+        extra["weight"] = checks.number("update", "weight", weight, checks.NON_NEGATIVE)
+    elif isinstance(weight, np.integer | np.ndarray):  # JAX would wrap a 64-bit count around.
+        extra["weight"] = weight.astype(float)
     # Strings and functions, such as the `value_fn` of a line search, must be static under `jit`.
     static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
     stage, tracers = stage.without_tracers
-    try:
-        return compiled(stage, static, tracers, grads, state, params, extra)
-    except TypeError:  # Check the leaves only after a failure, so that valid calls stay fast.
-        check_arrays(params, "the parameters")
-        check_arrays(grads, "the gradients")
-        raise
+    if not modules.is_equinox(params):
+        with contextlib.suppress(TypeError):  # Check the leaves only then, so that calls stay fast.
+            return compiled(stage, static, tracers, grads, state, params, extra)
+    arrays = None if params is None else modules.arrays_of(params, grads)
+    check_arrays(arrays, "the parameters")
+    check_arrays(grads, "the gradients")
+    outputs, state = compiled(stage, static, tracers, grads, state, arrays, extra)
+    if compiled is _apply:
+        outputs = jax.tree.map(lambda x, p: p if x is None else x, outputs, params, is_leaf=is_leaf)
+    return outputs, state
 
 
 def _is_static(value: Any) -> bool:

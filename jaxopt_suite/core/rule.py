@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
+from jaxopt_suite.arrays import counts
 from jaxopt_suite.arrays.dtypes import is_narrow
+from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import hyperparams
 from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState, RuleFn, name_hash
@@ -17,18 +18,22 @@ from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
 from jaxopt_suite.core.lift import lift
 from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
+from jaxopt_suite.core.reach import warn_if_rows_mix
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.slot import Slot, check_shape, first_value, followed_axes, follows_rows
-from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.core.tree import PyTree, Tree, refilled
+
+MISSED = "__missed__"
 
 
 class RuleState(NamedTuple):
     """A rule's state. Each tree has the weights' structure, with `None` where a leaf has nothing.
 
     Attributes:
-        count: How many updates have been applied.
+        count: How many updates have been applied; see `arrays.counts`.
         hyperparams: What the next update will use.
-        slots: For each slot, a tree of its stored values.
+        slots: For each slot, a tree of its stored values. If some leaves joined the run late, the
+            key `MISSED` has a tree of the number of updates in which each took no part.
         scales: For each slot, a tree of block scales; empty unless the state is 8-bit.
         residual: A tree of the bits that 16-bit weights could not hold, if they are kept.
     """
@@ -38,6 +43,10 @@ class RuleState(NamedTuple):
     slots: dict[str, PyTree]
     scales: dict[str, PyTree]
     residual: PyTree | None
+
+    @property
+    def slot_names(self) -> list[str]:
+        return [name for name in self.slots if name != MISSED]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +64,7 @@ class Rule(Stage):
     lazy: bool
     state_dtype: str | None
     rounding: str
-    reach: str = "row"
+    reach: str | None = "row"
 
     def arguments(self) -> dict[str, Any]:
         common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
@@ -78,29 +87,30 @@ class Rule(Stage):
         named = zip(tree.names, params, strict=True)
         leaves = [None if p is None else self._init_leaf(name, p) for name, p in named]
         has_residual = any(leaf and leaf.residual is not None for leaf in leaves)
-        layout = RuleState(
+        coded = self.slots if self.state_dtype == "int8" else ()
+        build = tree.unflatten_state
+        return RuleState(
             count=count,
             hyperparams=hyperparams.initial(self.hyperparams, count),
-            slots=dict.fromkeys(self.slots),
-            scales=dict.fromkeys(self.slots if self.state_dtype == "int8" else ()),
-            residual=True if has_residual else None,
+            slots={name: build(x.data for x in _column(leaves, name)) for name in self.slots},
+            scales={name: build(x.scales for x in _column(leaves, name)) for name in coded},
+            residual=build(x and x.residual for x in leaves) if has_residual else None,
         )
-        return _pack(tree, leaves, layout)
 
     def step(self, call: Call, state: RuleState) -> Result:
         self.expect(state, RuleState)
-        if state.slots.keys() != self.slots.keys():
+        if set(state.slot_names) != self.slots.keys():
             raise ValueError(
                 f"{self.name}: this state belongs to another rule: expected the slots "
-                f"{sorted(self.slots)}, got {sorted(state.slots)}"
+                f"{sorted(self.slots)}, got {sorted(state.slot_names)}"
             )
         return call.if_live(functools.partial(self._update, call, state), state)
 
     def _update(self, call: Call, state: RuleState, live: Flag) -> Result:
-        tree = call.tree
-        values = hyperparams.resolve(self.hyperparams, state.hyperparams, state.count, live)
-        step = optax.safe_increment(state.count)
-        leaves = self._unpack(call, state)
+        tree, count = call.tree, counts.advanced(state.count)
+        before, step = counts.saturated(state.count), counts.saturated(count)
+        values = hyperparams.resolve(self.hyperparams, state.hyperparams, before, live)
+        leaves, missed = self._unpack(call, state), _flatten(tree, state.slots.get(MISSED))
         spec = functools.cache(functools.partial(self._spec, call.applying))
         outputs: list[Any] = [None] * len(leaves)
         guard = live if isinstance(live, jax.Array) else None
@@ -109,12 +119,17 @@ class Rule(Stage):
         ):
             if grad is not None and leaf is not None:
                 param = None if call.params is None else call.params[i]
+                own_step = step if missed[i] is None else jnp.maximum(step - missed[i], 1)
                 leaf_id = name_hash(tree.names[i])
-                inputs = Inputs(grad, call.factor_of(i), values, step, leaf_id, guard)
+                inputs = Inputs(grad, call.factor_of(i), values, own_step, count, leaf_id, guard)
+                if self.reach is None and self.lazy and isinstance(grad, SparseRows):
+                    warn_if_rows_mix(spec(grad.shape, *flags), grad, leaf, [*values])
                 outputs[i], leaves[i] = lift(spec(grad.shape, *flags), inputs, param, leaf)
+            elif missed[i] is not None:
+                missed[i] = counts.plus(missed[i], live)
         held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
-        count = where(live, step, state.count)
-        return outputs, _pack(tree, leaves, state._replace(count=count, hyperparams=held))
+        state = state._replace(count=where(live, count, state.count), hyperparams=held)
+        return outputs, _pack(state, leaves, missed)
 
     def _flags(self, tree: Tree) -> list[tuple[bool, ...]]:
         """For each leaf, whether it decays, and whether each of the rule's selectors picks it."""
@@ -154,10 +169,10 @@ class Rule(Stage):
         if slot.kind == "scalar" or followed_axes(slot, shape) == tuple(range(len(shape))):
             return
         needed = "row" if follows_rows(slot, shape) else "leaf"
-        if self.reach not in (needed, "leaf"):
+        if (reach := self.reach or "row") not in (needed, "leaf"):
             raise ValueError(
                 f"with axes={followed_axes(slot, shape)} it does not hold a separate value for "
-                f"each {self.reach} of the weight. Pass reach={needed!r} to js.from_rule."
+                f"each {reach} of the weight. Pass reach={needed!r} to js.from_rule."
             )
 
     def _compensates(self, param: jax.Array) -> bool:
@@ -166,10 +181,7 @@ class Rule(Stage):
     def _unpack(self, call: Call, state: RuleState) -> list[LeafState | None]:
         """Each leaf's share of the state; `None` for a leaf that `init` gave no slots."""
         tree = call.tree
-
-        def flatten(part: PyTree | None) -> list[Any]:
-            return [None] * len(tree.leaves) if part is None else tree.flatten(part, "the state")
-
+        flatten = functools.partial(_flatten, tree)
         columns = {}
         for name, slot in self.slots.items():
             data, scales = flatten(state.slots[name]), flatten(state.scales.get(name))
@@ -189,24 +201,39 @@ class Rule(Stage):
                 raise ValueError(f"{self.name}: init made no state for the leaf {tree.names[i]!r}")
             param = None if call.params is None else call.params[i]
             if param is not None and self._compensates(param) != (residual is not None):
-                raise ValueError(
-                    f"{self.name}: the state of the leaf {tree.names[i]!r} was made for another "
-                    f"dtype than {param.dtype}, or another rounding than {self.rounding!r}. Call "
-                    "init on the weights as they are now; js.set_slots carries slots over."
-                )
+                raise self._wrong_dtype(tree.names[i], param)
             leaves.append(None if stateless else LeafState(slots, residual))
         return leaves
 
+    def _wrong_dtype(self, leaf: str, param: jax.Array) -> ValueError:
+        cause = ""
+        if param.dtype == jnp.float32:
+            cause = (
+                " Updates are float32, so eqx.apply_updates, like any plain sum, turns 16-bit "
+                "weights into float32. If that happened, use js.apply_updates or opt.apply instead."
+            )
+        return ValueError(
+            f"{self.name}: the state of the leaf {leaf!r} was made for another dtype than "
+            f"{param.dtype}, or another rounding than {self.rounding!r}.{cause} To change either, "
+            "call init on the weights as they are now; js.set_slots carries slots over."
+        )
 
-def _pack(tree: Tree, leaves: Sequence[LeafState | None], state: RuleState) -> RuleState:
-    """`state`, with its slots, scales and residual rebuilt from `leaves`."""
 
-    def column(name: str, field: str) -> PyTree:
-        return tree.unflatten(leaf and getattr(leaf.slots[name], field) for leaf in leaves)
+def _flatten(tree: Tree, part: PyTree | None) -> list[Any]:
+    return [None] * len(tree.leaves) if part is None else tree.flatten(part, "the state")
 
-    residual = tree.unflatten(leaf and leaf.residual for leaf in leaves)
+
+def _column(leaves: Sequence[LeafState | None], slot: str) -> list[Any]:
+    return [Stored(None) if leaf is None else leaf.slots[slot] for leaf in leaves]  # type: ignore[arg-type]
+
+
+def _pack(state: RuleState, leaves: Sequence[LeafState | None], missed: list[Any]) -> RuleState:
+    """`state`, with its per-weight trees refilled."""
+    slots = {name: [x.data for x in _column(leaves, name)] for name in state.slot_names}
+    scales = {name: [x.scales for x in _column(leaves, name)] for name in state.scales}
+    residuals = [leaf and leaf.residual for leaf in leaves]
     return state._replace(
-        slots={name: column(name, "data") for name in state.slots},
-        scales={name: column(name, "scales") for name in state.scales},
-        residual=None if state.residual is None else residual,
+        slots={name: refilled(old, slots.get(name, missed)) for name, old in state.slots.items()},
+        scales={name: refilled(old, scales[name]) for name, old in state.scales.items()},
+        residual=None if state.residual is None else refilled(state.residual, residuals),
     )

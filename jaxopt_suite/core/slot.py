@@ -79,7 +79,13 @@ def check_shape(slot: Slot, shape: Shape, value: jax.Array, what: str) -> None:
     """Raise unless `value` fits the slot of a weight of this shape. `what` starts the error."""
     wanted = tuple(None if axis is None else shape[axis] for axis in followed_axes(slot, shape))
     message = f"{what} the shape {value.shape}, but `axes` calls for {wanted}"
-    chex.assert_shape(value, wanted, custom_message=message, exception_type=ValueError)
+    chex.assert_shape(
+        value,
+        wanted,
+        custom_message=message,
+        include_default_message=False,
+        exception_type=ValueError,
+    )
 
 
 def first_value(slot: Slot, param: jax.Array, state_dtype: str | None) -> Stored:

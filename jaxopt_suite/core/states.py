@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 
-from jaxopt_suite.core.hyperparams import resolve
+from jaxopt_suite.arrays.counts import saturated
+from jaxopt_suite.core.hyperparams import resolve, with_writes
 from jaxopt_suite.core.optimizer import Groups, Stage, State
 from jaxopt_suite.core.rule import Rule, RuleState
 
@@ -48,7 +49,18 @@ class WrapperState:
     not_inside_optax: str | None = None
 
     def __call__(self, state_class: T) -> T:
-        if self.name in (*RuleState._fields, "overridden", "skipped", "plain", "foreign"):
+        others = (
+            x.name for kind, x in DECLARED.items() if kind.__module__ != state_class.__module__
+        )
+        if self.name in (
+            *others,
+            *RuleState._fields,
+            "overridden",
+            "missed",
+            "skipped",
+            "plain",
+            "foreign",
+        ):
             raise ValueError(f"checkpoints use the name {self.name!r} already; choose another")
         DECLARED[state_class] = self
         return state_class
@@ -94,7 +106,7 @@ def find(state: State, *kinds: type, nested: bool = False) -> list[tuple[Any, Gr
 
 
 def counts(state: State) -> list[tuple[jax.Array, Groups]]:
-    """The count of updates of each rule and optax transformation, and its groups."""
+    """The stored count of updates of each rule and optax transformation, and its groups."""
     nodes = find(state, RuleState, ForeignState)
     return [(s.count if isinstance(s, RuleState) else s.updates, groups) for s, groups in nodes]
 
@@ -110,7 +122,8 @@ def learning_rate(stage: Stage, state: State) -> jax.Array | None:
     if (rule := sole_rule(stage)) is None:
         return None
     ((rule_state, _),) = find(state, RuleState)
-    return resolve(rule.hyperparams, rule_state.hyperparams, rule_state.count)["learning_rate"]
+    held, count = with_writes(rule_state.hyperparams), saturated(rule_state.count)
+    return resolve(rule.hyperparams, held, count)["learning_rate"]
 
 
 def __getattr__(name: str) -> type:

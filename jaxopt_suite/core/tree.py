@@ -25,6 +25,24 @@ def _is_nnx_var(x: Any) -> bool:
     return nnx is not None and isinstance(x, nnx.Variable)
 
 
+def _fit_sharding(variable: Any, weight: Any) -> None:
+    """Keep the sharding of only those axes of `variable` that are as long as the weight's."""
+    value, shape = variable.get_raw_value(), np.shape(weight.get_raw_value())
+    for key in ("out_sharding", "optimizer_sharding"):
+        spec = variable.get_metadata().get(key)
+        if spec and value is not None and value.shape != shape:
+            given = getattr(spec, "spec", spec)
+            axes = zip(given, value.shape, shape, strict=False)
+            names = tuple(name if length == whole else None for name, length, whole in axes)
+            fitted = jax.P(*names) if isinstance(given, jax.P) else names
+            variable.set_metadata(key, fitted if given is spec else spec.update(spec=fitted))
+
+
+def refilled(tree: PyTree, leaves: Iterable[Any]) -> PyTree:
+    """`tree`, with these in place of its leaves and its `None`s."""
+    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf), leaves)
+
+
 def leaves_with_paths(tree: PyTree) -> list[tuple[Path, Any]]:
     """Each leaf with its path.
 
@@ -102,12 +120,25 @@ class Tree:
     def unflatten(self, leaves: Iterable[Any]) -> PyTree:
         return self._structure.unflatten(leaves)
 
+    def unflatten_state(self, leaves: Iterable[Any]) -> PyTree:
+        """Like `unflatten`, for new arrays whose shapes may differ from the weights'.
+
+        NNX shards a variable as its metadata says, so that must fit the array that it now holds.
+        """
+        state = self.unflatten(leaves)
+        variables = (jax.tree.leaves(x, _is_nnx_var) for x in (state, self.example))
+        for new, weight in zip(*([x for x in v if _is_nnx_var(x)] for v in variables), strict=True):
+            _fit_sharding(new, weight)
+        return state
+
     def flatten(self, other: PyTree, what: str) -> list[Any]:
         """The leaves of `other`, which must have this structure; `what` names it in errors."""
         leaves, structure = jax.tree.flatten(other, is_leaf)
         if structure == self._structure:
             return leaves
         ours, theirs = dict.fromkeys(self.names), dict.fromkeys(Tree(other).names)
+        if [*ours] == [*theirs] and any(map(_is_nnx_var, jax.tree.leaves(other, _is_nnx_var))):
+            return leaves  # Only the variables' metadata differs: see `unflatten_state`.
         problems = []
         if missing := [name for name in ours if name not in theirs]:
             problems.append(f"only {self._what} have {some(missing)}")

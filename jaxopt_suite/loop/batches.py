@@ -14,18 +14,26 @@ from jaxopt_suite.parallel.batches import batch_size as length_of
 class Batches:
     """What `batches` returns. Its length is the number of batches in an epoch."""
 
-    def __init__(self, arrays: PyTree, batch_size: int, seed: int | None) -> None:
+    def __init__(self, arrays: PyTree, batch_size: int, seed: int | None, drop: bool) -> None:
         self._arrays = jax.tree.map(np.asarray, arrays)
         self.examples, self.batch_size, self.seed = length_of(self._arrays), batch_size, seed
+        self.drop_remainder = drop
+        if not len(self):
+            raise ValueError(
+                f"batches: drop_remainder leaves no batch of {batch_size}, as there are only "
+                f"{self.examples} examples"
+            )
 
     def __len__(self) -> int:
-        return -(-self.examples // self.batch_size)
+        whole, left = divmod(self.examples, self.batch_size)
+        return whole + bool(left and not self.drop_remainder)
 
     def __iter__(self) -> Iterator[PyTree]:
         return self.epoch(0)
 
     def __repr__(self) -> str:
-        return f"batches({self.examples} examples, {self.batch_size}, seed={self.seed})"
+        drop = ", drop_remainder=True" * self.drop_remainder
+        return f"batches({self.examples} examples, {self.batch_size}, seed={self.seed}{drop})"
 
     def epoch(self, number: int, *, start: int = 0) -> Iterator[PyTree]:
         """This process's part of each batch of an epoch, from the batch at index `start` on."""
@@ -35,7 +43,7 @@ class Batches:
             order = np.arange(self.examples)
         else:  # Unlike a `Generator`, `RandomState` gives the same stream in every NumPy version.
             order = np.random.RandomState([self.seed, number]).permutation(self.examples)
-        starts = range(start * self.batch_size, self.examples, self.batch_size)
+        starts = range(start * self.batch_size, len(self) * self.batch_size, self.batch_size)
         return (self._take(order[i : i + self.batch_size]) for i in starts)
 
     def _take(self, rows: np.ndarray) -> PyTree:
@@ -44,17 +52,20 @@ class Batches:
         return jax.tree.map(lambda x: x[rows], self._arrays)
 
 
-def batches(arrays: PyTree, batch_size: int, *, seed: int | None = None) -> Batches:
+def batches(
+    arrays: PyTree, batch_size: int, *, seed: int | None = None, drop_remainder: bool = False
+) -> Batches:
     """Cut arrays into batches, as data for `fit` or `Trainer.evaluate`.
 
-    The last batch is kept, however short. `fit` asks for each epoch by its number, as your own
-    loop can with `.epoch(n)`; plain iteration gives epoch 0.
+    `fit` asks for each epoch by its number, as your own loop can with `.epoch(n)`; plain iteration
+    gives epoch 0.
 
     Args:
         arrays: A pytree of arrays with a common leading axis. Memory-mapped ones stay on disk.
         batch_size: The number of examples in a batch, over all processes. Each process passes
             the same arrays and gets its own part of every batch.
         seed: Shuffles each epoch, in an order that depends on the seed and the epoch alone.
+        drop_remainder: Whether to leave out a short last batch, so that all have one shape.
 
     Example:
         >>> [batch["x"].tolist() for batch in js.batches({"x": np.arange(5)}, 2)]
@@ -67,4 +78,5 @@ def batches(arrays: PyTree, batch_size: int, *, seed: int | None = None) -> Batc
         raise TypeError("batches: seed must be a whole number such as 0, not a key or an array")
     if seed is not None and (seed := checks.count("batches", "seed", seed, minimum=0)) >= 2**32:
         raise ValueError(f"batches: seed must be less than 2**32, got {seed}")
-    return Batches(arrays, checks.count("batches", "batch_size", batch_size), seed)
+    drop = checks.flag("batches", "drop_remainder", drop_remainder)
+    return Batches(arrays, checks.count("batches", "batch_size", batch_size), seed, drop)

@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager
 from types import GeneratorType
 from typing import Any
 
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.loop import fingerprints
 from jaxopt_suite.loop.batches import Batches
 from jaxopt_suite.loop.iterator_state import decode, encode
 from jaxopt_suite.loop.sources import length_of
@@ -57,6 +59,9 @@ class DataStream:
         self.iterator_state: Any = None
         self._iterator: Any = None
         self._ahead: list[PyTree] = []
+        self._last: PyTree = None  # The last batch taken.
+        self._prints: dict[str, int] = {}  # The fingerprints of the "first" and "last" batches.
+        self._behind = self._maybe_read = self._starts_later_pass = False
 
     def epoch_length(self) -> int | None:
         """The number of batches in an epoch, if it is known beforehand."""
@@ -77,9 +82,17 @@ class DataStream:
                 raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
         if self._resumable and _saves_position(self._iterator):
             self.iterator_state = encode(self._iterator.get_state())
+        self._last = self._ahead.pop()
+        if self._resumable and self._pass == self._in_pass == 0:
+            self._prints["first"] = fingerprints.fingerprint(self._last)
         self._in_pass += 1
         self.in_epoch += 1
-        return self._ahead.pop()
+        return self._last
+
+    def peek(self) -> PyTree | None:
+        """The batch that `take` will return next, if it belongs to the same pass and epoch."""
+        over = self.in_epoch == self._steps_per_epoch or self._pass_is_over()
+        return None if over else self._ahead[0]
 
     def end_epoch(self, *, peek: bool = True) -> bool:
         """Start the next epoch if this one is over. With `peek`, read ahead to find that out."""
@@ -91,8 +104,11 @@ class DataStream:
             self.epoch, self.in_epoch = self.epoch + 1, 0
         return over
 
-    def skip(self, count: int) -> None:
-        """Advance a new stream to where `count` batches have been taken."""
+    def skip(self, count: int, *, reopen: bool) -> None:
+        """Advance a new stream to where `count` batches have been taken.
+
+        With `reopen`, `catch_up` reads the current pass again, as a callback may set its order.
+        """
         if isinstance(self._data, Batches):
             self._pass, self._in_pass = divmod(count, len(self._data))
         elif self.one_shot:  # Whoever trained on those batches has taken them from it already.
@@ -102,6 +118,8 @@ class DataStream:
             for _ in range(count):
                 self.take()
                 self.end_epoch()
+            if reopen:
+                self._iterator, self._ahead, self._behind = None, [], True
             return
         length = self.epoch_length()
         self.epoch, self.in_epoch = divmod(count, length) if length else (0, count)
@@ -116,11 +134,20 @@ class DataStream:
             "batches": self._batching(),
         }
 
-    def seek(self, position: Mapping[str, Any], iterator_state: Any, *, maybe_read: bool) -> None:
-        """Advance a new stream to a saved position.
+    def checksums(self) -> dict[str, int]:
+        """The fingerprints by which a resumed run tells whether this process's data has changed."""
+        last = {} if self._last is None else {"last": fingerprints.fingerprint(self._last)}
+        return self._prints | last
+
+    def seek(
+        self, position: Mapping[str, Any], iterator_state: Any, prints: Any, *, maybe_read: bool
+    ) -> None:
+        """Set a new stream to a saved position. The data itself is left alone until `catch_up`.
 
         `maybe_read` says that an earlier call may have read the data up to there already.
         """
+        self.iterator_state, self._prints = iterator_state, dict(prints or {})
+        self._behind, self._maybe_read = not isinstance(self._data, Batches), maybe_read
         self.epoch, self.in_epoch = position["epoch"], position["in_epoch"]
         self._pass, self._in_pass = position["lap"], position["in_lap"]
         if (old := position["batches"]) and (new := self._batching()) and old != new:
@@ -131,24 +158,33 @@ class DataStream:
                 f"example {self._in_pass * new['batch_size']} of the current pass.",
                 stacklevel=2,
             )
-        if isinstance(self._data, Batches) or (self._in_pass == 0 and iterator_state is None):
+
+    def catch_up(self) -> None:
+        """Bring the data to the stream's position."""
+        if not self._behind:
+            return
+        state, self.iterator_state = self.iterator_state, None
+        if self._in_pass == 0 and state is None:
+            self._starts_later_pass = self._pass > 0 and "first" in self._prints
             return
         iterator = iter(self._data)
-        if iterator_state is not None and _saves_position(iterator):
-            self.iterator_state = iterator_state
-            iterator.set_state(decode(iterator_state))  # type: ignore[attr-defined]
+        if state is not None and _saves_position(iterator):
+            self.iterator_state = state
+            iterator.set_state(decode(state))  # type: ignore[attr-defined]
             if self._in_pass == 0:  # Finish the last pass, whose end may seed the next one.
                 next(iterator, None)
                 return
         else:
-            if maybe_read and self.one_shot and not isinstance(self._data, GeneratorType):
+            if self._maybe_read and self.one_shot and not isinstance(self._data, GeneratorType):
                 warnings.warn(_MAYBE_READ.format(self._in_pass), stacklevel=2)
             self._skip_forward(iterator)
         self._iterator = iterator
 
     def _skip_forward(self, iterator: Iterator[PyTree]) -> None:
         read = _BATCHES_READ.get(self._data, 0) if isinstance(self._data, GeneratorType) else 0
-        read += sum(1 for _ in itertools.islice(iterator, max(self._in_pass - read, 0)))
+        for batch in itertools.islice(iterator, max(self._in_pass - read, 0)):
+            if (read := read + 1) == self._in_pass:
+                fingerprints.check_last(batch, self._prints.get("last"))
         self._note_read(read)
         saved = f"fit: the checkpoint was saved {self._in_pass} batches into the data"
         if read < self._in_pass:
@@ -163,7 +199,8 @@ class DataStream:
     def _batching(self) -> dict[str, Any] | None:
         if not isinstance(self._data, Batches):
             return None
-        return {name: getattr(self._data, name) for name in ("examples", "batch_size", "seed")}
+        names = ["examples", "batch_size", "seed"] + ["drop_remainder"] * self._data.drop_remainder
+        return {name: getattr(self._data, name) for name in names}
 
     def _next_pass(self) -> None:
         if not self.one_shot:  # An iterator keeps its count, so a longer one can resume from it.
@@ -177,12 +214,15 @@ class DataStream:
                     self._iterator = self._open_pass()
                 if (batch := next(self._iterator, _END)) is not _END:
                     self._note_read(self._in_pass + 1)
-            self._ahead.append(batch)
+            self._ahead.append(snapshot(batch))  # The loader may reuse its buffer.
         return self._ahead[0] is _END
 
     def _open_pass(self) -> Iterator[PyTree]:
         if isinstance(self._data, Batches):
             return self._data.epoch(self._pass, start=self._in_pass)
+        if self._starts_later_pass:
+            self._starts_later_pass = False
+            return fingerprints.open_later_pass(self._data, self._prints["first"])
         return iter(self._data)
 
 

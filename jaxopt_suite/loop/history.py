@@ -1,5 +1,6 @@
 """Averaging the steps' metrics into the rows of the history."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -20,8 +21,12 @@ _FLAGS = ("skipped", "empty")
 
 def on_host(metrics: PyTree) -> dict[str, np.ndarray]:
     """The metrics as NumPy arrays in a flat dict. Nested names are joined with `/`."""
-    if not all(hasattr(x, "dtype") for x in metrics.values()):
-        metrics = {show(path): x for path, x in leaves_with_paths(metrics) if x is not None}
+    if not all(isinstance(name, str) and hasattr(x, "dtype") for name, x in metrics.items()):
+        leaves = [(show(path), x) for path, x in leaves_with_paths(metrics) if x is not None]
+        metrics = dict(leaves)
+        if len(metrics) < len(leaves):
+            ((name, _),) = collections.Counter(name for name, _ in leaves).most_common(1)
+            raise ValueError(f"fit: two metrics would share the column {name!r}; rename one")
     if taken := [name for name in ("step", "epoch") if name in metrics]:
         raise ValueError(f"fit: the history has its own column {taken[0]!r}; rename your metric")
     return {name: np.asarray(x, np.float64) for name, x in metrics.items()}
@@ -64,6 +69,11 @@ class Window:
                 self.sums[name] = value
             elif name not in _FLAGS:
                 part = value if counts else np.zeros_like(value)
+                if (shape := self.sums.get(name, part).shape) != part.shape:
+                    raise ValueError(
+                        f"fit: the metric {name!r} had shape {shape}, and now has {part.shape}. A "
+                        "metric must be a mean over the examples."
+                    )
                 self.sums[name] = self.sums.get(name, 0) + part
 
     def row(self) -> Row:

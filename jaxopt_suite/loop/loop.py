@@ -13,7 +13,7 @@ import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -29,6 +29,7 @@ from jaxopt_suite.loop.nonfinite import diagnose, nonfinite_names
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.progress import Progress
 from jaxopt_suite.loop.run_checkpoints import RunCheckpoints
+from jaxopt_suite.step.mesh_batches import Part
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Metrics, Trainer
 
@@ -75,6 +76,7 @@ class Loop:
         self._pending: collections.deque[_Pending] = collections.deque()
         self._burst, self._burst_time = 1, time.perf_counter()
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
+        self._announced: Part | None = None
         self._window = Window()
         self._streak = 0  # Non-finite steps in a row.
         self._agreed_signal = 0  # A signal that some process has received.
@@ -130,6 +132,7 @@ class Loop:
         if resumed:
             self._progress.say(f"resumed from step {run.step} in {options.checkpoint_dir}")
         self._hooks.call("on_start", run)
+        self._stream.catch_up()  # Only now, because a callback may have set the data's order.
         self._clock, self._examples, self._speed = time.perf_counter(), 0, 0.0
 
     def _open_logs(self, directory: Path, name: str, stack: contextlib.ExitStack) -> None:
@@ -148,10 +151,10 @@ class Loop:
             if saved.loop_step == run.step:
                 run.epoch, self._window = loop["epoch"], Window(**loop["window"])
                 self._streak, self._due = loop["nonfinite"], loop["due"]
-                maybe_read = given_step == run.step
-                self._stream.seek(loop["data"], saved.iterator_state, maybe_read=maybe_read)
+                position = loop["data"], saved.iterator_state, saved.fingerprints
+                self._stream.seek(*position, maybe_read=given_step == run.step)
                 return True
-        self._stream.skip(run.step)
+        self._stream.skip(run.step, reopen=self._hooks.has("on_epoch_start"))
         run.epoch = self._stream.epoch + (self._stream.in_epoch > 0)
         return saved is not None
 
@@ -202,9 +205,8 @@ class Loop:
             "stopped_by": self._hooks.stopped_by,
             "log_mark": self._mark if self._logs is None else self._logs.mark(),
         }
-        checkpoints.save(
-            run.step, run.state, self._hooks.memories, loop, self._stream.iterator_state
-        )
+        own_data = self._stream.iterator_state, self._stream.checksums()
+        checkpoints.save(run.step, run.state, self._hooks.memories, loop, *own_data)
         self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
 
     def _is_over(self) -> bool:
@@ -222,14 +224,28 @@ class Loop:
             if self._hooks.stopped:
                 return
         batch = stream.take()
-        placed = run.trainer.place(batch) if self._on_accelerator else batch
-        run.state, metrics = run.trainer.step(run.state, placed)
+        run.state, metrics = run.trainer.step(run.state, self._placed(batch))
         run.step += 1
         if self._on_accelerator:
             jax.copy_to_host_async(metrics)
         self._pending.append(_Pending(run.step, run.epoch, batch, metrics, self._interrupts.vote()))
         self._due = ["log"]
         self._do_what_is_due()
+
+    def _placed(self, batch: PyTree) -> Any:
+        """`batch`, on its way to the devices.
+
+        Several processes must agree on the sizes of their parts. They start on those of the next
+        batch now, ahead of this step in the devices' queues, so the next step finds them ready.
+        """
+        trainer = self._run.trainer
+        if jax.process_count() == 1:
+            return trainer.place(batch) if self._on_accelerator else batch
+        placed, self._announced = self._announced or trainer.place(batch), None
+        if isinstance(placed, Part):
+            is_last = self._run.step + 1 == self._options.steps
+            self._announced = trainer._announce(None if is_last else self._stream.peek())
+        return placed
 
     def _do_what_is_due(self) -> None:
         """Run the tasks that follow a step. Those that a failed read prevents stay in `_due`."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class Resumed(NamedTuple):
     loop: dict[str, Any] | None = None
     loop_step: int | None = None
     iterator_state: Any = None
+    fingerprints: Any = None
 
 
 class RunCheckpoints:
@@ -78,7 +79,8 @@ class RunCheckpoints:
         if own is not None and "loop" in own.manifest:
             loop, remembered = own.manifest["loop"], _memories(own, memories, notes)
             iterator_state = _own_iterator_state(loop["bookmarks"], notes)
-            resumed = Resumed(resumed.state, remembered, loop, own.manifest["step"], iterator_state)
+            prints, step = _own(loop.get("fingerprints", ())), own.manifest["step"]
+            resumed = Resumed(resumed.state, remembered, loop, step, iterator_state, prints)
         if notes:
             _warn(report(newest.folder, notes))
         return resumed
@@ -90,11 +92,14 @@ class RunCheckpoints:
         memories: Mapping[str, PyTree],
         loop: Mapping[str, Any],
         iterator_state: Any,
+        fingerprints: Any,
     ) -> None:
         self.wait()
         trees = {STATE: state} | {_tree(name): x for name, x in memories.items() if x}
-        iterator_states = together.on_each(lambda: iterator_state)
-        notes = {"extra": None, "loop": {**loop, "bookmarks": iterator_states}}
+        bookmarks, prints = zip(
+            *together.on_each(lambda: (iterator_state, fingerprints)), strict=True
+        )
+        notes = {"extra": None, "loop": {**loop, "bookmarks": bookmarks, "fingerprints": prints}}
         self._saving = Saving(self._directory, step, trees, self._opt, notes, self._keep)
 
     def poll(self) -> None:
@@ -152,7 +157,9 @@ def _check_order(saved: Saved, given: TrainState, restored: TrainState) -> None:
 
 
 @jax.jit
-def _equal(a: PyTree, b: PyTree) -> jax.Array:
+def _equal(a: PyTree, b: PyTree) -> jax.Array | bool:
+    if len(jax.tree.leaves(a)) != len(jax.tree.leaves(b)):  # A restore may add missed updates.
+        return False
     same = jax.tree.map(lambda x, y: ((x == y) | (x != x) & (y != y)).all(), a, b)
     return jax.tree.reduce(jnp.logical_and, same)
 
@@ -170,12 +177,14 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
     return memories
 
 
+def _own(by_process: Sequence[Any]) -> Any:
+    return by_process[jax.process_index()] if len(by_process) == jax.process_count() else None
+
+
 def _own_iterator_state(by_process: list[Any], notes: list[str]) -> Any:
-    if len(by_process) == jax.process_count():
-        return by_process[jax.process_index()]
-    if any(x is not None for x in by_process):
+    if len(by_process) != jax.process_count() and any(x is not None for x in by_process):
         notes.append("the number of processes differs, so the data is skipped forward")
-    return None
+    return _own(by_process)
 
 
 def _without_added_guard(opt: optax.GradientTransformation) -> optax.GradientTransformation:

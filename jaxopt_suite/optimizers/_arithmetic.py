@@ -1,9 +1,31 @@
 """The pieces of arithmetic that several rules share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.core.block import Context
+from jaxopt_suite.arrays.dtypes import abs_square, saturate
+from jaxopt_suite.core.block import Context, RuleFn, Slots
+
+
+def squares_gradient(rule: RuleFn) -> RuleFn:
+    """Limit the gradient of a rule that divides it by the root of its squares, so that those fit.
+
+    Such a step does not depend on the size of a huge entry. An infinite square would stop the
+    weight for good.
+    """
+
+    @functools.wraps(rule)
+    def limited(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+        return rule(saturate(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1)), slots, h)
+
+    return limited
+
+
+def add_square(total: jax.Array, grad: jax.Array) -> jax.Array:
+    """total + |grad|², which stops at the largest finite value."""
+    return jnp.minimum(total + abs_square(grad), jnp.finfo(total.dtype).max)
 
 
 def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:

@@ -14,13 +14,14 @@ from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import coupled_by_default, with_common_options
-from jaxopt_suite.optimizers._arithmetic import ema
+from jaxopt_suite.optimizers._arithmetic import ema, squares_gradient
 
 
 @needs_scratch
+@squares_gradient
 def _adadelta(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad), h.rho)
-    direction = jnp.sqrt((slots["update_second_moment"] + h.eps) / (v + h.eps)) * grad
+    direction = grad * jax.lax.rsqrt(v + h.eps) * jnp.sqrt(slots["update_second_moment"] + h.eps)
     x = ema(slots["update_second_moment"], abs_square(direction), h.rho)
     return -h.learning_rate * direction, {"second_moment": v, "update_second_moment": x}
 

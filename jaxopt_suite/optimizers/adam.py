@@ -15,7 +15,7 @@ from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, ema, trust_ratio
+from jaxopt_suite.optimizers._arithmetic import bias, ema, squares_gradient, trust_ratio
 
 
 def _moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
@@ -33,6 +33,7 @@ def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
     return m_hat / (jnp.sqrt(v_hat + h.eps_root) + eps)
 
 
+@squares_gradient
 def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     if h.nesterov:
@@ -42,6 +43,7 @@ def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
 
 
+@squares_gradient
 def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     m_hat = _corrected(m, h.b1, h.step) if h.bias_correction_mu else m
@@ -53,6 +55,7 @@ def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
     return -h.learning_rate * _direction(m_hat, v_hat, h), slots
 
 
+@squares_gradient
 def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     mu, mu_next = (h.b1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.step, h.step + 1))
@@ -62,6 +65,7 @@ def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Arr
 
 
 @needs_scratch
+@squares_gradient
 def _lamb(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     direction = _direction(_corrected(m, h.b1, h.step), _corrected(v, h.b2, h.step), h)

@@ -58,6 +58,7 @@ def lars(
     return from_rule(
         _lars,
         name="lars",
+        reach="row",
         hyperparams=dict(
             learning_rate=learning_rate,
             trust_coefficient=trust_coefficient,

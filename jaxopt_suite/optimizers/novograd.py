@@ -15,9 +15,17 @@ from jaxopt_suite.optimizers._arithmetic import ema
 
 
 def _novograd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    square = h.norm(grad) ** 2
-    v = jnp.where(h.step == 1, square, ema(slots["second_moment"], square, h.b2))
-    direction = grad / (jnp.sqrt(v + h.eps_root) + h.eps) + h.weight_decay * h.param
+    # The square of a huge norm does not fit, so v is then held in a larger unit, and negated.
+    norm, stored = h.norm(grad), slots["second_moment"]
+    tiny = jnp.finfo(norm.dtype).tiny
+    unit = jnp.where((norm > tiny**-0.5) | (stored < 0), tiny, 1).astype(norm.dtype)
+    square = (norm * jnp.sqrt(unit)) ** 2
+    v = jnp.where(
+        h.step == 1, square, ema(jnp.where(stored < 0, -stored, stored * unit), square, h.b2)
+    )
+    root = jnp.sqrt(v + h.eps_root * unit) / jnp.sqrt(unit)
+    direction = grad / (root + h.eps).astype(grad.dtype) + h.weight_decay * h.param
+    v = jnp.where((unit < 1) & (v > 1), -v, v / unit)
     m = h.b1 * slots["momentum"] + ((1 - h.b1) * direction if h.grad_averaging else direction)
     return -h.learning_rate * m, {"momentum": m, "second_moment": v}
 
@@ -40,6 +48,8 @@ def novograd(
         m ← β₁·m + g / (√(v + ε_root) + ε) + λ·w
         w ← w − η·m
 
+    A v above 2¹²⁶ is stored as −v / 2¹²⁶, so that it stays finite in float32.
+
     Args:
         learning_rate: η.
         b1: β₁.
@@ -55,6 +65,7 @@ def novograd(
     return from_rule(
         _novograd,
         name="novograd",
+        reach="row",
         hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root),
         slots={"momentum": Slot(), "second_moment": Slot(kind="scalar")},
         options=flags("novograd", grad_averaging=grad_averaging),

@@ -13,9 +13,16 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, ema, over_root, with_momentum
+from jaxopt_suite.optimizers._arithmetic import (
+    bias,
+    ema,
+    over_root,
+    squares_gradient,
+    with_momentum,
+)
 
 
+@squares_gradient
 def _rmsprop(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     correction = bias(h.decay, h.step) if h.bias_correction else 1
     slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.decay)

@@ -13,9 +13,10 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import ema
+from jaxopt_suite.optimizers._arithmetic import ema, squares_gradient
 
 
+@squares_gradient
 def _sgld(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad), h.decay)
     rate = h.learning_rate * jax.lax.rsqrt(v + h.eps)

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS
@@ -80,7 +81,7 @@ def is_part(batch: PyTree, mesh: meshes.AnyMesh) -> bool:
 
 def from_parts(part: PyTree, sharding: NamedSharding) -> PyTree:
     """Global arrays, made of an equal part from each process without any communication."""
-    return jax.make_array_from_process_local_data(sharding, jax.device_get(part))
+    return jax.make_array_from_process_local_data(sharding, jax.device_get(snapshot(part)))
 
 
 def is_one_batch(data: Any) -> bool:

@@ -14,7 +14,12 @@ from jaxopt_suite.parallel.meshes import compiled, data_mesh
 
 def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
     """Every process's `x`, stacked. It waits for the devices, and for the other processes."""
-    return np.asarray(start_allgather(x, mesh))[_gatherer(mesh)[2]]
+    return finish_allgather(start_allgather(x, mesh), mesh)
+
+
+def finish_allgather(started: jax.Array, mesh: Mesh | None = None) -> np.ndarray:
+    """Wait for what `start_allgather` returned, and keep a row for each process."""
+    return np.asarray(started)[_gatherer(mesh)[2]]
 
 
 def start_allgather(x: np.ndarray, mesh: Mesh | None = None) -> jax.Array:

@@ -53,7 +53,8 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: AnyMes
             return meshes.abstract(state, meshes.shardings(mesh, specs))
         processes.check_same("init_sharded", params, mesh)
         params = meshes.put(params, meshes.shardings(mesh, split_over_data(own, params, mesh)))
-    return meshes.compiled(opt.init, mesh, specs)(params)
+    # Wait, since the weights may be NumPy arrays that the caller goes on to change.
+    return jax.block_until_ready(meshes.compiled(opt.init, mesh, specs)(params))
 
 
 def shapes_of(tree: PyTree) -> PyTree:
@@ -119,12 +120,13 @@ def state_specs(
     rules = {groups: s for groups, s in stage.walk() if isinstance(s, Rule)}
 
     def slot_specs(node: RuleState, groups: Groups) -> RuleState:
-        if groups not in rules or node.slots.keys() != rules[groups].slots.keys():
+        if groups not in rules or set(node.slot_names) != rules[groups].slots.keys():
             return node  # Its rule is hidden in an optax transformation, or has other slots.
+        declared, scalar = rules[groups].slots, Slot(kind="scalar")
 
         def of(trees: dict[str, PyTree]) -> dict[str, PyTree]:
             return {
-                name: jax.tree.map_with_path(partial(inherited, slot=rules[groups].slots[name]), x)
+                name: jax.tree.map_with_path(partial(inherited, slot=declared.get(name, scalar)), x)
                 for name, x in trees.items()
             }
 

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.explicit import explaining
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree
 
 AXIS = "data"
@@ -71,7 +72,7 @@ def is_local(x: Any) -> bool:
 
 
 def put(tree: PyTree, shardings: PyTree, *, copy: bool = False) -> PyTree:
-    """Like `jax.device_put`. With `copy`, the result can be donated without deleting `tree`.
+    """Like `jax.device_put`. With `copy`, the result shares no memory with `tree`.
 
     If every process holds a whole leaf, each just keeps its own shards of it. `jax.device_put`
     would first gather all the copies to compare them, and wait for that.
@@ -81,6 +82,7 @@ def put(tree: PyTree, shardings: PyTree, *, copy: bool = False) -> PyTree:
         if copy and isinstance(x, jax.Array) and not is_traced(x):
             # Copy first: JAX ignores `may_alias` when it spreads one device's array over several.
             x = jax.device_put(x, x.sharding, may_alias=False)
+        x = snapshot(x) if copy else x
         if sharding.is_fully_addressable or not is_local(x):
             return jax.device_put(x, sharding)
         x = x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)

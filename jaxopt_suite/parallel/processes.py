@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.parallel.exchange import allgather
+from jaxopt_suite.parallel.exchange import allgather, finish_allgather, start_allgather
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, is_local
 
 FINISHED = -1
@@ -36,13 +36,33 @@ def local_shards(mesh: Mesh) -> int | None:
 
 def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
     """Each process's number of examples. It raises if their calls or their leaves differ."""
-    kind = {
+    return _checked_sizes(
+        purpose, part, finish_allgather(announce(purpose, part, size, mesh), mesh)
+    )
+
+
+def announce(purpose: str, part: PyTree, size: int, mesh: Mesh) -> jax.Array:
+    """Start the exchange of `part_sizes`, without waiting for it."""
+    message = np.array([size, _checksum(purpose), _checksum(_kind(part))], np.int32)
+    return start_allgather(message, mesh)
+
+
+def announced_sizes(purpose: str, part: PyTree, started: jax.Array, mesh: Mesh) -> list[int] | None:
+    """The result of `part_sizes`, or `None` if some process had no part to announce."""
+    messages = finish_allgather(started, mesh)
+    return None if FINISHED in messages[:, 0] else _checked_sizes(purpose, part, messages)
+
+
+def _kind(part: PyTree) -> dict[str, str]:
+    return {
         show(path): f"{jax.dtypes.canonicalize_dtype(x.dtype)}{list(x.shape[1:])}"
         for path, x in leaves_with_paths(part)
         if x is not None
     }
-    message = np.array([size, _checksum(purpose), _checksum(kind)], np.int32)
-    sizes, purposes, kinds = allgather(message, mesh).T
+
+
+def _checked_sizes(purpose: str, part: PyTree, messages: np.ndarray) -> list[int]:
+    sizes, purposes, kinds = messages.T
     if len(set(purposes)) > 1:
         raise RuntimeError(
             f"{purpose}: the processes are out of step, for another is making a different call. "
@@ -56,7 +76,7 @@ def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
         raise ValueError(
             f"{purpose}: the processes' parts of the batch may differ only in length, but they "
             f"differ in their leaves, dtypes or other dimensions. In process {jax.process_index()} "
-            f"one example is {kind}. Pad every process's sequences to the same length."
+            f"one example is {_kind(part)}. Pad every process's sequences to the same length."
         )
     return sizes.tolist()
 
@@ -66,7 +86,7 @@ def check_same(owner: str, tree: PyTree, mesh: AnyMesh) -> None:
     leaves = leaves_with_paths(tree) if spans_processes(mesh) else []
     if local := {show(path): x for path, x in leaves if x is not None and is_local(x)}:
         assert isinstance(mesh, Mesh)
-        sums = allgather(np.array([*map(_array_checksum, local.values())], np.int32), mesh)
+        sums = allgather(np.array([*map(array_checksum, local.values())], np.int32), mesh)
         for name, found in zip(local, sums.T, strict=True):
             if len(set(found)) > 1:
                 raise ValueError(
@@ -87,7 +107,7 @@ def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:
     return jax.tree.map(join, part)
 
 
-def _array_checksum(x: Any) -> int:
+def array_checksum(x: Any) -> int:
     if is_key(x):
         x = jax.random.key_data(x)
     return zlib.crc32(np.asarray(x).tobytes()) >> 1

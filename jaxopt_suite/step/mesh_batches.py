@@ -6,9 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.parallel import batches, meshes, processes
 from jaxopt_suite.parallel.batches import batch_size
@@ -27,32 +30,79 @@ class Part:
         examples: The part as it was given.
         size: The number of examples.
         placed: The global batch, valid if all parts are equally long; `None` if it does not divide.
+            It is a `Microbatches` if cutting it needed no communication.
+        announced: The exchange of the parts' sizes, if that has been started.
     """
 
     examples: PyTree
     size: int
-    placed: Microbatches | None
+    placed: PyTree
+    announced: jax.Array | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Padded:
+    """Stacked micro-batches of `size` examples each, padded to a size that the devices divide."""
+
+    stacked: PyTree
+    size: int = dataclasses.field(metadata={"static": True})
+
+
+def unpadded(batch: Microbatches) -> Microbatches:
+    """Drop the padding. Within a program, unlike between programs, shards may differ in size."""
+    if not isinstance(padded := batch.stacked, _Padded):
+        return batch
+    stacked = jax.tree.map(lambda x: x[:, : padded.size], padded.stacked)
+    mesh = jax.sharding.get_abstract_mesh()
+    # Before JAX 0.12, XLA lets an uneven shard's padding into a scatter if other axes replicate it.
+    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > mesh.shape[AXIS]
+    spec = P() if miscompiles else _SPECS.stacked
+    return batch._replace(stacked=lax.with_sharding_constraint(stacked, spec))
+
+
+def _cut(batch: PyTree, count: int, devices: int) -> Microbatches:
+    """The micro-batches that one device would run, since a loss may depend on who shares one."""
+    pieces, size = cut(batch, count), batch_size(batch) // count
+    if size % devices == 0:
+        return pieces
+    rows = np.minimum(np.arange(size + -size % devices), size - 1)
+    return pieces._replace(
+        stacked=_Padded(jax.tree.map(lambda x: x[:, rows], pieces.stacked), size)
+    )
 
 
 class BatchPlacer:
     """Cuts batches into `count` micro-batches split over the mesh, and a replicated remainder."""
 
-    def __init__(self, mesh: AnyMesh, count: int) -> None:
+    def __init__(self, mesh: AnyMesh, count: int, per_device: bool) -> None:
         self._mesh: Any = mesh
-        self._count = count
+        self._count, self._per_device = count, per_device
         self._shardings = meshes.shardings(mesh, _SPECS)
-        self._cut = functools.partial(cut, count=count, multiple=mesh.shape[AXIS])
+        self._cut = functools.partial(_cut, count=count, devices=mesh.shape[AXIS])
         self._cut_on_mesh = meshes.compiled(self._cut, mesh, _SPECS)
 
     def place(self, batch: PyTree) -> Microbatches | Part:
         """Start to move a batch. This neither waits nor involves another process."""
         if isinstance(batch, Microbatches | Part):
             return batch
-        if batches.is_part(batch, self._mesh):
+        if batches.is_part(batch := snapshot(batch), self._mesh):
             return self._place_part(batch)
         if meshes.is_traced(batch) or not isinstance(self._mesh, Mesh) or self._is_on_mesh(batch):
             return self._cut_on_mesh(batch)
         return self._place_whole(batch)
+
+    def announce(self, purpose: str, batch: PyTree | None) -> Part | None:
+        """Place the next batch, and start to exchange its sizes, so that its step need not wait.
+
+        Every process must call this at the same point, with `None` if it has no next batch yet.
+        """
+        part = None if batch is None else self.place(batch)
+        if not isinstance(part, Part):
+            processes.announce(purpose, None, processes.FINISHED, self._mesh)
+            return None
+        started = processes.announce(purpose, part.examples, part.size, self._mesh)
+        return dataclasses.replace(part, announced=started)
 
     def whole(self, purpose: str, batch: PyTree) -> Microbatches:
         """The batch of all processes, on the mesh."""
@@ -82,15 +132,22 @@ class BatchPlacer:
 
     def _place_part(self, part: PyTree) -> Part:
         size, shards = batch_size(part, may_be_empty=True), processes.local_shards(self._mesh)
-        if not size or not shards or size % (self._count * shards):
+        if not size or not shards or size % shards:
             return Part(part, size, None)
-        stacked = batches.from_parts(cut(part, self._count).stacked, self._shardings.stacked)
-        return Part(part, size, Microbatches(stacked, None))
+        # With `per_device` the devices' shares are their own, so each process may cut its part.
+        if (self._count == 1 or self._per_device) and size % (self._count * shards) == 0:
+            stacked = batches.from_parts(cut(part, self._count).stacked, self._shardings.stacked)
+            return Part(part, size, Microbatches(stacked, None))
+        return Part(part, size, batches.from_parts(part, NamedSharding(self._mesh, P(AXIS))))
 
     def _sizes(self, purpose: str, part: Part) -> list[int]:
-        return processes.part_sizes(purpose, part.examples, part.size, self._mesh)
+        sizes = None
+        if part.announced is not None:
+            sizes = processes.announced_sizes(purpose, part.examples, part.announced, self._mesh)
+        return sizes or processes.part_sizes(purpose, part.examples, part.size, self._mesh)
 
     def _complete(self, part: Part, sizes: list[int]) -> Microbatches:
-        if part.placed is not None and len(set(sizes)) == 1:
-            return part.placed
-        return self._place_whole(processes.joined(part.examples, sizes, self._mesh))
+        if part.placed is None or len(set(sizes)) > 1:
+            return self._place_whole(processes.joined(part.examples, sizes, self._mesh))
+        is_cut = isinstance(part.placed, Microbatches)
+        return part.placed if is_cut else self._cut_on_mesh(part.placed)

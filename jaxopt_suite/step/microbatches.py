@@ -12,7 +12,7 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import SparseRows, map_values
 from jaxopt_suite.autodiff.summing import add_results
-from jaxopt_suite.core.tree import PyTree, is_leaf
+from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel.batches import batch_size
 
 
@@ -58,10 +58,10 @@ PieceFn = Callable[[PyTree, PyTree, PyTree, jax.Array], Piece]
 """`(shared, micro_batch, model_state, index) -> Piece`, where `shared` is the same for all."""
 
 
-def cut(batch: PyTree, count: int, multiple: int = 1) -> Microbatches:
-    """`count` micro-batches of the largest size that `multiple` divides, and the remainder."""
+def cut(batch: PyTree, count: int) -> Microbatches:
+    """`count` equal micro-batches, and the remainder."""
     total = batch_size(batch)
-    size = total // (count * multiple) * multiple
+    size = total // count
     used = count * size
     return Microbatches(
         jax.tree.map(lambda x: x[:used].reshape(count, size, *x.shape[1:]), batch)
@@ -101,7 +101,12 @@ def with_remainder(
     if batch.remainder is None:
         return totals
     index = jnp.int32(batch_size(batch.stacked))
-    _, add_next = _adder(fn, shared, batch.remainder, totals.model_state, index)
+    like, add_next = _adder(fn, shared, batch.remainder, totals.model_state, index)
+    means = Tree(totals.sums, "the other micro-batches' results")
+    try:
+        means.check_shapes(means.flatten(like.means, "the last one's"), "the last one's")
+    except ValueError as error:
+        raise ValueError(f"{error}. A metric must be a mean over the examples.") from None
     dense, rows = _split(weighted(totals.sums, totals.factor * totals.weight))
     whole, last = add_next(Piece(totals.weight, dense, totals.model_state), batch.remainder, index)
     sums = _map(lambda x, *rows: x if rows[0] is None else joined(*rows), whole.means, rows, last)

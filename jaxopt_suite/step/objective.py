@@ -1,5 +1,6 @@
 """A user's loss function, called in the compute dtype and checked."""
 
+import collections
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays.dtypes import is_inexact, widen
@@ -57,12 +59,14 @@ class Objective:
         result = self.fn(jax.tree.map(self._cast, params), batch, **keywords)
         loss = result if isinstance(result, Loss) else Loss(result)
         metrics = {"loss": self._scalar("the loss", loss.value), **self._metrics(loss)}
+        if not all(isinstance(name, str) for name in metrics):
+            metrics = collections.OrderedDict(metrics)  # JAX would sort a plain dict's keys.
         weight = batch_size(batch) if loss.weight is None else loss.weight
         weight = self._scalar("the weight", weight).astype(float)
         return Piece(weight, metrics, self._model_state(loss, model_state))
 
     def ascent_direction(self, grad: jax.Array) -> jax.Array:
-        """The direction of ascent_direction ascent, given JAX's gradient for one of the weights."""
+        """The direction of steepest ascent, given JAX's gradient for one of the weights."""
         if jnp.iscomplexobj(grad):
             return jnp.conj(grad)
         if self.compute_dtype != "float16" or grad.dtype == jnp.float16:
@@ -92,12 +96,12 @@ class Objective:
     def _metrics(self, loss: Loss) -> dict[str, jax.Array]:
         if not isinstance(loss.metrics, Mapping | None):
             raise TypeError(f"{self.name}: metrics must be a dict by name, got {loss.metrics!r}")
-        metrics = dict(loss.metrics or {})
+        metrics = dict(sorted((loss.metrics or {}).items(), key=lambda item: str(item[0])))
         if taken := [name for name in metrics if name in _OWN_METRICS]:
             raise ValueError(
                 f"{self.name}: Trainer reports {taken[0]!r} itself; rename your metric"
             )
-        return jax.tree.map(_as_float, metrics)
+        return {name: jax.tree.map(_as_float, x) for name, x in metrics.items()}
 
     def _model_state(self, loss: Loss, before: PyTree) -> PyTree:
         if loss.model_state is None:
@@ -120,4 +124,5 @@ class Objective:
 
 
 def _as_float(x: ArrayLike) -> jax.Array:
+    x = float(x) if isinstance(x, int | np.integer) else x  # JAX would cut it to 32 bits.
     return widen(x) if is_inexact(x) else jnp.asarray(x).astype(float)

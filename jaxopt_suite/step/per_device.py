@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import subjaxprs
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.autodiff.jaxprs import bodies, is_high_level
 from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.layout import spec_over_data
 from jaxopt_suite.parallel.meshes import AXIS
@@ -50,35 +50,35 @@ def sum_over(
             return jax.vmap(lambda: numbered(*args), axis_name=AXIS, axis_size=count)()
 
         # If the loss sums its weight over the axis, the stacked weights total `devices` times the
-        # true one. To match, the remainder's weight is computed on an axis of the same size.
+        # true one. To match, this weight is computed on an axis of the same size.
         piece = jax.tree.map(lambda x: x[0], on_copies(1))
         return piece._replace(weight=on_copies(devices).weight.mean())
 
-    totals = None
-    if batch.stacked is not None:
-        on_each = _with_shard_map if whole_weights else _with_vmap
-        weights, sums, states = on_each(share, (shared, model_state), batch.stacked)
-        totals = microbatches.from_sums(
-            weights.sum(),
-            jax.tree.map(functools.partial(_summed, scatter), sums, is_leaf=is_leaf),
-            jax.tree.map(functools.partial(_merge_state, weights), states),
-        )
+    if batch.stacked is None or jax.tree.leaves(batch.stacked)[0].shape[1] % devices:
+        # Leftover examples would have statistics of their own. The compiler splits these instead.
+        return microbatches.sum_over(as_one_device, shared, batch, model_state)
+    on_each = _with_shard_map if whole_weights else _with_vmap
+    weights, sums, states = on_each(share, (shared, model_state), batch.stacked)
+    totals = microbatches.from_sums(
+        weights.sum(),
+        jax.tree.map(functools.partial(_summed, scatter), sums, is_leaf=is_leaf),
+        jax.tree.map(functools.partial(_merge_state, weights), states),
+    )
     return microbatches.with_remainder(totals, as_one_device, shared, batch, model_state)
 
 
 def communicates(fn: Callable[[], Any]) -> bool:
     """Whether `fn` exchanges values between devices, as batch norm with an axis name does."""
 
-    def search(jaxpr: Any) -> bool:
-        named = (
-            eqn.params.get("axes", eqn.params.get("axis_name"))
-            for eqn in jaxpr.eqns
-            if eqn.primitive.name != "axis_index"
-        )
-        found = any(AXIS in (axes if isinstance(axes, tuple) else (axes,)) for axes in named)
-        return found or any(map(search, subjaxprs(jaxpr)))
+    def search(eqn: Any) -> bool:
+        axes = eqn.params.get("axes", eqn.params.get("axis_name"))
+        if AXIS in (axes if isinstance(axes, tuple) else (axes,)):
+            return eqn.primitive.name != "axis_index"
+        if is_high_level(eqn) and not bodies(eqn):
+            return True  # It may expand to anything, and saying yes is safe.
+        return any(search(inner) for body in bodies(eqn) for inner in body.eqns)
 
-    return search(jax.make_jaxpr(fn)().jaxpr)
+    return any(map(search, jax.make_jaxpr(fn)().jaxpr.eqns))
 
 
 def _with_shard_map(share: DeviceFn, common: PyTree, stacked: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.arrays.platforms import stored_on_gpu
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core.optimizer import Stage
@@ -19,7 +20,7 @@ from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
 from jaxopt_suite.step import microbatches, per_device
-from jaxopt_suite.step.mesh_batches import BatchPlacer, Part
+from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
 from jaxopt_suite.step.microbatches import Microbatches, PieceFn, Totals
 from jaxopt_suite.step.objective import Inputs
 from jaxopt_suite.step.state import TrainState
@@ -64,7 +65,7 @@ class OneDevice:
 
     def place(self, batch: PyTree) -> PyTree:
         batches.batch_size(batch)
-        return jax.device_put(batch)
+        return jax.device_put(snapshot(batch))
 
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
         return source
@@ -80,7 +81,8 @@ class OneDevice:
 
             program.__name__ = fn.__name__
             self._programs[fn] = jax.jit(program, donate_argnums=0 if updates else ())
-        return self._programs[fn](state, batch, *args)
+        batch, args = snapshot((batch, args))
+        return self._programs[fn](_unshared(state, batch) if updates else state, batch, *args)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,8 +159,9 @@ class OnMesh:
     ) -> None:
         self._mesh, self._shard, self._per_device, self._sparse = mesh, shard, per_device, sparse
         self._stage = stage
-        self._batch_placer = BatchPlacer(mesh, count)
+        self._batch_placer = BatchPlacer(mesh, count, per_device)
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
+        self.announce = self._batch_placer.announce
         self._given: dict[Hashable, PyTree] = {}
         self._layouts: dict[Hashable, MeshLayout] = {}
         self._by_sharding: dict[Hashable, MeshLayout] = {}
@@ -198,19 +201,19 @@ class OnMesh:
                 "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
             )
         batch = self._batch_placer.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
-        step_layout, state = self._resharded(state)
+        step_layout, state = self._resharded(_unshared(state, batch) if updates else state)
         if (fn, step_layout) not in self._programs:
 
-            def program(state: TrainState, *args: Any) -> Any:
+            def program(state: TrainState, batch: Microbatches, *args: Any) -> Any:
                 state = lax.with_sharding_constraint(state, step_layout.state)
-                return fn(step_layout, state, *args)
+                return fn(step_layout, state, unpadded(batch), *args)
 
             program.__name__ = fn.__name__
             outputs, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
             self._programs[fn, step_layout] = meshes.compiled(
                 program, self._mesh, outputs, donate_argnums=donated
             )
-        return self._programs[fn, step_layout](state, batch, *args)
+        return self._programs[fn, step_layout](state, batch, *snapshot(args))
 
     def _resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
         """The layout for `state`, and `state` in it. A restored state may have to be moved."""
@@ -262,6 +265,21 @@ class OnMesh:
             params=stored, opt_state=opt_state, model_state=model_state
         )
         return MeshLayout(specs, gathered, updating, self._per_device, whole_weights=not split)
+
+
+def _unshared(state: TrainState, batch: PyTree) -> TrainState:
+    """`state`, with a copy of any array that it holds twice, which could not be donated."""
+    leaves, read = jax.tree.leaves(state), jax.tree.leaves(batch)
+    seen = set(map(id, read))
+    if len(seen.union(map(id, leaves))) == len(seen) + len(leaves):
+        return state
+
+    def once(x: Any) -> Any:
+        repeated = id(x) in seen
+        seen.add(id(x))
+        return jnp.copy(x) if repeated and isinstance(x, jax.Array) else x
+
+    return jax.tree.map(once, state)
 
 
 def _shapes(tree: PyTree) -> Hashable:

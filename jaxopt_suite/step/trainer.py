@@ -11,12 +11,13 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxopt_suite.arrays import norms
+from jaxopt_suite.arrays import counts, norms
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times, widen
-from jaxopt_suite.arrays.sparse import map_values
-from jaxopt_suite.autodiff import value_and_grad
+from jaxopt_suite.arrays.sparse import dense, map_values
+from jaxopt_suite.autodiff.gradient import evaluate, value_and_grad
+from jaxopt_suite.autodiff.views import DenseUseError
 from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.call import Call
+from jaxopt_suite.core.call import Call, only
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
@@ -130,7 +131,8 @@ class Trainer:
         if not is_function(params):
             check_arrays(params, "the parameters")
         key = None if key is None else _key_data(key)
-        return self._placement.init(self._start, params, model_state, key)
+        # Wait, since the weights may be NumPy arrays that the caller goes on to change.
+        return jax.block_until_ready(self._placement.init(self._start, params, model_state, key))
 
     def place(self, batch: PyTree) -> Any:
         """Start to move a batch to the devices, without waiting. Pass the result to `step`.
@@ -171,6 +173,11 @@ class Trainer:
         finite = np.isfinite(self._placement.run(self._nonfinite_leaves, _checked(state), batch))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
+    def _announce(self, batch: PyTree | None) -> Any:
+        """For `fit` on several processes: `place`, and start to exchange the parts' sizes."""
+        assert isinstance(self._placement, OnMesh)
+        return self._placement.announce("Trainer.step", batch)
+
     def _start(self, params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
         params, model_state = jax.tree.map(_strongly_typed, (params, model_state))
         if self._sparse is not None:
@@ -187,7 +194,9 @@ class Trainer:
         metrics["grad_norm"] = jnp.where(call.live, times(norms.norm(leaf_norms), 1 / scale), 0)
 
         finite = jnp.isfinite(metrics["loss"]) & _stays_finite(state.model_state, model_state)
-        call = call.checked().dropped_unless(finite)
+        gain = self._stage.gain(call)
+        call = call.checked(None if gain is None else jnp.maximum(times(gain, 1 / scale), 1))
+        call = call.dropped_unless(finite).replace(spare=self._spare(layout, state, batch, call))
         params, opt_state = run(self._stage, call, state.opt_state)
         metrics |= {"loss_scale": scale, "skipped": jnp.asarray(call.overflow)}
         metrics["empty"] = jnp.asarray(call.weight == 0)
@@ -197,9 +206,35 @@ class Trainer:
             params=layout.updated(params, call.tree.unflatten(call.grads)),
             opt_state=opt_state,
             model_state=optax.tree.where(call.live, model_state, state.model_state),
+            key=_next_root_key(state),
             batches_seen=optax.safe_increment(state.batches_seen),
         )
         return state, metrics
+
+    def _spare(
+        self, layout: StepLayout, state: TrainState, batch: Microbatches, call: Call
+    ) -> dict[str, Any]:
+        """What line searches and `optax.contrib.sam` ask for. None of it is scaled."""
+        if all(stage.name for stage in self._stage.innermost()):
+            return {}
+
+        def unscaled(call: Call) -> PyTree:
+            grads = call.scaled(1 / current_loss_scale(state.opt_state).astype(float)).gradients()
+            return call.tree.unflatten(g if g is None else dense(g) for g in grads)
+
+        def value_fn(params: PyTree) -> jax.Array:
+            def measure(inputs: Inputs, batch: PyTree, model_state: PyTree, index: Any) -> Piece:
+                return self._loss(inputs.params, batch, model_state, **_keywords(inputs, index))
+
+            inputs = Inputs(params, key=_step_key(state))
+            return _means(layout.sum_over(measure, inputs, batch, state.model_state))["loss"]
+
+        def grad_fn(params: PyTree, _: int = 0) -> PyTree:
+            other = self._gradient(layout, state._replace(params=params), batch, {})[0].checked()
+            return optax.tree.where(other.live, unscaled(other), grad)  # No guard will see it.
+
+        grad = unscaled(call)
+        return {"grad": grad, "value_fn": value_fn, "grad_fn": grad_fn}
 
     def _nonfinite_leaves(
         self, layout: StepLayout, state: TrainState, batch: Microbatches
@@ -233,10 +268,15 @@ class Trainer:
         index: jax.Array,
     ) -> Piece:
         """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
-        keywords = {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
+        model = Tree(inputs.params)
+        needed = self._stage.reads(model)
 
         def loss(params: PyTree) -> Piece:
-            return self._loss(params, batch, model_state, **keywords)
+            pairs = zip(Tree(params).leaves, needed, strict=True)
+            params = model.unflatten(
+                x if is_needed else lax.stop_gradient(x) for x, is_needed in pairs
+            )
+            return self._loss(params, batch, model_state, **_keywords(inputs, index))
 
         # Where devices exchange activations, each one's gradient holds terms of the others' losses.
         # Those must be weighted before they mix, which happens in the backward pass.
@@ -253,10 +293,16 @@ class Trainer:
                 scaled, piece = times(scaled, share), piece._replace(weight=mean, means=means)
             return scaled, piece
 
-        differentiate = value_and_grad(scaled_loss, sparse=self._sparse, has_aux=True)
-        (_, piece), grads = differentiate(inputs.params)
+        def differentiate(sparse: Selector | None) -> Any:
+            return value_and_grad(scaled_loss, sparse=sparse, has_aux=True)(inputs.params)
+
+        try:
+            (_, piece), grads = differentiate(self._sparse)
+        except DenseUseError:  # A `clip` outside `freeze` needs a frozen table's whole gradient.
+            tables = select(self._sparse, model, "Trainer: sparse")
+            trained = model.unflatten(map(bool, only(tables, self._stage.trains(model))))
+            (_, piece), grads = differentiate(trained)
         tree = Tree(grads)
-        needed = self._stage.reads(Tree(inputs.params))
         directions = (
             map_values(self._loss.ascent_direction, g) if g is not None and is_needed else None
             for g, is_needed in zip(tree.leaves, needed, strict=True)
@@ -271,8 +317,10 @@ class Trainer:
         keywords = {"key": None} if self._eval.accepts("key") else {}
 
         def measure(inputs: Inputs, micro_batch: PyTree, model_state: PyTree, _: Any) -> Piece:
-            piece = self._eval(inputs.params, micro_batch, model_state, **keywords)
-            return piece._replace(model_state=model_state)
+            def loss(params: PyTree) -> Piece:
+                return self._eval(params, micro_batch, model_state, **keywords)
+
+            return evaluate(loss, inputs.params, self._sparse)._replace(model_state=model_state)
 
         totals = layout.sum_over(measure, Inputs(state.params), batch, state.model_state)
         return totals.weight, _means(totals)
@@ -321,6 +369,17 @@ def _key_data(key: jax.Array) -> jax.Array:
     if not isinstance(key, jax.Array | np.ndarray) or not (key.dtype == np.uint32 or is_key(key)):
         raise TypeError(f"Trainer.init: key must come from jax.random.key(seed), got {key!r}")
     return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def _keywords(inputs: Inputs, index: jax.Array) -> dict[str, jax.Array]:
+    return {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
+
+
+def _next_root_key(state: TrainState) -> jax.Array | None:
+    """The root key. Once `batches_seen` can count no further, it changes instead."""
+    if state.key is None:
+        return None
+    return state.key + (state.batches_seen == counts.LAST).astype(jnp.uint32)
 
 
 def _step_key(state: TrainState) -> jax.Array | None:

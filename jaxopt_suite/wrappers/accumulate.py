@@ -12,12 +12,12 @@ from jaxopt_suite.arrays import scatter, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.core import checks
+from jaxopt_suite.core import checks, extras
 from jaxopt_suite.core.call import Call, Flag, Result
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.core.tree import PyTree, Tree, refilled
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale
 
 
@@ -27,7 +27,8 @@ class AccumulateState(NamedTuple):
 
     Attributes:
         calls: How many calls the window holds so far.
-        weight: Their total weight. While it is 0, `total` and `touched` are stale.
+        weight: Their total weight. While it is 0, `total` and `touched` are stale. If the wrapped
+            optimizer reads the loss, this is a pair: that weight, and the window's mean loss.
         total: A tree of weighted sums of gradients.
         touched: For each leaf, which rows any gradient in the window touched.
         inner: The wrapped optimizer's state.
@@ -49,11 +50,11 @@ class Accumulate(Wrapper):
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> AccumulateState:
         return AccumulateState(
             calls=jnp.zeros((), jnp.int32),
-            weight=jnp.zeros((), float),
+            weight=jnp.zeros((2,) if self.reads_loss(tree, params) else (), float),
             total=tree.unflatten(
                 None if p is None else jnp.zeros_like(p, wide_dtype(p.dtype)) for p in params
             ),
-            touched=tree.unflatten(
+            touched=tree.unflatten_state(
                 None if p is None or not p.ndim else jnp.zeros(p.shape[0], bool) for p in params
             ),
             inner=self.inner.init(tree, params),
@@ -69,7 +70,8 @@ class Accumulate(Wrapper):
         scale = current_loss_scale(state.inner).astype(float)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
         weighted = call.scaled(weight / scale)
-        started, counts = state.weight > 0, weight > 0
+        before, loss = self._weight_and_loss(call, state, totals)
+        started, counts = before > 0, weight > 0
         sums: list[Gradient | None] = [None] * len(totals)
         for i, grad in enumerate(call.grads):
             if totals[i] is not None:
@@ -80,13 +82,17 @@ class Accumulate(Wrapper):
             elif grad is not None and call.params is not None:
                 raise ValueError(f"accumulate: init made no state for the leaf {tree.names[i]!r}")
 
-        weight = (state.weight + weight).astype(state.weight.dtype)
+        if loss is not None and (latest := extras.loss_of(call)) is not None:
+            share = weight / jnp.where(counts, before + weight, 1)
+            loss += zero_unless(counts, share * (latest - loss)).astype(loss.dtype)
+        weight = (before + weight).astype(before.dtype)
         calls = state.calls + (~call.overflow).astype(jnp.int32)
         closing = (calls >= self.steps) | call.flush
         window = call.with_grads(sums).scaled(scale / jnp.where(weight > 0, weight, 1))
         window = window.replace(
             live=closing & (weight > 0), weight=weight, calls=jnp.maximum(calls, 1) * call.calls
         )
+        window = extras.combined(window, loss if "value" in call.extra else None)
         # The branch must not depend on the weight, which may differ between devices. It is also
         # taken on an overflow, so that inner wrappers count the skip and back off at once.
         outputs, inner = call.when(
@@ -98,11 +104,28 @@ class Accumulate(Wrapper):
                 outputs[i] = jnp.where(sparse.touched_rows(total).any(), outputs[i], unchanged)
         return outputs, AccumulateState(
             calls=jnp.where(closing, 0, calls),
-            weight=jnp.where(closing, 0, weight),
+            weight=jnp.where(closing, 0, weight if loss is None else jnp.stack([weight, loss])),
             total=tree.unflatten(totals),
-            touched=tree.unflatten(touched),
+            touched=refilled(state.touched, touched),
             inner=inner,
         )
+
+    def gain(self, call: Call) -> jax.Array:
+        weight = 1.0 if call.weight is None else call.weight
+        inner = self.inner.gain(call)
+        return float(self.steps) * jnp.maximum(weight, 1.0 if inner is None else inner)
+
+    def _weight_and_loss(
+        self, call: Call, state: AccumulateState, totals: Sequence[jax.Array | None]
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The window's weight so far, and its mean loss if the wrapped optimizer needs that."""
+        if state.weight.ndim:
+            return state.weight[0], state.weight[1]
+        loss = extras.loss_of(call)
+        if loss is None or not self.reads_loss(call.tree, totals):
+            return state.weight, None
+        # A state from the first release has no loss, so this call's stands in for the earlier ones.
+        return state.weight, zero_unless(call.live, loss).astype(state.weight.dtype)
 
 
 def _as_gradient(total: jax.Array, touched: jax.Array | None, last: Gradient | None) -> Gradient:
@@ -147,6 +170,9 @@ def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
     - `weight=` makes the mean a weighted one, as for token counts. A gradient of weight 0 adds
       nothing, even if it is NaN, and a window of weight 0 makes no update.
     - `flush=True` closes the window now, as at the end of an epoch.
+
+    An optax transformation that reads the loss gets the window's mean as `value=`, and its gradient
+    as `grad=`. Any other extra argument is that of the call which closes the window.
 
     Example:
         >>> opt, w = js.accumulate(js.sgd(1.0), 2), jnp.zeros(1)

@@ -12,10 +12,11 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import sparse
+from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.arrays.varying import vary_like, varying_axes
-from jaxopt_suite.core import checks
+from jaxopt_suite.core import checks, extras
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
@@ -42,7 +43,11 @@ class AllReduce(Wrapper):
             None if g is None else self._sum(g, weight > 0, device)
             for g in call.scaled(share).gradients()
         ]
-        call = call.with_grads(grads)
+        loss = extras.loss_of(call) if self.reduce == "mean" else None
+        if loss is not None:
+            own = zero_unless(weight > 0, times(loss, share))
+            loss = lax.psum(vary_like(own, device), self.axis_name)
+        call = extras.combined(call.with_grads(grads), loss)
         if call.weight is not None:
             # A sum already includes the weights, so an inner `accumulate` gives each call weight 1.
             passed = total if self.reduce == "mean" else jnp.where(total > 0, call.calls, 0.0)
@@ -108,6 +113,7 @@ def all_reduce(
     A negative or non-finite weight on any device skips the step on all, and an inner
     `skip_nonfinite` or `loss_scale` counts the skip. Sparse gradients are exchanged as rows. An
     `accumulate` outside this wrapper keeps a sum on each device, and communicates once per window.
+    The extra argument `value=` is averaged like the gradient; with `"sum"`, pass the total.
 
     Args:
         opt: Our optimizer, or any optax transformation.

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform
+from jaxopt_suite.arrays.rounding import dithered
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.accessors import in_group, merge
 from jaxopt_suite.core.call import Call, Result, where
@@ -26,6 +27,10 @@ from jaxopt_suite.core.optimizer import (
 from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.wrappers.accumulate import Accumulate
+
+_STALLING_DECAY = (
+    0.99  # Up to this, rounding leaves the average within 50 last places of the truth.
+)
 
 
 @WrapperState("average_weights", starts_from="weights")
@@ -61,10 +66,14 @@ class AverageWeights(Wrapper):
             if param is None or output is None:
                 return average
             new = output if call.applying else add_update(param, output)
-            return average + (1 - self.decay) * (widen(new) - average)
+            change = (1 - self.decay) * (widen(new) - average)
+            if self.decay > _STALLING_DECAY:
+                change = dithered(change, average, sum(after for (_, (after, _)) in counts))
+            return average + change
 
         old = call.tree.flatten(state.average, "the state")
-        counts = zip(states.counts(state.inner), states.counts(inner), strict=True)
+        call.tree.check_shapes(old, "the state")
+        counts = [*zip(states.counts(state.inner), states.counts(inner), strict=True)]
         updated = jnp.stack([before != after for (before, _), (after, _) in counts]).any()
 
         def moved() -> list[Any]:
@@ -86,7 +95,8 @@ def average_weights(opt: optax.GradientTransformation, decay: float) -> Optimize
 
     It starts at the initial weights. After each update, but not after a skipped or accumulating
     call, average ← decay·average + (1 − decay)·weights. It is held in float32 or wider, and every
-    row moves, also under a sparse gradient.
+    row moves, also under a sparse gradient. A change too small for float32 is rounded without bias,
+    so the average does not stall however near to 1 `decay` is.
 
     Example:
         >>> opt, w = js.average_weights(js.sgd(1.0), 0.75), jnp.zeros(1)

@@ -54,6 +54,9 @@ class Clip(Wrapper):
             )
         return self.inner.step(call, state)
 
+    def gain(self, call: Call) -> None:
+        return None  # What it passes on is within its limits, however large the gradient was.
+
     def reads(self, tree: Tree) -> list[bool]:
         return [True] * len(tree.leaves)  # Leaves that an inner `freeze` selects count in the norm.
 

@@ -28,6 +28,9 @@ class Freeze(Wrapper):
     def reads(self, tree: Tree) -> list[bool]:
         return [a and b for a, b in zip(self.trained(tree), self.inner.reads(tree), strict=True)]
 
+    def trains(self, tree: Tree) -> list[bool]:
+        return [a and b for a, b in zip(self.trained(tree), self.inner.trains(tree), strict=True)]
+
     def trained(self, tree: Tree) -> list[bool]:
         return [not frozen for frozen in select(self.selector, tree, "freeze: the selector")]
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxopt_suite.arrays.counts import plus
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import values_of
 from jaxopt_suite.core import checks, states
@@ -75,13 +76,13 @@ class LossScale(Wrapper):
 
     def step(self, call: Call, state: LossScaleState) -> Result:
         self.expect(state, LossScaleState)
-        call = call.scaled(1 / state.scale.astype(float)).checked()
+        call = call.scaled(1 / state.scale.astype(float)).checked(self.gain(call))
         outputs, inner = self.inner.step(call, state.inner)
         if self.mode == "dynamic":
             state = self._grow_or_back_off(call, state)
         elif self.mode == "logmax":
             state = self._follow_log_max(call, state)
-        skipped = state.skipped + call.overflow.astype(jnp.int32)
+        skipped = plus(state.skipped, call.overflow)
         return outputs, state._replace(skipped=skipped, inner=inner)
 
     def fixed_state(self) -> dict[str, Any]:

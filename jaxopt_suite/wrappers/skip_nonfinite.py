@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_suite.arrays.counts import plus
 from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import in_group, largest
 from jaxopt_suite.core.call import Call, Result
@@ -36,9 +37,9 @@ class SkipNonfinite(Wrapper):
 
     def step(self, call: Call, state: SkipState) -> Result:
         self.expect(state, SkipState)
-        call = call.checked()
+        call = call.checked(self.gain(call))
         outputs, inner = self.inner.step(call, state.inner)
-        return outputs, SkipState(state.skipped + call.overflow.astype(jnp.int32), inner)
+        return outputs, SkipState(plus(state.skipped, call.overflow), inner)
 
 
 def guarded_stage(owner: str, opt: optax.GradientTransformation) -> Stage:

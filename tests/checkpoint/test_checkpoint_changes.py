@@ -12,8 +12,10 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from jaxopt_suite.core import states
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Wrapper, optimizer_of
+from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.states import WrapperState
 from tests.fit_support import bits
 from tests.support import assert_close, train, types
@@ -56,6 +58,13 @@ def warns(pattern):
     return pytest.warns(checkpoint.CheckpointWarning, match=f"(?s){pattern}")
 
 
+def without_missed(state):
+    """A leaf that starts late adds its count of missed updates to the state."""
+    return states.rewrite(
+        state, (RuleState,), lambda x, _: x._replace(slots={k: x.slots[k] for k in x.slot_names})
+    )
+
+
 @pytest.fixture
 def carry(tmp_path):
     def carry(state, opt, *, old=None, params=PARAMS):
@@ -63,7 +72,7 @@ def carry(tmp_path):
         checkpoint.save(tmp_path, state, opt=old, step=0)
         like = begun(opt, params)
         restored = checkpoint.restore(tmp_path, like, opt=old and opt)
-        assert types(restored) == types(like)
+        assert types(without_missed(restored)) == types(like)
         return restored["opt"]
 
     return carry

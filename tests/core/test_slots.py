@@ -175,7 +175,7 @@ def _scaled(grad, slots, h):
 
 def test_a_users_hyperparameter_is_not_held_to_a_built_in_rules_range():
     opt = js.from_rule(_scaled, name="adadelta", hyperparams={"learning_rate": 1.0, "rho": 2.0})
-    state = js.set_hyperparams(opt.init(jnp.zeros(())), rho=3.0)
+    state = jax.jit(lambda s: js.set_hyperparams(s, rho=3.0))(opt.init(jnp.zeros(())))
     assert opt.update(jnp.ones(()), state)[0] == -3
     with pytest.raises(ValueError, match=r"rho must be in \[0, 1\]"):
         js.adadelta(1.0, rho=2.0)
@@ -188,3 +188,35 @@ def test_a_slot_made_from_the_weight_needs_its_values():
     opt = js.from_rule(_scaled, name="copying", hyperparams={"learning_rate": 1.0}, slots=slots)
     with pytest.raises(ValueError, match=r"use jax\.eval_shape"):
         opt.init(jax.ShapeDtypeStruct((3,), jnp.float32))
+
+
+def _by_column(grad, slots, h):
+    return -h.learning_rate * grad / jnp.linalg.norm(h.param, axis=0), slots
+
+
+def _by_row(grad, slots, h):
+    return -h.learning_rate * grad / jnp.linalg.norm(h.param, axis=1)[:, None] * h.norm(grad), slots
+
+
+def test_a_rule_that_combines_rows_without_saying_so_is_noticed():
+    table, rows = jnp.ones((4, 9)), js.SparseRows([1], jnp.ones((1, 9)), (4, 9))
+
+    def first_row(rule, **reach):
+        opt = js.from_rule(rule, name="mine", hyperparams={"learning_rate": 1.0}, **reach)
+        return opt.apply(rows, opt.init(table), table)[0][1, 0]
+
+    with pytest.warns(UserWarning, match="mine combines a leaf's rows.*reach='leaf'"):
+        first_row(_by_column)
+    assert first_row(_by_column, reach="leaf") == 0.5
+    assert first_row(_by_column, reach="row") == 0
+    assert abs(first_row(_by_row)) < 1e-6
+
+
+def test_a_thawed_slot_starts_from_the_restored_weight(tmp_path):
+    hyperparams, slots = {"learning_rate": 1.0, "rho": 1.0}, {"copy": js.Slot(jnp.copy)}
+    opt = js.from_rule(_scaled, name="copying", hyperparams=hyperparams, slots=slots)
+    fives, ones = ({"a": jnp.full(2, x), "b": jnp.full(2, x)} for x in (5.0, 1.0))
+    js.checkpoint.save(tmp_path, {"params": fives, "opt": js.freeze(opt, "b").init(fives)})
+    with pytest.warns(js.checkpoint.CheckpointWarning, match="starting anew"):
+        state = js.checkpoint.restore(tmp_path, {"params": ones, "opt": opt.init(ones)}, opt=opt)
+    assert js.slots(state)["copy"]["b"].tolist() == [5, 5]

@@ -70,3 +70,10 @@ def test_bad_arguments_are_named(arrays, size, seed, message):
 def test_a_key_is_not_a_seed(make):
     with pytest.raises(TypeError, match="such as 0, not a key"):
         js.batches(np.ones(3), 2, seed=make(0))
+
+
+def test_a_short_last_batch_can_be_dropped():
+    data = js.batches(np.arange(5), 2, drop_remainder=True)
+    assert (len(data), [batch.tolist() for batch in data]) == (2, [[0, 1], [2, 3]])
+    with pytest.raises(ValueError, match="leaves no batch of 6, as there are only 5"):
+        js.batches(np.arange(5), 6, drop_remainder=True)

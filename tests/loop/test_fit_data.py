@@ -205,8 +205,9 @@ def test_a_generator_that_ran_dry_resumes_with_a_longer_one(steps_per_epoch, tmp
 
 def test_an_iterator_that_may_have_been_read_is_not_skipped_in_silence(tmp_path):
     state, _ = fit(data := iter(WHOLE * 4), steps=2, checkpoint_dir=tmp_path)
-    with pytest.warns(UserWarning, match="skipped forward by 2 batches"):
+    with pytest.warns(UserWarning, match="skipped forward by 2 batches|gave other batches") as seen:
         js.fit(TRAINER, state, data, steps=4, checkpoint_dir=tmp_path, progress=False)
+    assert len(seen) == 2
 
 
 def test_batches_of_weight_zero_count_neither_in_a_mean_nor_as_finite():

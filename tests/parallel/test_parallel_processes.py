@@ -15,9 +15,9 @@ pytestmark = pytest.mark.cpu
 @pytest.mark.parametrize(
     ("devices", "checks"),
     [
-        ("2", "different_lines parts mistakes"),
+        ("2", "different_lines parts mistakes sizes_are_exchanged_a_step_ahead"),
         ("1", "combinations"),
-        ("1", "guards_and_state"),
+        ("1", "guards_and_state microbatches_are_those_of_one_device"),
     ],
 )
 def test_two_processes(devices, checks, tmp_path):

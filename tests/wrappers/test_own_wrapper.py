@@ -81,6 +81,7 @@ def test_sharding():
     assert js.slots(state)["momentum"].addressable_shards[0].data.shape == (2, 4)
 
 
-def test_its_state_cannot_take_a_name_that_checkpoints_use():
-    with pytest.raises(ValueError, match="use the name 'count' already"):
-        WrapperState("count")(FadeState)
+@pytest.mark.parametrize("name", ["count", "loss_scale"])
+def test_its_state_cannot_take_a_name_that_checkpoints_use(name):
+    with pytest.raises(ValueError, match=f"use the name '{name}' already"):
+        WrapperState(name)(FadeState)

@@ -1,0 +1,33 @@
+"""Taking over arrays that lie in the caller's memory.
+
+JAX may read a NumPy array long after the call that was given it has returned. If its owner fills it
+again in the meantime, as loaders do, the program computes with the new contents.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+_ALIGNMENT = 64  # XLA:CPU uses a buffer with this alignment as it is, and copies any other.
+
+
+class _Private(np.ndarray):
+    """Memory that only a snapshot refers to."""
+
+
+def snapshot(tree: Any) -> Any:
+    """`tree`, with a read-only copy of each host array. A snapshot is not copied again."""
+    return jax.tree.map(_snapshot, tree)
+
+
+def _snapshot(x: Any) -> Any:
+    if isinstance(x, jax.Array | np.generic) or not hasattr(x, "__array__"):
+        return x
+    if isinstance(getattr(x, "base", None), _Private) or (x := np.asarray(x)).dtype.hasobject:
+        return x
+    memory = _Private(x.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = x
+    copy.flags.writeable = False
+    return copy

@@ -1,0 +1,119 @@
+"""Loaders that reuse their buffers, and loaders whose order a resumed run must find again."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from tests.fit_support import TRAINER, WHOLE, On, bits, fit
+from tests.support import assert_close
+
+
+def aligned(size):
+    """A buffer that XLA:CPU would use in place."""
+    raw = np.zeros(4 * size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][: 4 * size].view(np.float32)
+
+
+def refilled(buffer, values):
+    for value in values:
+        buffer[:] = value
+        yield buffer
+
+
+def slow_mean(w, x):
+    """It reads the batch late, and is slow enough for the host to run ahead."""
+    busy = jax.lax.fori_loop(0, 20, lambda _, a: jnp.tanh(a @ a), jnp.full((64, 64), x[0]))
+    return 0 * w + jnp.where(busy[0, 0] > 2, 0, x).mean()
+
+
+@pytest.fixture(params=[None, pytest.param(4, marks=pytest.mark.cpu)])
+def trainer(request):
+    return js.Trainer(slow_mean, js.sgd(0.0), mesh=request.param and js.parallel.data_mesh())
+
+
+def test_each_step_of_fit_sees_its_own_batch(trainer):
+    buffer = aligned(4096)
+
+    class SameBuffer:
+        def __iter__(self):
+            return refilled(buffer, [100, 200])
+
+    data, options = refilled(buffer, range(30)), dict(eval_data=SameBuffer(), eval_every=7)
+    _, history = js.fit(trainer, trainer.init(0.0), data, log_every=1, progress=False, **options)
+    assert history["train"]["loss"] == [*range(30)]
+    assert set(history["eval"]["loss"]) == {150}
+
+
+def test_a_batch_may_change_as_soon_as_it_is_handed_over(trainer):
+    buffer, state, losses = aligned(4096), trainer.init(0.0), []
+    placed = [*map(trainer.place, refilled(buffer, range(10)))]
+    for batches in (placed, refilled(buffer, range(10))):
+        for batch in batches:
+            state, metrics = trainer.step(state, batch)
+            losses.append(metrics["loss"])
+    assert_close(losses, [*range(10)] * 2)
+
+
+@pytest.mark.cpu
+def test_the_parallel_helpers_copy_too():
+    mesh = js.parallel.data_mesh()
+    for put in (js.parallel.shard_batch, js.parallel.replicate):
+        kept = [put(x, mesh) for x in refilled(aligned(4096), range(3))]
+        assert [x.mean() for x in kept] == [0, 1, 2]
+
+
+class Loader:
+    """It shuffles by its epoch, which it may count by itself."""
+
+    def __init__(self, counts=False):
+        self.epoch, self.counts = 0, counts
+
+    def __iter__(self):
+        order = np.roll(np.arange(5), self.epoch)
+        self.epoch += self.counts
+        return (WHOLE[i] for i in order)
+
+
+def with_sampler(events=("start", "epoch_start")):
+    loader = Loader()
+    seed = dict.fromkeys(events, lambda run: setattr(loader, "epoch", run.epoch))
+    return dict(data=loader, callbacks=[On(**seed)])
+
+
+@pytest.mark.parametrize("stop", [5, 7])
+def test_a_sampler_that_a_callback_seeds_is_followed(stop, tmp_path):
+    expected = bits(fit(**with_sampler(), steps=12)[0])
+    state, _ = fit(**with_sampler(), steps=stop, checkpoint_dir=tmp_path)
+    assert bits(fit(**with_sampler(), steps=12, checkpoint_dir=tmp_path)[0]) == expected
+    assert bits(js.fit(TRAINER, state, **with_sampler(), steps=12, progress=False)[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "stop", "warning"),
+    [
+        (lambda: with_sampler(["epoch_start"]), 7, "gave other batches"),
+        (lambda: dict(data=Loader(counts=True)), 7, "gave other batches"),
+        (lambda: dict(data=Loader(counts=True)), 5, "lost its count of passes"),
+    ],
+)
+def test_a_loader_that_cannot_be_followed_is_reported(make, stop, warning, tmp_path):
+    fit(**make(), steps=stop, checkpoint_dir=tmp_path)
+    with pytest.warns(UserWarning, match=warning):
+        fit(**make(), steps=9, checkpoint_dir=tmp_path)
+
+
+def test_a_loader_that_kept_its_own_count_is_left_alone(tmp_path):
+    fit(loader := Loader(counts=True), steps=5, checkpoint_dir=tmp_path)
+    resumed, _ = fit(loader, steps=10, checkpoint_dir=tmp_path)
+    assert bits(resumed) == bits(fit(Loader(counts=True), steps=10)[0])
+
+
+def test_two_metrics_cannot_share_a_column():
+    def loss(w, x):
+        return js.Loss(w, metrics={"a/b": 8, "a": {"b": 9}})
+
+    trainer = js.Trainer(loss, js.sgd(0.0))
+    with pytest.raises(ValueError, match="two metrics would share the column 'a/b'"):
+        js.fit(trainer, trainer.init(0.0), [np.ones(1)], progress=False)

@@ -1,0 +1,135 @@
+"""Optax's transformations inside our wrappers, and its utilities on our states."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+
+import jaxopt_suite as js
+from tests.support import assert_close, assert_equal, train, types
+
+
+def squared_error(w, x):
+    return jnp.mean((w - x) ** 2)
+
+
+def stepped(trainer, params, *batches):
+    state = trainer.init(params)
+    for batch in batches:
+        state, _ = trainer.step(state, np.float32(batch))
+    return state
+
+
+POLYAK = js.accumulate(optax.polyak_sgd(100.0), 2)
+
+
+@pytest.mark.parametrize(
+    "batches", [[[1], [9]], [[1], [np.nan], [9]], [[1, 1, 9], [9]]], ids=["plain", "skip", "sizes"]
+)
+def test_a_window_averages_the_loss(batches):
+    # For the whole batch the loss is 41 and the gradient -10, so the step is 41 / 100 * 10.
+    assert_close(stepped(js.Trainer(squared_error, POLYAK), 0.0, *batches).params, 4.1)
+
+
+def test_only_a_transformation_that_reads_the_loss_has_it_kept():
+    for inner in (js.adam(0.1), optax.adam(0.1), optax.chain(optax.clip(1.0), js.adam(0.1))):
+        assert js.accumulate(inner, 2).init(0.0).weight.shape == ()
+    plateau = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+    opt = js.accumulate(js.accumulate(plateau, 2), 2)
+    state = stepped(js.Trainer(squared_error, opt), 0.0, [1], [2], [3], [4])
+    assert_close(optax.tree.get(state, "best_value"), 7.5)
+
+
+def test_a_window_stored_without_its_loss_trains_on(tmp_path):
+    like = POLYAK.init(0.0)
+    old = like._replace(weight=jnp.zeros(()))
+    js.checkpoint.save(tmp_path, old)
+    loaded = serialization.from_bytes(like, serialization.to_bytes(old))
+    for state in (loaded, js.checkpoint.restore(tmp_path, like)):
+        w, state = POLYAK.apply(-2.0, state, 0.0, value=1.0)
+        assert_close(POLYAK.apply(-18.0, state, w, value=81.0)[0], 4.1)
+
+
+@pytest.mark.cpu
+def test_devices_average_the_loss():
+    opt = js.all_reduce(optax.polyak_sgd(100.0), "i")
+
+    def step(x):
+        value, grad = jax.value_and_grad(squared_error)(0.0, x)
+        return opt.apply(grad, opt.init(0.0), 0.0, value=value)[0]
+
+    assert_close(jax.pmap(step, "i")(jnp.array([1.0, 9.0])), np.full(2, 4.1))
+
+
+def test_an_update_of_another_shape_is_refused():
+    params = {"kernel": jnp.ones((4, 3)), "bias": jnp.ones(4)}
+    opt = optax.contrib.dpsgd(0.1, 1.0, 0.0, 0)
+    trainer = js.Trainer(lambda p, x: optax.tree.sum(p) * x.sum(), opt)
+    with pytest.raises(ValueError, match=r"'bias' has shape \(\).*per-example gradients"):
+        stepped(trainer, params, [1])
+
+
+def test_what_cannot_be_wrapped_says_so():
+    w = jnp.ones(3)
+    pair, opt = optax.LookaheadParams(w, w), js.clip(optax.lookahead(js.sgd(1), 2, 0.5), norm=1)
+    with pytest.raises(ValueError, match=r"cannot wrap optax\.lookahead"):
+        opt.update(w, opt.init(pair), pair)
+    opt = js.skip_nonfinite(optax.contrib.dpsgd(0.1, 1.0, 0.0, 0))
+    with pytest.raises(ValueError, match="per-example gradients"):
+        opt.update(jnp.ones((8, 3)), opt.init(w), w)
+
+
+@pytest.mark.parametrize(("opaque", "chained"), [(False, False), (False, True), (True, False)])
+def test_sam_in_a_trainer(opaque, chained):
+    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(0.5))
+    opt = optax.contrib.sam(js.sgd(0.25), ascent, opaque_mode=opaque)
+    opt = js.loss_scale(optax.chain(optax.identity(), opt) if chained else opt)
+    # From 2 it climbs to 2.5, whose gradient of 5 moves the weight from 2.
+    state = stepped(js.Trainer(squared_error, opt), 2.0, *[[0]] * (1 if opaque else 2))
+    assert_close(state.params, 0.75)
+
+
+def test_a_line_search_under_freeze_and_in_a_trainer():
+    def loss(params, x=(1.0,)):
+        return jnp.sum(jnp.array([1.0, 10.0]) * (params["w"] - params["target"]) ** 2) * x[0]
+
+    start = {"w": jnp.zeros(2), "target": jnp.array([3.0, -1.0])}
+    opt = js.freeze(optax.lbfgs(), "target")
+    params, state = start, opt.init(start)
+    for _ in range(8):
+        value, grad = jax.value_and_grad(loss)(params)
+        params, state = opt.apply(grad, state, params, value=value, grad=grad, value_fn=loss)
+    solved = dict.fromkeys(start, start["target"])
+    assert_close(params, solved)
+    assert_close(
+        stepped(js.Trainer(loss, opt, microbatches=2), start, *[[1, 1]] * 8).params, solved
+    )
+
+
+@pytest.mark.parametrize("rate", [0.0, 0, jnp.zeros(()), 0.5])
+def test_a_value_that_optax_writes_is_used(rate, tmp_path):
+    opt, w = js.skip_nonfinite(js.accumulate(js.sgd(0.1), 2)), jnp.zeros(())
+    state = optax.tree.set(opt.init(w), learning_rate=rate)
+    grads = jnp.array([np.nan, 1, 1, 1, 1])
+    assert_equal(train(opt, w, grads, state)[0], -2.0 * rate)
+    assert_close(train(opt, w, grads, js.set_hyperparams(state, learning_rate=0.25))[0], -0.5)
+    if not isinstance(rate, int):
+        js.checkpoint.save(tmp_path, jax.tree.map(jnp.asarray, state))
+        restored = js.checkpoint.restore(tmp_path, opt.init(w))
+        assert types(restored) == types(opt.init(w))
+        assert_equal(train(opt, w, grads, restored)[0], -2.0 * rate)
+
+
+def test_a_value_written_into_the_dict_is_used():
+    opt, w = js.sgd(0.1), jnp.zeros(())
+    state = opt.init(w)
+    state.hyperparams.values["learning_rate"] = 0.5
+    assert train(opt, w, [1.0, 1.0], state)[0] == -1
+
+
+def test_a_value_written_over_a_schedule_is_refused():
+    opt = js.sgd(js.schedules.cosine(0.1, 10))
+    with pytest.raises(ValueError, match="learning_rate follows a schedule"):
+        opt.update(1.0, optax.tree.set(opt.init(0.0), learning_rate=0.0))
