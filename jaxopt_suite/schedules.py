@@ -62,7 +62,8 @@ class Schedule(ByValue):
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         steps = _clamp(step)
-        value = _DEFINITIONS[self.name](**self.arguments)(steps)
+        with jax.numpy_dtype_promotion("standard"):  # The steps may be integers or floats.
+            value = _DEFINITIONS[self.name](**self.arguments)(steps)
         return jnp.broadcast_to(jnp.asarray(value, jnp.result_type(float)), steps.shape)
 
     def __repr__(self) -> str:

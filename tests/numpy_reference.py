@@ -107,7 +107,7 @@ def lars(w, g, s, t, lr, trust_coefficient=0.001):
 
 
 def novograd(w, g, s, t, lr):
-    s["scalar"] = norm(g) ** 2 if t == 1 else 0.25 * s["scalar"] + 0.75 * norm(g) ** 2
+    s["scalar"] = norm(g) ** 2 if t == 1 else 0.25 * s.get("scalar", 0) + 0.75 * norm(g) ** 2
     s["m"] = 0.9 * s.get("m", 0) + g / (np.sqrt(s["scalar"]) + 1e-6)
     return w - lr * s["m"]
 
@@ -131,7 +131,7 @@ class Rule:
     def step(self, params, grads, rows, weight, flush):
         if weight == 0:
             return
-        lr, self.count = self.rate(), self.count + 1
+        lr, self.count = self.rate(), min(self.count + 1, 2**31 - 1)
         for name, g in grads.items():
             part = rows[name] if self.lazy and name in rows else ...
             whole = self.slots[name]
@@ -144,6 +144,24 @@ class Rule:
                     whole[k] = x
                 else:
                     whole.setdefault(k, np.zeros(g.shape, np.result_type(x)))[part] = x
+
+
+class Weight(float):
+    """A call's weight, which carries its loss to `ByLoss`."""
+
+    def __new__(cls, weight, loss):
+        self = super().__new__(cls, weight)
+        self.loss = loss
+        return self
+
+
+class ByLoss(Rule):
+    """SGD whose rate depends on the loss."""
+
+    def step(self, params, grads, rows, weight, flush):
+        if weight:
+            self.lr = 0.02 * (2 + np.tanh(weight.loss / 50))
+            super().step(params, grads, rows, weight, flush)
 
 
 class Wrapper:
@@ -205,6 +223,7 @@ class Accumulate(Wrapper):
         window, self.window = [call for call in self.window if call[0] > 0], []
         total = sum(w for w, _, _ in window)
         if window:
+            total = Weight(total, sum(w * getattr(w, "loss", 0) for w, _, _ in window) / total)
             grads = {k: sum(w * g[k] for w, g, _ in window) / total for k in grads}
             rows = {k: np.any([r[k] for _, _, r in window], axis=0) for k in rows}
         self.inner.step(params, grads, rows, total, flush)

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxopt_suite as js
 from tests import numpy_reference as ref
@@ -25,10 +27,24 @@ class Twins(NamedTuple):
 
 
 def rate(step):
-    return 0.05 / (1 + 0.1 * step)
+    step = step % 64  # So that the weights still move late in a long run.
+    return 0.05 / (1 + 0.1 * (step.astype(float) if hasattr(step, "astype") else step))
+
+
+def _by_loss(grads, state, params=None, *, value, **_):
+    return optax.tree.scale(-0.02 * (2 + jnp.tanh(value / 50)), grads), state
+
+
+OPTAX = ("optax.adamw", "optax.lamb", "optax.sgd", "optax.by_loss")
 
 
 def rule(name, lazy=True, **storage):
+    if name == "optax.by_loss":
+        ours = optax.GradientTransformationExtraArgs(optax.init_empty_state, _by_loss)
+        return Twins(ours, ref.ByLoss("sgd", None, False))
+    if name in OPTAX:
+        options = OPTIONS[name := name.removeprefix("optax.")]
+        return Twins(getattr(optax, name)(rate, **options), ref.Rule(name, rate, False, **options))
     options = OPTIONS.get(name, {})
     return Twins(
         RULES[name](rate, lazy=lazy, **options, **storage), ref.Rule(name, rate, lazy, **options)

@@ -4,7 +4,9 @@ Where rounding is random, the yardstick is instead the same run on other devices
 JAXOPT_SUITE_SEEDS=0:300 draws more of them.
 """
 
+import contextlib
 import dataclasses
+import functools
 import os
 from typing import NamedTuple
 
@@ -33,7 +35,15 @@ PRECISIONS = [  # The weights' dtype and compute_dtype. Seeds take them in turn.
     ("float16", None),
     ("float32", "bfloat16"),
 ]
-STEPS, WIDTH, CURVATURE = 8, 64, 0.125
+FLAGS = {
+    "strict": lambda: jax.numpy_dtype_promotion("strict"),
+    "ranks": lambda: jax.numpy_rank_promotion("raise"),
+    "nans": lambda: jax.debug_nans(True),
+    "leaks": jax.checking_leaks,
+    "keys": lambda: jax.debug_key_reuse(True),
+    "checks": lambda: jax.enable_checks(True),
+}
+STEPS, RESUMED_AT, WIDTH, CURVATURE = 8, 3, 64, 0.125
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +87,14 @@ class Case:
     batch_size: int
     layout: Layout
     resumed_on: Layout | None
+    coupled: bool = False  # Whether the loss has a statistic across examples.
+    size: float = 1.0  # Of the gradient, and if tiny of the weights too.
+    token: float = 1.0  # What one token weighs.
+    first_count: int = 0
+    flags: tuple[str, ...] = ()
+
+    def layout_at(self, step):
+        return self.resumed_on if self.resumed_on and step >= RESUMED_AT else self.layout
 
     def twins(self, average=None):
         """The outermost average's twin, which is the one that is read, writes to `average`."""
@@ -102,11 +120,13 @@ class Case:
         """The same run, uninterrupted, on a layout that this one never has."""
         others = Layout(), Layout(2, 2, "optimizer"), Layout(3, 4)
         layout = next(x for x in others if x not in (self.layout, self.resumed_on))
+        if self.coupled:
+            layout = dataclasses.replace(layout, microbatches=self.layout.microbatches)
         return dataclasses.replace(self, layout=layout, resumed_on=None)
 
     def trainer(self, layout):
         return js.Trainer(
-            loss_fn,
+            functools.partial(loss_fn, self, layout),
             self.twins().ours,
             compute_dtype=self.compute_dtype,
             sparse="table" if self.sparse else None,
@@ -128,7 +148,7 @@ def draw_case(seed, rng):
         return Layout(pick(1, 2, 3))
 
     dtype, compute_dtype = PRECISIONS[seed % len(PRECISIONS)]
-    return Case(
+    case = Case(
         rule=pick(*RULES),
         wrappers=stacks.random_wrappers(rng) if rng.random() < 0.9 else [],
         dtype=dtype,
@@ -142,62 +162,121 @@ def draw_case(seed, rng):
         layout=layout(),
         resumed_on=pick(None, layout()),
     )
+    return made_harder(case, np.random.default_rng([seed, 1]))
+
+
+def made_harder(case, rng):
+    """`case` with some of what has found faults before, where its precision can bear that."""
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    changes = dict(
+        coupled=pick(False, True),
+        token=pick(1.0, 1e-15, 1e9),
+        flags=tuple(name for name in FLAGS if rng.random() < 0.3),
+    )
+    if changes["coupled"] and case.resumed_on:
+        count = case.layout.microbatches
+        changes["resumed_on"] = dataclasses.replace(case.resumed_on, microbatches=count)
+    if case.rule != "sgld":  # Its twin has no noise, which starts at step 27.
+        changes["first_count"] = pick(0, 0, 10**6, 2**31 - 3)
+    if not case.narrow and "larc" not in case.wrappers and rng.random() < 0.4:
+        changes |= dict(rule=pick(*stacks.OPTAX), lazy=False, state_dtype=None)
+    elif "float16" not in (case.dtype, case.compute_dtype):
+        changes["size"] = pick(1.0, 1e-12, 1e12)
+    return dataclasses.replace(case, **changes)
 
 
 def draw_problem(rng, case):
     """Weights and batches. A gradient entry keeps its sign, so no sum cancels to rounding noise."""
     shapes = {"table": (case.rows, WIDTH), "kernel": (WIDTH, 70), "bias": (WIDTH,), "scale": ()}
     params = {
-        k: np.asarray(rng.normal(0, 0.25, s), jnp.dtype(case.dtype)) for k, s in shapes.items()
+        k: np.asarray(rng.normal(0, 0.25 * min(case.size, 1), s), jnp.dtype(case.dtype))
+        for k, s in shapes.items()
     }
     batches = []
     for _ in range(STEPS):
         n = case.batch_size
         batch = {k: rng.uniform(0.5, 1, (n, *s)) for k, s in (shapes | {"table": (WIDTH,)}).items()}
+        batch = {k: x * case.size for k, x in batch.items()}
+        batch["spread"] = np.random.default_rng(len(batches)).uniform(0, 1.5, n)
         batch["ids"] = rng.choice([0, 3, 4, 5, 9, case.rows - 1], n)
         batch["tokens"] = rng.choice([0.0, 1.0, 2.0, 5.0], n) * (rng.random() < 0.9)
-        if rng.random() < 0.15 and batch["tokens"].any():
+        if rng.random() < 0.15 and batch["tokens"].any() and "nans" not in case.flags:
             batch["kernel"][batch["tokens"].argmax(), 0, 0] = np.inf
         batches.append(batch)
     return params, batches
 
 
-def loss_fn(params, batch):
-    """Each example's loss is Σ (c·w + CURVATURE·w²/2) over its row and over the other leaves."""
+def loss_fn(case, layout, params, batch):
+    """Each example's loss is Σ (c·w + CURVATURE·w²/2) over its row and over the other leaves.
+
+    If `coupled`, it is multiplied by 1 plus the variance of `spread` over the micro-batch.
+    """
     tokens, losses = batch["tokens"], 0
     for name, w in params.items():
         w = (w[batch["ids"]] if name == "table" else w[None]).astype(tokens.dtype)
         losses += (batch[name] * w + CURVATURE * w**2 / 2).reshape(len(tokens), -1).sum(1)
-    return js.Loss(losses @ tokens / tokens.sum(), weight=tokens.sum())
+    total = tokens.sum()
+    if case.coupled:
+        moments = batch["spread"].mean(), (batch["spread"] ** 2).mean()
+        mean, square = jax.lax.pmean(moments, "data") if layout.per_device else moments
+        losses, total = losses * (1 + square - mean**2), jnp.maximum(total, 1)
+    return js.Loss(losses @ tokens / total, weight=tokens.sum() * case.token)
 
 
 def numpy_run(case, params, batches):
     reference = numpy_reference.SkipNonfinite(case.twins(average := {}).reference)
+    for rule in rules_in(reference):
+        rule.count = case.first_count
     params = jax.tree.map(wide, params)
     for i, batch in enumerate(batches):
-        grads = jax.tree.map(np.zeros_like, params)
-        total = batch["tokens"].sum()
+        grads, loss = jax.tree.map(np.zeros_like, params), 0
+        total, each = batch["tokens"].sum(), case.batch_size // case.layout_at(i).microbatches
+        piece = np.minimum(np.arange(case.batch_size) // each, case.layout_at(i).microbatches)
         for example in np.flatnonzero(batch["tokens"]):
+            share = batch["tokens"][example] / total
+            share *= 1 + case.coupled * batch["spread"][piece == piece[example]].var()
             for name, w in params.items():
                 at = batch["ids"][example] if name == "table" else ...
-                slope = batch[name][example] + CURVATURE * w[at]
-                grads[name][at] += batch["tokens"][example] / total * slope
+                grads[name][at] += share * (batch[name][example] + CURVATURE * w[at])
+                loss += share * np.sum((batch[name][example] + CURVATURE * w[at] / 2) * w[at])
         rows = {"table": np.isin(np.arange(case.rows), batch["ids"])} if case.sparse else {}
-        reference.step(params, grads, rows, total, i == STEPS - 1)
+        reference.step(params, grads, rows, numpy_reference.Weight(total, loss), i == STEPS - 1)
     average = params | average if "average_weights" in case.wrappers else {}
     return Outcome(params, average, reference.count)
 
 
+def rules_in(twin):
+    inside = [vars(twin)[name] for name in ("inner", "first") if name in vars(twin)]
+    return [rule for x in inside for rule in rules_in(x)] if inside else [twin]
+
+
 def library_run(case, params, batches, folder):
+    with contextlib.ExitStack() as stack:
+        for name in case.flags:
+            stack.enter_context(FLAGS[name]())
+        state = trained(case, params, batches, folder)
+    return outcome(case, state)
+
+
+def trained(case, params, batches, folder):
     trainer = case.trainer(case.layout)
     state = trainer.init(params)
+    if case.first_count:
+        state = js.set_step_count(state, case.first_count)
     for i, batch in enumerate(batches):
-        if case.resumed_on and i == 3:
+        if case.resumed_on and i == RESUMED_AT:
             js.checkpoint.save(folder, state, opt=trainer.optimizer)
             trainer = case.trainer(case.resumed_on)
             like = trainer.init(jax.tree.map(np.zeros_like, params))
             state = js.checkpoint.restore(folder, like, opt=trainer.optimizer)
         state, _ = trainer.step(state, batch, flush=i == STEPS - 1)
+    return state
+
+
+def outcome(case, state):
     assert all(x.dtype == case.dtype for x in state.params.values())
     params = dict(state.params)
     for rule, _ in states.find(state, RuleState):  # A small move shows only in the residual.
@@ -252,3 +331,8 @@ def test_the_quick_seeds_draw_every_kind_of_case():
     assert any("average_weights" in case.wrappers for case in exact)
     assert any(case.resumed_on for case in cases)
     assert {case.sparse for case in cases} == {False, True}
+    assert {name for case in cases for name in case.flags} == set(FLAGS)
+    assert any(case.rule in stacks.OPTAX for case in cases)
+    assert any(case.first_count > 2**30 for case in cases)
+    assert {case.size for case in cases} == {1e-12, 1, 1e12}
+    assert any(c.coupled and c.layout.devices and c.batch_size % c.layout.devices for c in cases)

@@ -133,3 +133,15 @@ def test_a_value_written_over_a_schedule_is_refused():
     opt = js.sgd(js.schedules.cosine(0.1, 10))
     with pytest.raises(ValueError, match="learning_rate follows a schedule"):
         opt.update(1.0, optax.tree.set(opt.init(0.0), learning_rate=0.0))
+
+
+def test_a_number_written_over_a_slot_is_explained():
+    opt, w = js.sgd(0.1, momentum=0.9), {"w": jnp.ones(2)}
+    with pytest.raises(ValueError, match=r"written over the slot 'momentum'.*set_hyperparams"):
+        opt.update(w, optax.tree.set(opt.init(w), momentum=0.5))
+
+
+def test_unused_extra_arguments_and_a_complex_dtype_are_accepted_as_in_optax():
+    w = jnp.array([1 + 2j])
+    ours, theirs = (x.adam(0.1, mu_dtype="complex64") for x in (js, optax))
+    assert_close(*(x.update(w, x.init(w), info={"split": "train"})[0] for x in (ours, theirs)))

@@ -43,20 +43,26 @@ def _rescaling_if_needed(arrays: Arrays) -> jax.Array:
     """For a CPU, where each sum is a pass: rescale only if the plain sum is out of range."""
     zero = jnp.zeros((), jnp.float32)
     squares = [zero if x is None else _sum_of_squares(x) for x in arrays]
-    stacked = jnp.stack(squares)
+    stacked = _stack(squares)
 
     def rescaled() -> jax.Array:
         pairs = zip(arrays, squares, strict=True)
-        return jnp.stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
+        return _stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
 
     return lax.cond(_shift(stacked.sum()) == 1, lambda: root(stacked), rescaled)
+
+
+def _stack(scalars: Sequence[jax.Array]) -> jax.Array:
+    """Leaves may differ in precision, which strict promotion would refuse."""
+    widest = max((x.dtype for x in scalars), key=lambda dtype: dtype.itemsize)
+    return jnp.stack([x.astype(widest) for x in scalars])
 
 
 def _in_one_pass(arrays: Arrays) -> jax.Array:
     """For an accelerator, which fuses three sums into one read but runs a `cond` badly."""
     zeros = (jnp.zeros((), jnp.float32),) * 3
     sums = [zeros if x is None else _three_sums(x) for x in arrays]
-    return _best_root(*map(jnp.stack, zip(*sums, strict=True)))
+    return _best_root(*map(_stack, zip(*sums, strict=True)))
 
 
 @jax.jit(static_argnames="axes")

@@ -28,6 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 CONFIG_TYPES: dict[str, Callable[..., Any]] = {}
 
+_OWN_EXTRAS = {"weight", "flush", "value"}
+
 CANNOT_WRAP = (
     "Our wrappers and Trainer need gradients and updates shaped like the weights, so they cannot "
     "wrap optax.lookahead, or a transformation of per-example gradients such as "
@@ -133,6 +135,9 @@ class Stage(ByValue, abc.ABC):
                 "params), with a state from this optimizer's init."
             )
 
+    def wraps_optax(self) -> bool:
+        return not all(stage.name for stage in self.innermost())
+
     def is_guarded(self) -> bool:
         return any(stage.guards for _, stage in self.walk())
 
@@ -174,7 +179,8 @@ class _Init:
         params = modules.arrays_of(params)
         check_arrays(params, "init")
         tree = Tree(params)
-        return self.stage.init(tree, trainable_leaves(tree))
+        with jax.numpy_dtype_promotion("standard"):
+            return self.stage.init(tree, trainable_leaves(tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,7 +273,8 @@ def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
         state,
         is_leaf=lambda x: isinstance(x, Hyperparams),
     )
-    outputs, state = stage.step(call, state)
+    with jax.numpy_dtype_promotion("standard"):  # Real hyperparameters meet complex leaves.
+        outputs, state = stage.step(call, state)
     unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
     leaves = zip(call.tree.leaves, outputs, strict=True)
     return call.tree.unflatten(unchanged(x) if out is None else out for x, out in leaves), state
@@ -299,7 +306,7 @@ def _step(
         try:
             call = Call.begin(grads, params, extra | dict(static), applying=applying)
         except ValueError as error:
-            if all(inner.name for inner in stage.innermost()):
+            if not stage.wraps_optax():
                 raise
             raise ValueError(f"{error}. {CANNOT_WRAP}") from None
         return run(stage.with_tracers(tracers), call, state)
@@ -324,6 +331,8 @@ def _dispatch(
         extra["weight"] = checks.number("update", "weight", weight, checks.NON_NEGATIVE)
     elif isinstance(weight, np.integer | np.ndarray):  # JAX would wrap a 64-bit count around.
         extra["weight"] = weight.astype(float)
+    if extra.keys() - _OWN_EXTRAS and not stage.wraps_optax():  # The others may hold anything.
+        extra = {name: x for name, x in extra.items() if name in _OWN_EXTRAS}
     # Strings and functions, such as the `value_fn` of a line search, must be static under `jit`.
     static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
     stage, tracers = stage.without_tracers

@@ -104,6 +104,12 @@ class Rule(Stage):
                 f"{self.name}: this state belongs to another rule: expected the slots "
                 f"{sorted(self.slots)}, got {sorted(state.slot_names)}"
             )
+        for name in self.slots.keys() & self.hyperparams.keys():
+            if getattr(state.slots[name], "weak_type", False):
+                raise ValueError(
+                    f"{self.name}: a number was written over the slot {name!r}, as optax.tree.set "
+                    f"does. For the hyperparameter, use js.set_hyperparams(state, {name}=...)."
+                )
         return call.if_live(functools.partial(self._update, call, state), state)
 
     def _update(self, call: Call, state: RuleState, live: Flag) -> Result:

@@ -233,18 +233,15 @@ class Loop:
         self._do_what_is_due()
 
     def _placed(self, batch: PyTree) -> Any:
-        """`batch`, on its way to the devices.
-
-        Several processes must agree on the sizes of their parts. They start on those of the next
-        batch now, ahead of this step in the devices' queues, so the next step finds them ready.
-        """
+        """`batch`, on its way to the devices. Several processes also start on the next one."""
         trainer = self._run.trainer
         if jax.process_count() == 1:
             return trainer.place(batch) if self._on_accelerator else batch
-        placed, self._announced = self._announced or trainer.place(batch), None
-        if isinstance(placed, Part):
-            is_last = self._run.step + 1 == self._options.steps
-            self._announced = trainer._announce(None if is_last else self._stream.peek())
+        is_last = self._run.step + 1 == self._options.steps
+        batch = batch if self._announced is None else self._announced
+        placed, self._announced = trainer._place_ahead(
+            batch, lambda: None if is_last else self._stream.peek()
+        )
         return placed
 
     def _do_what_is_due(self) -> None:

@@ -45,7 +45,10 @@ def flags(owner: str, **values: bool) -> dict[str, bool]:
 
 
 def slot_dtype(owner: str, name: str, dtype: DTypeLike | None) -> str | None:
-    return checks.dtype_name(owner, name, dtype, FLOAT_NAMES)
+    """A complex weight's slots are complex anyway, so a complex dtype gives only its precision."""
+    real = {"complex64": "float32", "complex128": "float64"}
+    given = checks.dtype_name(owner, name, dtype, (*FLOAT_NAMES, *real))
+    return given and real.get(given, given)
 
 
 def coupled_by_default(

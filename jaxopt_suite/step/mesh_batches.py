@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -92,17 +92,23 @@ class BatchPlacer:
             return self._cut_on_mesh(batch)
         return self._place_whole(batch)
 
-    def announce(self, purpose: str, batch: PyTree | None) -> Part | None:
-        """Place the next batch, and start to exchange its sizes, so that its step need not wait.
+    def ahead(
+        self, purpose: str, batch: PyTree, following: Callable[[], PyTree | None]
+    ) -> tuple[Microbatches, Part | None]:
+        """`whole(batch)`, and the `following` batch with the exchange of its sizes under way.
 
-        Every process must call this at the same point, with `None` if it has no next batch yet.
+        That exchange comes before this batch's step in the devices' queues, so the next step does
+        not wait for this one. Every process must call this, even if it has no following batch.
         """
-        part = None if batch is None else self.place(batch)
+        if not isinstance(placed := self.place(batch), Part):
+            return placed, None
+        whole = self.whole(purpose, placed)
+        part = None if (upcoming := following()) is None else self.place(upcoming)
         if not isinstance(part, Part):
             processes.announce(purpose, None, processes.FINISHED, self._mesh)
-            return None
+            return whole, None
         started = processes.announce(purpose, part.examples, part.size, self._mesh)
-        return dataclasses.replace(part, announced=started)
+        return whole, dataclasses.replace(part, announced=started)
 
     def whole(self, purpose: str, batch: PyTree) -> Microbatches:
         """The batch of all processes, on the mesh."""

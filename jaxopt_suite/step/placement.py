@@ -161,7 +161,7 @@ class OnMesh:
         self._stage = stage
         self._batch_placer = BatchPlacer(mesh, count, per_device)
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
-        self.announce = self._batch_placer.announce
+        self.ahead = self._batch_placer.ahead
         self._given: dict[Hashable, PyTree] = {}
         self._layouts: dict[Hashable, MeshLayout] = {}
         self._by_sharding: dict[Hashable, MeshLayout] = {}

@@ -173,10 +173,10 @@ class Trainer:
         finite = np.isfinite(self._placement.run(self._nonfinite_leaves, _checked(state), batch))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
-    def _announce(self, batch: PyTree | None) -> Any:
-        """For `fit` on several processes: `place`, and start to exchange the parts' sizes."""
+    def _place_ahead(self, batch: PyTree, following: Callable[[], PyTree | None]) -> Any:
+        """For `fit` on several processes: see `BatchPlacer.ahead`."""
         assert isinstance(self._placement, OnMesh)
-        return self._placement.announce("Trainer.step", batch)
+        return self._placement.ahead("Trainer.step", batch, following)
 
     def _start(self, params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
         params, model_state = jax.tree.map(_strongly_typed, (params, model_state))
@@ -215,7 +215,7 @@ class Trainer:
         self, layout: StepLayout, state: TrainState, batch: Microbatches, call: Call
     ) -> dict[str, Any]:
         """What line searches and `optax.contrib.sam` ask for. None of it is scaled."""
-        if all(stage.name for stage in self._stage.innermost()):
+        if not self._stage.wraps_optax():
             return {}
 
         def unscaled(call: Call) -> PyTree:
