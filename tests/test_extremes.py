@@ -21,6 +21,7 @@ def weighted(w, batch):
     ("opt", "tokens", "slope"),
     [
         (js.accumulate(js.clip(js.adam(0.1), global_norm=1.0), 2), 8192, 1e35),
+        (js.clip(js.accumulate(js.sgd(0.1), 2), value=np.inf), 8192, 1e35),
         (js.accumulate(js.accumulate(optax.sgd(0.1), 1), 2), 1, 3e38),
         (js.loss_scale(js.partition({"all": (True, js.accumulate(js.sgd(1), 2))})), 1e9, 1e30),
     ],
@@ -127,3 +128,9 @@ def test_a_weight_may_exceed_32_bits():
     assert opt.apply(jnp.float32(5), state, w, weight=np.int64(3 * 2**31))[0] == -4
     trainer = js.Trainer(lambda w, x: js.Loss(w * x[0], weight=2**31), js.sgd(1.0))
     assert_equal(trainer.step(trainer.init(0.0), np.ones(1))[0].params, -1.0)
+
+
+def test_a_bfloat16_sum_of_squares_stays_finite():
+    w = jnp.ones(4096)
+    _, state = train(js.adagrad(0.1, state_dtype="bfloat16"), w, [1e19 * w] * 8)
+    assert (js.slots(state)["sum_of_squares"] == float(jnp.finfo("bfloat16").max)).all()

@@ -145,3 +145,18 @@ def test_unused_extra_arguments_and_a_complex_dtype_are_accepted_as_in_optax():
     w = jnp.array([1 + 2j])
     ours, theirs = (x.adam(0.1, mu_dtype="complex64") for x in (js, optax))
     assert_close(*(x.update(w, x.init(w), info={"split": "train"})[0] for x in (ours, theirs)))
+
+
+def test_a_window_averages_the_loss_beside_an_argument_of_the_users():
+    def update(grads, state, params, *, value, gain, **_):
+        return gain * value, state
+
+    opt = js.accumulate(optax.GradientTransformationExtraArgs(optax.init_empty_state, update), 2)
+    w, state = opt.apply(0.0, opt.init(0.0), 0.0, value=1.0, gain=10.0)
+    assert opt.apply(0.0, state, w, value=5.0, gain=10.0)[0] == 30
+
+
+def test_sophia_in_a_trainer():
+    trainer = js.Trainer(lambda w, x: (w**2).sum(), optax.contrib.sophia(0.1))
+    state, _ = trainer.step(trainer.init(np.ones(2)), np.ones(1))
+    assert_close(state.params, np.full(2, 0.9), rtol=1e-3)

@@ -1,7 +1,7 @@
 """The extra arguments that optax transformations take by convention.
 
-They are the loss as `value`, its gradient as `grad`, and `value_fn` and `grad_fn`, which compute
-those for other weights.
+They are the loss as `value`, its gradient as `grad`, and `value_fn` (or `obj_fn`) and `grad_fn`,
+which compute those for other weights.
 """
 
 import functools
@@ -64,7 +64,7 @@ def restricted(extra: Mapping[str, Any], tree: Tree, seen: Sequence[bool]) -> di
 
     convert: dict[str, Callable[[Any], Any]] = {
         "grad": part_of,
-        "value_fn": functools.partial(on_part, finish=lambda value: value),
+        **dict.fromkeys(["value_fn", "obj_fn"], functools.partial(on_part, finish=lambda x: x)),
         "grad_fn": functools.partial(on_part, finish=part_of),
     }
     return {k: convert[k](x) if k in convert and x is not None else x for k, x in extra.items()}
@@ -85,7 +85,7 @@ def combined(call: Call, loss: jax.Array | None) -> Call:
 
 
 def reads_loss(transformation: optax.GradientTransformation, params: PyTree) -> bool:
-    """Whether the update or the new state depends on `value`."""
+    """Whether the update or the new state may depend on `value`."""
 
     def update(value: jax.Array, params: PyTree) -> Any:
         params = jax.tree.map(widen, params)
@@ -97,5 +97,5 @@ def reads_loss(transformation: optax.GradientTransformation, params: PyTree) -> 
     try:
         traced = jax.make_jaxpr(update)(jax.ShapeDtypeStruct((), jnp.float32), shapes)
     except Exception:  # It needs arguments or mesh axes that only the user's own call has.
-        return False
+        return True
     return dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))[1][0]

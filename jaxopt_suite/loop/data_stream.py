@@ -150,7 +150,11 @@ class DataStream:
         self._behind, self._maybe_read = not isinstance(self._data, Batches), maybe_read
         self.epoch, self.in_epoch = position["epoch"], position["in_epoch"]
         self._pass, self._in_pass = position["lap"], position["in_lap"]
-        if (old := position["batches"]) and (new := self._batching()) and old != new:
+        old, new = position["batches"], self._batching()
+        if isinstance(self._data, Batches) and old == new and self._in_pass:
+            last = next(self._data.epoch(self._pass, start=self._in_pass - 1))
+            fingerprints.check_last(last, self._prints.get("last"))
+        elif old and new and old != new:
             done = self._in_pass * old["batch_size"]
             self._in_pass = min(done, new["examples"]) // new["batch_size"]
             warnings.warn(

@@ -24,8 +24,8 @@ def squares_gradient(rule: RuleFn) -> RuleFn:
 
 
 def add_square(total: jax.Array, grad: jax.Array) -> jax.Array:
-    """total + |grad|², which stops at the largest finite value."""
-    return jnp.minimum(total + abs_square(grad), jnp.finfo(total.dtype).max)
+    """total + |grad|², which stops at a value that bfloat16 holds too."""
+    return jnp.minimum(total + abs_square(grad), 255 * 2.0 ** (jnp.finfo(total.dtype).maxexp - 8))
 
 
 def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:

@@ -63,6 +63,7 @@ class Objective:
             metrics = collections.OrderedDict(metrics)  # JAX would sort a plain dict's keys.
         weight = batch_size(batch) if loss.weight is None else loss.weight
         weight = self._scalar("the weight", weight).astype(float)
+        weight = jnp.where(weight < 0, jnp.nan, weight)  # Or a sum of weights would hide it.
         return Piece(weight, metrics, self._model_state(loss, model_state))
 
     def ascent_direction(self, grad: jax.Array) -> jax.Array:

@@ -234,7 +234,7 @@ class Trainer:
             return optax.tree.where(other.live, unscaled(other), grad)  # No guard will see it.
 
         grad = unscaled(call)
-        return {"grad": grad, "value_fn": value_fn, "grad_fn": grad_fn}
+        return {"grad": grad, "value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
 
     def _nonfinite_leaves(
         self, layout: StepLayout, state: TrainState, batch: Microbatches

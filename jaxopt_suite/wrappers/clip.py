@@ -21,6 +21,7 @@ from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 _SMALLEST_UNIT_NORM = 1e-3  # So that adaptive clipping lets zero-initialised weights move.
+_HARMLESS_LIMIT = 1e12  # No weighted sum of gradients that are this small overflows.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,8 +55,10 @@ class Clip(Wrapper):
             )
         return self.inner.step(call, state)
 
-    def gain(self, call: Call) -> None:
-        return None  # What it passes on is within its limits, however large the gradient was.
+    def gain(self, call: Call) -> jax.Array | None:
+        limits = (self.value, self.norm, self.global_norm, self.adaptive)
+        is_bounded = any(limit is not None and limit < _HARMLESS_LIMIT for limit in limits)
+        return None if is_bounded else self.inner.gain(call)
 
     def reads(self, tree: Tree) -> list[bool]:
         return [True] * len(tree.leaves)  # Leaves that an inner `freeze` selects count in the norm.

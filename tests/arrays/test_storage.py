@@ -116,7 +116,6 @@ def test_a_full_slot_holds_its_value(dtype, value):
         ((4096,), "float64", "int8"),
         ((63, 65), "float32", "float32"),
         ((4096, 2), "float32", "bfloat16"),
-        ((64, 64), "complex64", "complex64"),
         ((), "float32", "float32"),
         ((0, 8192), "float32", "float32"),
     ],

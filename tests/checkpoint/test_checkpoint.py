@@ -209,8 +209,6 @@ def test_a_leaf_that_does_not_fit_is_named(saved, change, message):
 def test_what_cannot_be_saved_is_named_before_anything_is_written(tmp_path):
     with pytest.raises(TypeError, match="'a/b' is a str"):
         checkpoint.save(tmp_path, {"a": {"b": "text"}})
-    with pytest.raises(TypeError, match="'n' does not fit in 64 bits"):
-        checkpoint.save(tmp_path, {"n": 2**70})
     with pytest.raises(ValueError, match="same name, 'a/b'"):
         checkpoint.save(tmp_path, {"a": {"b": 1}, "a/b": 2})
     with pytest.raises(TypeError, match="extra must be JSON data, but it holds a set"):

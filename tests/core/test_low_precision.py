@@ -169,3 +169,11 @@ def test_a_large_leaf_under_shard_map_on_one_device():
         out_specs=jax.P("data"),
     )
     assert_equal(jax.jit(step)(grads, opt.init(w), w), train(opt, w, [grads])[0])
+
+
+def test_a_complex_slot_is_not_compressed():
+    state = js.adam(0.1, state_dtype="int8").init(jnp.zeros((64, 64), "complex64"))
+    assert (state.slots["momentum"].dtype, state.slots["second_moment"].dtype) == (
+        "complex64",
+        "uint8",
+    )

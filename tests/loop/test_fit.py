@@ -259,7 +259,7 @@ def test_a_step_marked_empty_is_in_no_mean_and_ends_no_nonfinite_run(monkeypatch
 
     def marking(state, batch):
         state, metrics = step(state, batch)
-        return state, metrics | {"empty": np.bool_(batch is padding)}
+        return state, metrics | {"empty": np.bool_(np.array_equal(batch["x"], padding["x"]))}
 
     monkeypatch.setattr(TRAINER, "step", marking)
     train = fit([WHOLE[0], padding])[1]["train"]

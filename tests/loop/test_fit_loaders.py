@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
-from tests.fit_support import TRAINER, WHOLE, On, bits, fit
+from tests.fit_support import ARRAYS, DATA, TRAINER, WHOLE, On, bits, fit
 from tests.support import assert_close
 
 
@@ -117,3 +117,10 @@ def test_two_metrics_cannot_share_a_column():
     trainer = js.Trainer(loss, js.sgd(0.0))
     with pytest.raises(ValueError, match="two metrics would share the column 'a/b'"):
         js.fit(trainer, trainer.init(0.0), [np.ones(1)], progress=False)
+
+
+def test_other_arrays_in_js_batches_are_noticed(tmp_path):
+    fit(DATA, steps=2, checkpoint_dir=tmp_path)
+    other = js.batches({k: -x for k, x in ARRAYS.items()}, 4, seed=1)
+    with pytest.warns(UserWarning, match="other batches"):
+        fit(other, steps=3, checkpoint_dir=tmp_path)

@@ -189,3 +189,13 @@ def test_setting_the_count_of_a_schedule_makes_no_nan_to_debug():
         for _ in range(2):
             w, state = opt.apply(1.0, state, w)
     assert w == -0.25
+
+
+@pytest.mark.parametrize("options", ["microbatches", "mesh"])
+@pytest.mark.parametrize("weights", [[5, -1], [1, -1]])
+def test_a_negative_weight_beside_a_positive_one_skips_the_step(weights, options):
+    mesh = dict(mesh=js.parallel.data_mesh(jax.devices()[:2]), per_device=True)
+    options = mesh if options == "mesh" else {"microbatches": 2}
+    trainer = js.Trainer(lambda w, x: js.Loss(w * x[0], weight=x[0]), js.sgd(1.0), **options)
+    state, metrics = trainer.step(trainer.init(0.0), np.float32(weights))
+    assert (state.params, metrics["skipped"]) == (0, True)
