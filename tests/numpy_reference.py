@@ -224,7 +224,9 @@ class Accumulate(Wrapper):
         total = sum(w for w, _, _ in window)
         if window:
             total = Weight(total, sum(w * getattr(w, "loss", 0) for w, _, _ in window) / total)
-            grads = {k: sum(w * g[k] for w, g, _ in window) / total for k in grads}
+            grads = {
+                k: sum(np.multiply(w, g[k]) for w, g, _ in window) / float(total) for k in grads
+            }
             rows = {k: np.any([r[k] for _, _, r in window], axis=0) for k in rows}
         self.inner.step(params, grads, rows, total, flush)
 

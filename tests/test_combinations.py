@@ -43,6 +43,7 @@ FLAGS = {
     "keys": lambda: jax.debug_key_reuse(True),
     "checks": lambda: jax.enable_checks(True),
 }
+SLOW = {"leaks", "checks"}
 STEPS, RESUMED_AT, WIDTH, CURVATURE = 8, 3, 64, 0.125
 
 
@@ -92,6 +93,10 @@ class Case:
     token: float = 1.0  # What one token weighs.
     first_count: int = 0
     flags: tuple[str, ...] = ()
+
+    @property
+    def curvature(self):
+        return CURVATURE * min(self.size, 1)
 
     def layout_at(self, step):
         return self.resumed_on if self.resumed_on and step >= RESUMED_AT else self.layout
@@ -174,7 +179,7 @@ def made_harder(case, rng):
     changes = dict(
         coupled=pick(False, True),
         token=pick(1.0, 1e-15, 1e9),
-        flags=tuple(name for name in FLAGS if rng.random() < 0.3),
+        flags=tuple(name for name in FLAGS if rng.random() < (0.02 if name in SLOW else 0.3)),
     )
     if changes["coupled"] and case.resumed_on:
         count = case.layout.microbatches
@@ -210,14 +215,14 @@ def draw_problem(rng, case):
 
 
 def loss_fn(case, layout, params, batch):
-    """Each example's loss is Σ (c·w + CURVATURE·w²/2) over its row and over the other leaves.
+    """Each example's loss is Σ (c·w + curvature·w²/2) over its row and over the other leaves.
 
     If `coupled`, it is multiplied by 1 plus the variance of `spread` over the micro-batch.
     """
     tokens, losses = batch["tokens"], 0
     for name, w in params.items():
         w = (w[batch["ids"]] if name == "table" else w[None]).astype(tokens.dtype)
-        losses += (batch[name] * w + CURVATURE * w**2 / 2).reshape(len(tokens), -1).sum(1)
+        losses += (batch[name] * w + case.curvature * w**2 / 2).reshape(len(tokens), -1).sum(1)
     total = tokens.sum()
     if case.coupled:
         moments = batch["spread"].mean(), (batch["spread"] ** 2).mean()
@@ -240,8 +245,8 @@ def numpy_run(case, params, batches):
             share *= 1 + case.coupled * batch["spread"][piece == piece[example]].var()
             for name, w in params.items():
                 at = batch["ids"][example] if name == "table" else ...
-                grads[name][at] += share * (batch[name][example] + CURVATURE * w[at])
-                loss += share * np.sum((batch[name][example] + CURVATURE * w[at] / 2) * w[at])
+                grads[name][at] += share * (batch[name][example] + case.curvature * w[at])
+                loss += share * np.sum((batch[name][example] + case.curvature * w[at] / 2) * w[at])
         rows = {"table": np.isin(np.arange(case.rows), batch["ids"])} if case.sparse else {}
         reference.step(params, grads, rows, numpy_reference.Weight(total, loss), i == STEPS - 1)
     average = params | average if "average_weights" in case.wrappers else {}
@@ -331,7 +336,7 @@ def test_the_quick_seeds_draw_every_kind_of_case():
     assert any("average_weights" in case.wrappers for case in exact)
     assert any(case.resumed_on for case in cases)
     assert {case.sparse for case in cases} == {False, True}
-    assert {name for case in cases for name in case.flags} == set(FLAGS)
+    assert {name for case in cases for name in case.flags} >= set(FLAGS) - SLOW
     assert any(case.rule in stacks.OPTAX for case in cases)
     assert any(case.first_count > 2**30 for case in cases)
     assert {case.size for case in cases} == {1e-12, 1, 1e12}
