@@ -8,8 +8,13 @@ from typing import Any
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.optimizer import Optimizer
 
-_ENVELOPE = ("class_name", "config", "module", "registered_name", "shared_object_id")
-_KERAS = ("keras.", "tf_keras.", "tensorflow.")
+_ENVELOPE = (
+    *("class_name", "config", "module", "registered_name", "shared_object_id"),
+    *("build_config", "compile_config", "__passive_serialization__"),
+)
+_KERAS = ("keras", "tf_keras", "tensorflow")
+
+Config = dict[str, Any]
 
 
 class KerasClass:
@@ -18,7 +23,7 @@ class KerasClass:
     Args:
         make: The function. It hands its `*args` and `**kwargs` on to `base`.
         base: The stand-in for the base class, whose keyword arguments complete the signature.
-        aliases: Keys that mean another argument in a config than they do in a call.
+        adapt: Turns a config into arguments, where the two differ.
     """
 
     __name__: str
@@ -27,10 +32,10 @@ class KerasClass:
         self,
         make: Callable[..., Optimizer],
         base: Callable[..., Optimizer] | None = None,
-        aliases: Mapping[str, str] | None = None,
+        adapt: Callable[[Config], Config] = dict,
     ) -> None:
         functools.update_wrapper(self, make)
-        self._make, self._aliases = make, {"lr": "learning_rate", **(aliases or {})}
+        self._make, self._adapt = make, adapt
         if base is not None:
             own = inspect.signature(make).parameters.values()
             merged = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
@@ -46,17 +51,13 @@ class KerasClass:
         """The optimizer that a Keras optimizer's `get_config()` describes."""
         if not isinstance(config, Mapping):
             raise TypeError(f"{self.__name__}.from_config: expected a dict, got {config!r}")
-        return self(**{self._aliases.get(key, key): _plain(x) for key, x in config.items()})
+        arguments = {key: _plain(x) for key, x in config.items()}
+        if "lr" in arguments:
+            arguments["learning_rate"] = arguments.pop("lr")
+        return self(**self._adapt(arguments))
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"
-
-
-def deserialize_from(namespace: Mapping[str, Any], config: Mapping[str, Any]) -> Optimizer:
-    """The optimizer in a dict from `serialize`, made by its class in a module's `namespace`."""
-    classes = {name: x for name, x in namespace.items() if isinstance(x, KerasClass)}
-    name, arguments = open_serialized("optimizer", config, classes)
-    return classes[name].from_config(arguments)
 
 
 def open_serialized(
@@ -68,19 +69,35 @@ def open_serialized(
             f"a Keras {kind} must be the dict from Keras's serialize, "
             f"with the keys 'class_name' and 'config'; got {config!r}"
         )
-    name = checks.choice(f"Keras {kind}", "class_name", config.get("class_name"), classes)
-    checks.keys(f"Keras's serialised {name}", config, _ENVELOPE)
-    if config.get("registered_name") and not str(config.get("module")).startswith(_KERAS):
+    if custom := _custom_name(config):
         raise ValueError(
-            f"{config['registered_name']!r} is a custom {kind}, not Keras's {name}; "
+            f"{custom!r} is a custom {kind}, not one of Keras's; "
             "its code is not in the dict, so it must be ported by hand"
         )
+    name = checks.choice(f"Keras {kind}", "class_name", config.get("class_name"), classes)
+    checks.keys(f"Keras's serialised {name}", config, _ENVELOPE)
     return name, {key: _plain(value) for key, value in config["config"].items()}
 
 
+def _custom_name(config: Mapping[str, Any]) -> str | None:
+    """The name of the class, if it is a user's. Keras 2 registers its own as "Custom>" too."""
+    name, registered = str(config.get("class_name")), config.get("registered_name")
+    if ">" in name and not name.startswith("Custom>"):
+        return name
+    if "module" in config:
+        return None if str(config["module"]).partition(".")[0] in _KERAS else registered
+    return None if registered in (name, f"Custom>{name}") else registered
+
+
 def _plain(value: Any) -> Any:
-    """`value` without the dict that Keras wraps around a tuple, an array or a tensor."""
+    """`value` without the dicts that Keras wraps around tuples, arrays and tensors."""
     match value:
-        case {"class_name": "__tuple__" | "__numpy__" | "__tensor__", "config": {"value": inner}}:
-            return inner
+        case (
+            {"class_name": "__tuple__" | "__numpy__" | "__tensor__", "config": {"value": inner}}
+            | {"class_name": "__tuple__", "config": inner}
+            | {"class_name": "__tuple__", "items": inner}
+        ):
+            return _plain(inner)
+        case list():
+            return [_plain(item) for item in value]
     return value

@@ -1,9 +1,13 @@
 """Keras's serialised learning-rate schedules, which are the same in Keras 2 and 3."""
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxopt_suite import schedules
 from jaxopt_suite.compat._keras import open_serialized
@@ -29,13 +33,42 @@ def schedule(config: Mapping[str, Any]) -> Schedule:
     required = [key for key, p in parameters.items() if p.default is p.empty]
     checks.keys(f"Keras's {name}", arguments, parameters, required)
     try:
-        return convert(**arguments)
+        return _in_whole_steps(convert, arguments)
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot convert Keras's {name} with {arguments}: {error}") from None
 
 
 def as_rate(rate: Rate) -> Hyperparam:
     return schedule(rate) if isinstance(rate, Mapping) else rate
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stretched:
+    """`inner`, with `length` steps for each of its own."""
+
+    inner: Callable[[ArrayLike], ArrayLike]
+    length: float
+
+    def __call__(self, step: ArrayLike) -> ArrayLike:
+        return self.inner(jnp.asarray(step) / self.length)
+
+
+def _is_fractional(steps: Any) -> bool:
+    return isinstance(steps, float) and steps > 0 and not steps.is_integer()
+
+
+def _in_whole_steps(convert: Callable[..., Schedule], arguments: dict[str, Any]) -> Any:
+    """Keras takes lengths such as `0.1 * total`, and ours are whole, so stretch a length of 1."""
+    warmup, target = arguments.get("warmup_steps", 0), arguments.get("warmup_target")
+    key = "first_decay_steps" if "first_decay_steps" in arguments else "decay_steps"
+    length = arguments.get(key, 0)
+    if target is not None and warmup and (_is_fractional(warmup) or _is_fractional(length)):
+        decay = _Stretched(_cosine(target, 1, arguments.get("alpha", 0.0)), length / warmup)
+        start = arguments["initial_learning_rate"]
+        return _Stretched(schedules.warmup(decay, 1, init_value=start), warmup)
+    if _is_fractional(length):
+        return _Stretched(convert(**arguments | {key: 1}), length)
+    return convert(**arguments)
 
 
 def _exponential(

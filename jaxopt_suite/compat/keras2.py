@@ -15,7 +15,8 @@ from typing import Any
 import optax
 
 from jaxopt_suite.compat._common import adam_family, decayed, our_options, unless_zero
-from jaxopt_suite.compat._keras import KerasClass, deserialize_from
+from jaxopt_suite.compat._keras import Config, KerasClass, open_serialized
+from jaxopt_suite.compat._keras_saved import Saved, load
 from jaxopt_suite.compat._keras_schedules import Rate, as_rate, schedule
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.hyperparams import Hyperparam
@@ -60,7 +61,7 @@ def _base(
             f"{owner}: gradient_aggregator and gradient_transformers are not supported; use "
             "js.all_reduce, and optax.chain to put a transformation before the optimizer"
         )
-    if newer := [key for key in ("weight_decay", "use_ema") if key in ours]:
+    if newer := [key for key in ("weight_decay", "use_ema", "jit_compile") if key in ours]:
         raise TypeError(
             f"{owner}: {newer[0]} belongs to the optimizers of Keras 2.11 and later; "
             f"use js.compat.keras3.{owner}"
@@ -74,7 +75,40 @@ def _base(
     return clip(opt, value=clipvalue, norm=clipnorm, global_norm=global_clipnorm)
 
 
-_optimizer_class = partial(KerasClass, base=_base)
+def _epsilon(given: Hyperparam | None) -> Hyperparam:
+    """Keras 2 reads both `None` and 0 as its default."""
+    return 1e-7 if (epsilon := unless_zero(given)) is None else epsilon
+
+
+def _from_config(config: Config) -> Config:
+    if config.get("is_legacy_optimizer"):
+        del config["is_legacy_optimizer"]
+    return config
+
+
+def _from_nadam_config(config: Config) -> Config:
+    return {"schedule_decay" if k == "decay" else k: x for k, x in _from_config(config).items()}
+
+
+def _from_scaler_config(config: Config) -> Config:
+    """Up to TensorFlow 2.3, the scale was an object of its own."""
+    if "loss_scale" not in config:
+        return config
+    kinds = ("FixedLossScale", "DynamicLossScale")
+    kind, scale = open_serialized("loss scale", config.pop("loss_scale"), kinds)
+    config["inner_optimizer"] = config.pop("optimizer", None)
+    if kind == "FixedLossScale":
+        return config | {"dynamic": False, "initial_scale": scale.get("loss_scale_value")}
+    if scale.get("multiplier", 2) != 2:
+        raise ValueError(
+            f"LossScaleOptimizer: Keras loads only a multiplier of 2, got {scale['multiplier']}; "
+            "js.compat.tf1.DynamicLossScale takes any"
+        )
+    initial, period = scale.get("initial_loss_scale"), scale.get("increment_period")
+    return config | {"initial_scale": initial, "dynamic_growth_steps": period}
+
+
+_optimizer_class = partial(KerasClass, base=_base, adapt=_from_config)
 
 
 @_optimizer_class
@@ -102,7 +136,9 @@ def RMSprop(
 ) -> Optimizer:
     """`js.rmsprop`. With momentum, and only then, ε is inside the root and sparse rows are lazy."""
     mu = unless_zero(momentum)
-    rule = partial(rmsprop.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=mu)
+    rule = partial(
+        rmsprop.rmsprop, decay=rho, eps=_epsilon(epsilon), centered=centered, momentum=mu
+    )
     rule = partial(rule, eps_in_sqrt=mu is not None, lazy=mu is not None)
     return _base("RMSprop", rule, learning_rate, **kwargs)
 
@@ -118,7 +154,9 @@ def Adam(
     **kwargs: Any,
 ) -> Optimizer:
     """`js.adam` or `js.amsgrad`, with ε added before the bias correction."""
-    rule = partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon, eps_uncorrected=True)
+    rule = partial(
+        adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=_epsilon(epsilon), eps_uncorrected=True
+    )
     return _base("Adam", partial(rule, lazy=False), learning_rate, **kwargs)
 
 
@@ -132,7 +170,9 @@ def Adagrad(
 ) -> Optimizer:
     """`js.adagrad`, with ε outside the root."""
     rule = partial(adagrad.adagrad, initial_accumulator_value=initial_accumulator_value)
-    return _base("Adagrad", partial(rule, eps=epsilon, eps_in_sqrt=False), learning_rate, **kwargs)
+    return _base(
+        "Adagrad", partial(rule, eps=_epsilon(epsilon), eps_in_sqrt=False), learning_rate, **kwargs
+    )
 
 
 @_optimizer_class
@@ -144,7 +184,7 @@ def Adadelta(
     **kwargs: Any,
 ) -> Optimizer:
     """`js.adadelta`."""
-    rule = partial(adadelta.adadelta, rho=rho, eps=epsilon, weight_decay=None)
+    rule = partial(adadelta.adadelta, rho=rho, eps=_epsilon(epsilon), weight_decay=None)
     return _base("Adadelta", rule, learning_rate, **kwargs)
 
 
@@ -158,11 +198,11 @@ def Adamax(
     **kwargs: Any,
 ) -> Optimizer:
     """`js.adamax`, with ε outside the maximum."""
-    rule = partial(adamax.adamax, b1=beta_1, b2=beta_2, eps=epsilon, eps_in_max=False)
+    rule = partial(adamax.adamax, b1=beta_1, b2=beta_2, eps=_epsilon(epsilon), eps_in_max=False)
     return _base("Adamax", rule, learning_rate, **kwargs)
 
 
-@partial(_optimizer_class, aliases={"decay": "schedule_decay"})
+@partial(_optimizer_class, adapt=_from_nadam_config)
 def Nadam(
     learning_rate: Rate = 0.001,
     beta_1: Hyperparam = 0.9,
@@ -179,7 +219,9 @@ def Nadam(
     under that key, so `from_config` reads `decay` as `schedule_decay`.
     """
     kwargs.pop("decay", None)
-    rule = partial(adam.nadam, b1=beta_1, b2=beta_2, eps=epsilon, momentum_decay=schedule_decay)
+    rule = partial(
+        adam.nadam, b1=beta_1, b2=beta_2, eps=_epsilon(epsilon), momentum_decay=schedule_decay
+    )
     return _base("Nadam", rule, learning_rate, **kwargs)
 
 
@@ -208,7 +250,7 @@ def Ftrl(
     return _base("Ftrl", rule, learning_rate, **kwargs)
 
 
-@KerasClass
+@partial(KerasClass, adapt=_from_scaler_config)
 def LossScaleOptimizer(
     inner_optimizer: optax.GradientTransformation | Mapping[str, Any],
     dynamic: bool = True,
@@ -232,6 +274,9 @@ def LossScaleOptimizer(
     return loss_scale(inner_optimizer, mode="fixed", initial=initial_scale)
 
 
-def deserialize(config: Mapping[str, Any]) -> Optimizer:
-    """The optimizer that `tf.keras.optimizers.serialize` described in `config`."""
-    return deserialize_from(globals(), config)
+def deserialize(config: Saved) -> Optimizer:
+    """The optimizer that Keras serialised or saved as `config`, or that it knows by that name.
+
+    A dict that shows itself to be of a class from Keras 2.11 or later gives that class.
+    """
+    return load(config, "keras2")

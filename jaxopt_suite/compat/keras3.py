@@ -20,7 +20,8 @@ import optax
 
 from jaxopt_suite import schedules
 from jaxopt_suite.compat._common import adam_family, our_options, unless_zero
-from jaxopt_suite.compat._keras import KerasClass, deserialize_from
+from jaxopt_suite.compat._keras import Config, KerasClass
+from jaxopt_suite.compat._keras_saved import Saved, load
 from jaxopt_suite.compat._keras_schedules import Rate, as_rate, schedule
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.hyperparams import Hyperparam
@@ -101,7 +102,16 @@ def _base(
     return opt
 
 
-_optimizer_class = partial(KerasClass, base=_base)
+def _from_config(config: Config) -> Config:
+    """Keras 2's newer classes take `clipvalue` beside a limit on the norm, and then ignore it."""
+    if "is_legacy_optimizer" in config and (
+        config.get("clipnorm") or config.get("global_clipnorm")
+    ):
+        config["clipvalue"] = None
+    return config
+
+
+_optimizer_class = partial(KerasClass, base=_base, adapt=_from_config)
 
 
 @_optimizer_class
@@ -295,8 +305,9 @@ def LossScaleOptimizer(
     )
 
 
-def deserialize(config: Mapping[str, Any]) -> Optimizer:
-    """The optimizer that `keras.optimizers.serialize` described in `config`."""
-    if isinstance(config, Mapping) and "legacy" in str(config.get("module")):
-        raise ValueError("this is a legacy Keras optimizer; use js.compat.keras2.deserialize")
-    return deserialize_from(globals(), config)
+def deserialize(config: Saved) -> Optimizer:
+    """The optimizer that Keras serialised or saved as `config`, or that it knows by that name.
+
+    A dict that names one of Keras 2's legacy classes as such gives that class.
+    """
+    return load(config, "keras3")

@@ -1,1 +1,1 @@
-collect_ignore = ["runs.py"]  # It imports the frameworks, which may be absent.
+collect_ignore = ["keras_files.py", "runs.py", "torch_files.py"]  # They import the frameworks.
