@@ -1,22 +1,24 @@
 """Loading a PyTorch optimizer's `state_dict()`, to continue its run."""
 
-import dataclasses
+import contextlib
 import itertools
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_suite.compat import _torch_settings
+from jaxopt_suite.compat._torch_parameters import Parameter, Rename, error, read, slashed, to_numpy
 from jaxopt_suite.core import accessors, states
-from jaxopt_suite.core.optimizer import Groups, Optimizer
-from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Groups, Optimizer, optimizer_of
+from jaxopt_suite.core.rule import MISSED, Rule, RuleState
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree, some
 
 S = TypeVar("S")
-Rename = Mapping[str, str | None] | Callable[[str], str | None]
 Convert = Callable[[str, np.ndarray], np.ndarray]
 
 # PyTorch's name for each slot. Rules without a b1 have other names for the first two.
@@ -31,17 +33,6 @@ _KEYS = {
     "update_second_moment": "acc_delta",
 }
 _KEYS_WITHOUT_B1 = _KEYS | {"momentum": "momentum_buffer", "second_moment": "square_avg"}
-_HYPERPARAMS = {"lr": "learning_rate", "alpha": "decay"}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Parameter:
-    """What a state dict holds for one parameter."""
-
-    name: str
-    group: Mapping[str, Any]
-    tensors: Mapping[str, Any]
-    step: int | None
 
 
 def load_state_dict(
@@ -59,21 +50,24 @@ def load_state_dict(
     """Return `state` with the slots and the step count of a PyTorch optimizer loaded into it.
 
     Each parameter goes to the leaf of the same name, with `/` for `.`, whichever parameter group
-    it was in there and whichever `partition` group it is in here.
+    it was in there and whichever `partition` group it is in here. It keeps its own count of
+    updates, and one that never had a gradient starts afresh.
 
     Args:
         state: From `init` of the matching optimizer, however wrapped, or a `TrainState`.
         state_dict: The PyTorch optimizer's `state_dict()`, with tensors or NumPy arrays.
         names: The parameters' names, in the order that PyTorch's optimizer was given them. Not
-            needed if it was given `named_parameters()`.
+            needed if it was given `named_parameters()`, or if the dict has names for keys.
         rename: A dict or a function from such a name to a leaf's path, or to `None` to drop it.
         transpose: A selector of the leaves that are kernels: `(out, in, *window)` in PyTorch, and
             `(*window, in, out)` here.
         convert: `(path, array) -> array`, for any other change of layout, after `transpose`.
-        step: How many updates were made. `SGD` does not record that, so it needs this if it follows
+        step: How many updates the run made, which is where schedules go on. The default is the
+            largest of the parameters' counts. `SGD` records none, so it needs this if it follows
             a schedule; otherwise its count restarts at 1.
-        strict: Whether to refuse a parameter group whose hyperparameters differ from ours.
-        opt: The optimizer, only so that `hyperparams` shows scheduled values at once.
+        strict: Whether to refuse a parameter group whose settings differ from ours.
+        opt: The optimizer. Pass it, so that `strict` also compares what a state does not show:
+            `nesterov`, the kind of weight decay, `mask` and schedules.
 
     Example:
         >>> opt = js.compat.torch.SGD(0.1, momentum=0.9)
@@ -86,41 +80,49 @@ def load_state_dict(
         >>> js.slots(state)["momentum"]["fc"]["kernel"].tolist()
         [[1.0], [2.0]]
     """
-    theirs = _parameters(state_dict, names, rename or {})
-    unused = dict.fromkeys(path for path, parameter in theirs.items() if parameter.tensors)
     arrange = _layout_converter(state, transpose, convert)
-    sole_rule = len(states.find(state, RuleState)) == 1 and not unused
+    found = [rule for rule, _ in states.find(state, RuleState)]
+    leaves = {path for rule in found for path in _paths(rule)}
+    theirs = read(state_dict, names, rename or {}, leaves)
+    spare = {path: p for path, p in theirs.items() if path not in leaves}
+    unused = [p.name for p in spare.values() if p.started]
+    walk = () if opt is None else stage_of("load_state_dict", opt).walk()
+    stages = {groups: stage for groups, stage in walk if isinstance(stage, Rule)}
 
-    def load(rule: RuleState, _: Groups) -> RuleState:
-        own = _own_parameters(rule, theirs)
-        for path in own:
-            unused.pop(path, None)
+    def load(rule: RuleState, groups: Groups) -> RuleState:
+        own, stage = _own_parameters(rule, theirs), stages.get(groups)
         rule = _with_slots(rule, own, arrange)
-        if strict:  # A state without slots does not list its leaves; a sole rule has them all.
-            _check_hyperparams(rule, (theirs if sole_rule and not rule.slots else own).values())
-        count = _step(rule, own.values()) if step is None else step
-        return accessors.set_step_count(rule, count, opt=opt)
+        count = _count(rule, own.values(), theirs.values()) if step is None else step
+        rule = accessors.set_step_count(rule, count, opt=optimizer_of(stage) if stage else None)
+        if strict and rule.slot_names:
+            _torch_settings.check(rule, stage, own)
+        elif strict and not unused:
+            _check_without_slots(rule, stage, spare, sole=len(found) == 1)
+        return _with_missed(rule, own)
 
     state = states.rewrite(state, (RuleState,), load)
     if unused:
-        raise _error(
-            f"PyTorch has state for {some(theirs[path].name for path in unused)}, but no leaf "
-            "of that name has any here. Use rename= to give its path, or None to drop it."
+        raise error(
+            f"PyTorch has state for {some(unused)}, but no leaf of that name has any here. Use "
+            "the same class and momentum, or rename= to give its path, or None to drop it."
         )
-    return state
+    return states.rewrite(state, (states.ForeignState,), _with_inner_count)
 
 
-def _error(message: str) -> ValueError:
-    return ValueError(f"load_state_dict: {message}")
+def _with_inner_count(chain: states.ForeignState, _: Groups) -> states.ForeignState:
+    """An optax transformation has made as many updates as the rules inside it."""
+    counts = [rule.count for rule, _ in states.find(chain, RuleState)]
+    updates = jax.tree.map(lambda own: jnp.copy(accessors.largest([own, *counts])), chain.updates)
+    return chain._replace(updates=updates)
 
 
 def _layout_converter(state: Any, transpose: Selector, convert: Convert | None) -> Convert:
     """A function that converts a PyTorch array to the layout of its leaf."""
     if not (rules := states.find(state, RuleState)):
-        raise _error(f"expected the state of a jaxopt_suite rule, got a {type(state).__name__}")
+        raise error(f"expected the state of a jaxopt_suite rule, got a {type(state).__name__}")
     transpose = check_selector("load_state_dict", "transpose", transpose)
     kernels: set[str] = set()
-    for tree in (_first_slot(rule) for rule, _ in rules if rule.slots):
+    for tree in (_first_slot(rule) for rule, _ in rules if rule.slot_names):
         picked = select(transpose, tree, "load_state_dict: transpose")
         kernels.update(itertools.compress(tree.names, picked))
 
@@ -133,78 +135,54 @@ def _layout_converter(state: Any, transpose: Selector, convert: Convert | None) 
 
 
 def _first_slot(rule: RuleState) -> Tree:
-    return Tree(next(iter(rule.slots.values()), ()))
+    return Tree(rule.slots[rule.slot_names[0]] if rule.slot_names else ())
 
 
-def _parameters(
-    state_dict: Mapping[str, Any], names: Sequence[str] | None, rename: Rename
-) -> dict[str, _Parameter]:
-    """The parameters in a state dict, under the paths of their leaves."""
-    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-        got = some(state_dict) if isinstance(state_dict, Mapping) else type(state_dict).__name__
-        raise _error(
-            f"expected an optimizer's state_dict(), with 'state' and 'param_groups'; got {got}"
-        )
-    groups = state_dict["param_groups"]
-    members = [(index, group) for group in groups for index in group["params"]]
-    if names is None:
-        names = [name for group in groups for name in group.get("param_names", ())]
-    if len(names := list(names)) != len(members):
-        raise _error(
-            f"the state dict has {len(members)} parameters, but {len(names)} names. Pass names=, "
-            "in the order in which the optimizer was given the parameters, group after group."
-        )
-    if isinstance(rename, Mapping) and (stray := [name for name in rename if name not in names]):
-        raise _error(f"rename has {some(stray)}, but the parameters are {some(names)}")
-
-    found: dict[str, _Parameter] = {}
-    for name, (index, group) in zip(names, members, strict=True):
-        path = rename.get(name, name) if isinstance(rename, Mapping) else rename(name)
-        if path is None:
-            continue
-        if (path := _slashed(path)) in found:
-            raise _error(f"both {found[path].name!r} and {name!r} go to the leaf {path!r}")
-        tensors = {k: x for k, x in state_dict["state"].get(index, {}).items() if x is not None}
-        step = int(tensors.pop("step")) if "step" in tensors else None
-        found[path] = _Parameter(name, group, tensors, step)
-    return found
-
-
-def _slashed(path: str) -> str:
-    """Normalise both sides' paths to slashes, since a flat dict of weights may keep the dots."""
-    return path.replace(".", "/")
-
-
-def _own_parameters(rule: RuleState, theirs: Mapping[str, _Parameter]) -> dict[str, _Parameter]:
-    """PyTorch's parameter for each leaf that has state in `rule`."""
+def _paths(rule: RuleState) -> list[str]:
+    """The leaves that have state in `rule`."""
     tree = _first_slot(rule)
-    paths = [_slashed(p) for p, x in zip(tree.names, tree.leaves, strict=True) if x is not None]
+    return [slashed(p) for p, x in zip(tree.names, tree.leaves, strict=True) if x is not None]
+
+
+def _own_parameters(rule: RuleState, theirs: Mapping[str, Parameter]) -> dict[str, Parameter]:
+    paths = _paths(rule)
     if missing := [path for path in paths if path not in theirs]:
         spare = some(x.name for path, x in theirs.items() if path not in paths) or "none"
-        raise _error(
+        raise error(
             f"no PyTorch parameter goes to the leaf {some(missing)}; left over are {spare}. "
             "Use rename= to pair them, or js.freeze for a leaf that is not trained."
         )
     return {path: theirs[path] for path in paths}
 
 
-def _with_slots(rule: RuleState, own: Mapping[str, _Parameter], arrange: Convert) -> RuleState:
+def _with_slots(rule: RuleState, own: Mapping[str, Parameter], arrange: Convert) -> RuleState:
     spelling = _KEYS if "b1" in rule.hyperparams.values else _KEYS_WITHOUT_B1
-    keys = {slot: spelling.get(slot, slot) for slot in rule.slots}
+    keys = {slot: spelling.get(slot, slot) for slot in rule.slot_names}
     for parameter in own.values():
-        if parameter.tensors.keys() != set(keys.values()):
-            has = some(parameter.tensors) or "no state, as if it never had a gradient"
-            raise _error(
-                f"this optimizer needs {some(keys.values())}, but {parameter.name!r} has {has}"
+        blank = not parameter.tensors and not parameter.started
+        if not blank and parameter.tensors.keys() != set(keys.values()):
+            raise error(
+                f"this optimizer needs {some(keys.values())}, but {parameter.name!r} has "
+                f"{some(parameter.tensors) or 'only a step'}. Use the same class, and the same "
+                "amsgrad, centered and momentum."
             )
 
     def value(key: str, path: str, old: jax.Array) -> np.ndarray:
-        parameter = own[_slashed(path)]
-        saved = _to_numpy(parameter.tensors[key])
+        parameter = own[slashed(path)]
+        if not parameter.tensors:
+            first = {"mu_product": 1, "sum": parameter.group.get("initial_accumulator_value", 0)}
+            return np.full(old.shape, first.get(key, 0), old.dtype)
+        saved = to_numpy(parameter.tensors[key])
+        if np.iscomplexobj(saved) and not jnp.iscomplexobj(old):
+            raise error(
+                f"{key} of {parameter.name!r} is complex: PyTorch adapts the real and imaginary "
+                "parts separately, and we adapt to the modulus. Make the leaf real, with a last "
+                "axis of 2, and pass torch.view_as_real of its state."
+            )
         array = saved if key == "mu_product" else arrange(path, saved)
         if array.shape != old.shape:
             arranged = "" if array.shape == saved.shape else f", rearranged to {array.shape}"
-            raise _error(
+            raise error(
                 f"{key} of {parameter.name!r} has shape {saved.shape}{arranged}, but the leaf "
                 f"{path!r} needs {old.shape}; see transpose= and convert="
             )
@@ -218,48 +196,56 @@ def _with_slots(rule: RuleState, own: Mapping[str, _Parameter], arrange: Convert
     return rule
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
-    if not hasattr(tensor, "detach"):
-        return np.asarray(tensor)
-    tensor = tensor.detach().cpu().to_dense()  # SGD's momentum is sparse if its gradients are.
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
-
-
-def _step(rule: RuleState, parameters: Collection[_Parameter]) -> int:
-    steps = {p.step: p.name for p in parameters if p.step is not None}
+def _count(rule: RuleState, own: Collection[Parameter], everyone: Collection[Parameter]) -> int:
+    """The count that the rule's leaves share, and that its schedules read."""
     # Only SGD, whose one entry is the momentum buffer, keeps no step.
-    for p in parameters:
-        if p.step is None and p.tensors.keys() != {"momentum_buffer"}:
-            raise _error(f"{p.name!r} has no 'step'; pass step=")
-    if len(steps) > 1:
-        listed = ", ".join(f"{name!r} is at {step}" for step, name in list(steps.items())[:3])
-        raise _error(
-            f"the parameters' steps differ ({listed}), but a rule has one count. Put them in "
-            "separate groups of a js.partition, or pass step= to choose one."
-        )
-    if not steps and rule.hyperparams.values.keys() != rule.hyperparams.overridden.keys():
-        raise _error("the state dict has no step count, which a schedule needs; pass step=")
-    return next(iter(steps), 1)  # Not 0, because SGD's first update is not dampened.
+    for p in own:
+        if p.step is None and p.tensors.keys() - {"momentum_buffer"}:
+            raise error(f"{p.name!r} has no 'step'; pass step=")
+    scheduled = rule.hyperparams.values.keys() != rule.hyperparams.overridden.keys()
+    steps = {p.step or 0: p.name for p in own}
+    if any(p.group.get("lr_decay") for p in own):
+        if len(steps) > 1:
+            listed = ", ".join(f"{name!r} is at {n}" for n, name in list(steps.items())[:3])
+            raise error(
+                f"the parameters' steps differ ({listed}), so lr_decay gives each its own rate, "
+                "but a rule has one. Put them in separate groups of a js.partition, js.freeze one "
+                "that is not trained, or pass step= to choose one rate."
+            )
+        return max(steps)
+    has_scheduler = scheduled and any("initial_lr" in p.group for p in own)
+    if any(steps) and not has_scheduler:
+        return max(steps)
+    if latest := max((p.step or 0 for p in everyone), default=0):
+        return latest
+    if own and not any(p.started for p in everyone):
+        return 0
+    if scheduled:
+        raise error("the state dict has no step count, which a schedule needs; pass step=")
+    return 1  # Not 0, because SGD's first update is not dampened.
 
 
-def _check_hyperparams(rule: RuleState, parameters: Collection[_Parameter]) -> None:
-    values, constants = rule.hyperparams
-    ours = {name: float(values[name]) for name in constants}
-    if "weight_decay" not in values:
-        ours["weight_decay"] = 0.0
-    # Groups without decay may match our `mask`, which the state does not hold, so allow them.
-    some_decay = any(p.group.get("weight_decay") for p in parameters)
-    for parameter in parameters:
-        theirs = {_HYPERPARAMS.get(key, key): x for key, x in parameter.group.items()}
-        theirs.update(zip(("b1", "b2"), theirs.get("betas", ()), strict=False))
-        if theirs.get("maximize"):
-            raise _error("this run has maximize=True, whose momenta have the other sign")
-        if some_decay and not theirs.get("weight_decay"):
-            theirs.pop("weight_decay", None)
-        for name, value in ours.items():
-            if name in theirs and not math.isclose(value, float(theirs[name]), rel_tol=1e-6):
-                raise _error(
-                    f"the group of {parameter.name!r} has {name}={float(theirs[name]):g}, but this "
-                    f"optimizer has {value:g}. Make it with PyTorch's values, using js.partition "
-                    "where groups differ, or pass strict=False to change them on purpose."
-                )
+def _with_missed(rule: RuleState, own: Mapping[str, Parameter]) -> RuleState:
+    """`rule`, with how many of its updates each leaf took no part in, if any missed one."""
+    count = accessors.step_count(rule)
+    total = int(count)
+    ages = {path: (p.step or total) if p.started else 0 for path, p in own.items()}
+    if all(age >= total for age in ages.values()):
+        return rule
+    tree = _first_slot(rule)
+    missed = tree.unflatten_state(
+        None if x is None else jnp.maximum(count - ages[slashed(name)], 0)
+        for name, x in zip(tree.names, tree.leaves, strict=True)
+    )
+    return rule._replace(slots={**rule.slots, MISSED: missed})
+
+
+def _check_without_slots(
+    rule: RuleState, stage: Rule | None, spare: Mapping[str, Parameter], *, sole: bool
+) -> None:
+    """Such a state does not list its leaves. A sole rule has all; any other must fit a group."""
+    if not sole:
+        for path, parameter in {id(p.group): (path, p) for path, p in spare.items()}.values():
+            with contextlib.suppress(ValueError):
+                return _torch_settings.check(rule, stage, {path: parameter})
+    _torch_settings.check(rule, stage, spare)

@@ -62,6 +62,10 @@ def test_a_wrapped_train_state_keeps_its_types():
     assert types(after) == types(before)
 
 
+def test_an_optax_chain_gets_the_count_of_the_rule_inside():
+    assert js.step_count(load(js.skip_nonfinite(optax.chain(optax.clip(1), ADAMW)))) == 5
+
+
 def test_groups_keep_their_own_steps():
     opt = js.partition({"bias": ("bias", torch.AdamW(0.5)), "rest": (True, ADAMW)})
     state = load(opt, saved(bias={"step": 3}, group={"lr": 0.5}))
@@ -70,8 +74,12 @@ def test_groups_keep_their_own_steps():
 
 
 def test_a_group_without_decay_may_be_a_mask():
-    state = load(torch.AdamW(0.1, mask="kernel"), saved(group={"weight_decay": 0.0}))
-    assert_equal(js.slots(state)["momentum"], MOMENTUM)
+    opt, state_dict = torch.AdamW(0.1, mask="kernel"), saved(group={"weight_decay": 0.0})
+    assert_equal(js.slots(load(opt, state_dict))["momentum"], MOMENTUM)
+    options = dict(names=["fc.kernel", "fc.bias"], transpose=True)
+    torch.load_state_dict(opt.init(PARAMS), state_dict, opt=opt, **options)
+    with pytest.raises(ValueError, match=r"'fc\.bias' has weight_decay=0, but .* 0\.01"):
+        torch.load_state_dict(ADAMW.init(PARAMS), state_dict, opt=ADAMW, **options)
 
 
 def test_a_frozen_leaf_needs_nothing():
@@ -123,9 +131,9 @@ def test_sgd_needs_a_step_only_under_a_schedule(momentum):
             "'exp_avg_sq', but 'fc.bias' has 'exp_",
         ),
         (dict(state_dict=saved(bias={"max_exp_avg_sq": BIAS})), "'fc.bias' has .*'max_exp_avg_sq'"),
-        (dict(state_dict=saved() | {"state": {}}), "'fc.bias' has no state"),
+        (dict(state_dict=saved() | {"state": {7: {}}}), "keys '7', which no group lists"),
+        (dict(state_dict=saved() | {"state": {1: {"step": 5}}}), "'fc.bias' has only a step"),
         (dict(state_dict=saved(bias={"step": None})), "'fc.bias' has no 'step'"),
-        (dict(state_dict=saved(bias={"step": 4})), "'fc.bias' is at 4, 'fc.kernel' is at 5"),
         (dict(state_dict=saved(group={"lr": 0.5})), "'fc.bias' has learning_rate=0.5, but .* 0.1"),
         (dict(state_dict=saved(group={"betas": (0.9, 0.95)})), "has b2=0.95"),
         (dict(state_dict=saved(group={"maximize": True})), "maximize=True"),
