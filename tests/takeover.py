@@ -36,7 +36,7 @@ def gradient(weight, step):
 
 def slot_names(framework, class_name):
     rule = class_name.removesuffix("Optimizer").lower()
-    column = 2 + ["tf1", "keras2", "keras3"].index(framework)
+    column = 2 + ["tf1", "keras2", "keras3", "keras2.11"].index(framework)
     table = GUIDE[GUIDE.index("| rule | our slot |") :].split("\n\n")[0].splitlines()[2:]
     rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table]
     return {row[1]: row[column] for row in rows if rule in row[0].lower().split(", ")}

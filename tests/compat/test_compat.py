@@ -54,6 +54,8 @@ def test_no_framework_is_imported():
     [
         (tf1.AdamOptimizer(use_locking=True, name="mine"), tf1.AdamOptimizer()),
         (torch.AdamW(foreach=True, fused=True, capturable=True), torch.AdamW()),
+        (torch.SGD(differentiable=True), torch.SGD()),
+        (keras2.Ftrl(lr=0.5), keras2.Ftrl(0.5)),
         (torch.Adam(weight_decay=0.01, decoupled_weight_decay=True), torch.AdamW()),
         (torch.SGD(dampening=0.5), torch.SGD()),
         (torch.GradScaler(SGD, enabled=False), SGD),
@@ -119,6 +121,7 @@ def test_keras3_warns_of_decay():
         (lambda: tf1.MixedPrecisionLossScaleOptimizer(SGD, "auto"), "one of 'dynamic'"),
         (lambda: keras2.SGD(clipnorm=1, global_clipnorm=1), "only one of"),
         (lambda: keras2.SGD(gradient_transformers=[abs]), "not supported"),
+        (lambda: keras2.SGD(gradient_aggregator=abs), "not supported.*js.all_reduce"),
         (lambda: keras2.Adam(weight_decay=0.1), "use js.compat.keras3.Adam"),
         (lambda: keras2.LossScaleOptimizer(SGD, dynamic=False), "needs initial_scale"),
         (lambda: keras3.SGD(clipnorm=1, clipvalue=1), "only one of"),

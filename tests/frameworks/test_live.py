@@ -4,6 +4,7 @@ import importlib.util
 import warnings
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxopt_suite as js
@@ -69,6 +70,49 @@ def test_keras3_also_follows_the_optimizers_of_keras_2_11(name):
     for grad in grads:
         theirs.apply_gradients([(tf.constant(grad), w)])
     assert_close(train(opt, jnp.asarray(start), grads)[0], w.numpy())
+
+
+@pytest.mark.parametrize(
+    "key", [k for k in runs.RUNS if k.startswith("keras3") and k[7:] not in ("Lamb", "AdamW")]
+)
+def test_taking_over_from_the_optimizers_of_keras_2_11(key):
+    name = key.removeprefix("keras3/")
+    theirs = getattr(tf_keras.optimizers, name)(**runs.RUNS[key])
+    w = tf.Variable(takeover.initial(3, 2), name="dense/kernel")
+
+    def steps(numbers):
+        for step in numbers:
+            theirs.apply_gradients([(tf.constant(takeover.gradient(w.numpy(), step)), w)])
+        return w.numpy()
+
+    params = jnp.asarray(steps(range(takeover.HALF)))
+    opt = js.compat.keras2.deserialize(tf_keras.optimizers.serialize(theirs))
+    read, names = takeover.RECIPE["keras3_reader"](theirs), takeover.slot_names("keras2.11", name)
+    state = takeover.RECIPE["take_over"](opt, params, w, read, takeover.HALF, names)
+    final = takeover.finish(opt, params, state, takeover.gradient)
+    assert_close(final, steps(range(takeover.HALF, 2 * takeover.HALF)))
+
+
+def test_layers_of_the_same_name():
+    def part(name):
+        x = keras.Input((1,))
+        return keras.Model(x, keras.layers.Dense(1, name="d", use_bias=False)(x), name=name)
+
+    x, theirs = keras.Input((1,)), keras.optimizers.Adam(beta_1=0.5)
+    kernels = keras.Model(x, part("a")(part("b")(x))).trainable_variables
+    theirs.apply([tf.constant([[2.0]]), tf.constant([[4.0]])], kernels)
+    read = takeover.RECIPE["keras3_reader"](theirs, kernels)
+    assert [read(kernel, "momentum").item() for kernel in kernels] == [1, 2]
+
+
+def test_a_mask_stands_for_exclude_from_weight_decay():
+    theirs = keras.optimizers.AdamW(0.5, 0.5)
+    theirs.exclude_from_weight_decay(var_names=["bias"])
+    variables = {name: keras.Variable([1.0], name=name) for name in ("bias", "kernel")}
+    theirs.apply([tf.ones(1)] * 2, list(variables.values()))
+    opt = js.compat.keras3.AdamW(0.5, 0.5, mask="^(?!.*bias)")
+    ones = dict.fromkeys(variables, jnp.ones(1))
+    assert_close(train(opt, ones, [ones])[0], {k: np.array(x) for k, x in variables.items()})
 
 
 @pytest.mark.parametrize("sparse", [False, True])
