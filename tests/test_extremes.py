@@ -134,3 +134,11 @@ def test_a_bfloat16_sum_of_squares_stays_finite():
     w = jnp.ones(4096)
     _, state = train(js.adagrad(0.1, state_dtype="bfloat16"), w, [1e19 * w] * 8)
     assert (js.slots(state)["sum_of_squares"] == float(jnp.finfo("bfloat16").max)).all()
+
+
+def test_a_64_bit_integer_is_not_cut_short_by_a_trainer():
+    large = np.array(5_000_000_000)
+    trainer = js.Trainer(lambda w, x, model_state=None: js.Loss(w, metrics={"n": large}), js.sgd(1))
+    assert trainer.step(trainer.init(0.0), np.ones(1))[1]["n"] == 5e9
+    with pytest.raises(ValueError, match="'model_state/tokens' does not fit in int32"):
+        trainer.init(0.0, model_state={"tokens": large})

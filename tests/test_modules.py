@@ -92,3 +92,23 @@ def test_on_explicit_axes_arrays_come_back_as_they_went_in(inner, wrap):
             result = call(w, state, w)
             assert types(result) == types((w, state))
             assert_close(result[0], np.full((8, 4), expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("opt", [js.accumulate(js.adamw(0.5), 1), js.clip(optax.adam(0.5), norm=9)])
+def test_an_equinox_model_with_numbers_but_no_functions(opt, filtered):
+    model = eqx.nn.Sequential([eqx.nn.Linear(1, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.1)])
+    grads = eqx.filter_grad(lambda m: m[0].bias.sum())(model)
+    updates, _ = opt.update(grads, opt.init(arrays(model) if filtered else model), model)
+    assert_close(updates[0].bias, np.array([-0.5]), rtol=1e-3)
+
+
+def test_a_thawed_nnx_weight_has_its_own_bias_correction(tmp_path):
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    frozen = nnx.Optimizer(model, js.freeze(js.adam(0.5), "bias"), wrt=nnx.Param)
+    js.checkpoint.save(tmp_path, js.set_step_count(frozen.opt_state, 2000))
+    optimizer = nnx.Optimizer(model, js.adam(0.5), wrt=nnx.Param)
+    with pytest.warns(js.checkpoint.CheckpointWarning):
+        optimizer.opt_state = js.checkpoint.restore(tmp_path, optimizer.opt_state)
+    optimizer.update(model, nnx.grad(lambda m: m.bias.sum())(model))
+    assert_close(model.bias[...], np.array([-0.5]))

@@ -36,6 +36,13 @@ def test_a_window_averages_the_loss(batches):
 def test_only_a_transformation_that_reads_the_loss_has_it_kept():
     for inner in (js.adam(0.1), optax.adam(0.1), optax.chain(optax.clip(1.0), js.adam(0.1))):
         assert js.accumulate(inner, 2).init(0.0).weight.shape == ()
+    own = optax.GradientTransformationExtraArgs(
+        lambda _: (), lambda g, s, p=None, *, gain, **_: (g, s)
+    )
+    assert js.accumulate(own, 2).init(0.0).weight.shape == ()
+    assert (
+        js.accumulate(own, 1).update(1.0, js.accumulate(own, 1).init(0.0), gain=1, value={})[0] == 1
+    )
     plateau = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
     opt = js.accumulate(js.accumulate(plateau, 2), 2)
     state = stepped(js.Trainer(squared_error, opt), 0.0, [1], [2], [3], [4])
@@ -115,11 +122,18 @@ def test_a_value_that_optax_writes_is_used(rate, tmp_path):
     grads = jnp.array([np.nan, 1, 1, 1, 1])
     assert_equal(train(opt, w, grads, state)[0], -2.0 * rate)
     assert_close(train(opt, w, grads, js.set_hyperparams(state, learning_rate=0.25))[0], -0.5)
-    if not isinstance(rate, int):
-        js.checkpoint.save(tmp_path, jax.tree.map(jnp.asarray, state))
-        restored = js.checkpoint.restore(tmp_path, opt.init(w))
-        assert types(restored) == types(opt.init(w))
-        assert_equal(train(opt, w, grads, restored)[0], -2.0 * rate)
+    js.checkpoint.save(tmp_path, state)
+    restored = js.checkpoint.restore(tmp_path, opt.init(w))
+    assert types(restored) == types(opt.init(w))
+    assert_equal(train(opt, w, grads, restored)[0], -2.0 * rate)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: 0 * x, lambda x: x.astype(float), lambda x: jnp.asarray(x.tolist())]
+)
+def test_an_operation_on_the_whole_state_is_no_write(change):
+    state = jax.tree.map(change, js.sgd(0.1).init(0.0))
+    assert js.sgd(0.5).update(1.0, state)[0] == -0.5
 
 
 def test_a_value_written_into_the_dict_is_used():

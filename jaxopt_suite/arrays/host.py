@@ -4,6 +4,7 @@ JAX may read a NumPy array long after the call that was given it has returned. I
 again in the meantime, as loaders do, the program computes with the new contents.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -18,11 +19,19 @@ class _Private(np.ndarray):
 
 def snapshot(tree: Any) -> Any:
     """`tree`, with a read-only copy of each host array. A snapshot is not copied again."""
-    return jax.tree.map(_snapshot, tree)
+    kinds = set(map(type, jax.tree.leaves(tree)))
+    return jax.tree.map(_snapshot, tree) if any(map(_is_on_host, kinds)) else tree
+
+
+@functools.cache
+def _is_on_host(kind: type) -> bool:
+    return hasattr(kind, "__array__") and not issubclass(
+        kind, (jax.Array, jax.core.Tracer, np.generic)
+    )
 
 
 def _snapshot(x: Any) -> Any:
-    if isinstance(x, jax.Array | np.generic) or not hasattr(x, "__array__"):
+    if not _is_on_host(x.__class__):
         return x
     if isinstance(getattr(x, "base", None), _Private) or (x := np.asarray(x)).dtype.hasobject:
         return x

@@ -58,6 +58,9 @@ def device_dtype(dtype: np.dtype) -> np.dtype:
 
 def converted(name: str, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`value` as `dtype`. It may lose digits, but it must not wrap around or overflow."""
+    if (value.dtype, dtype) == (np.float32, jnp.bfloat16):  # Their ranges differ only by rounding.
+        limit = np.float32(jnp.finfo(dtype).max)
+        value = np.where(np.isinf(value), value, np.clip(value, -limit, limit))
     with np.errstate(over="ignore"):
         result = value.astype(dtype)
     if jnp.issubdtype(dtype, jnp.inexact):

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core import states
+from jaxopt_suite.core.hyperparams import Hyperparams, written
 from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
 
@@ -129,9 +131,9 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
         elif isinstance(state, states.ForeignState):
             yield from part(value, "count", (field,), ("count",))
         elif isinstance(state, RuleState) and field == "hyperparams":
+            value = _as_set(state)
             yield from part(value.values, field, (field,))
-            flags = jax.tree.map(_as_flag, value.overridden)
-            yield from part(flags, "overridden", ("overridden",))
+            yield from part(value.overridden, "overridden", ("overridden",))
         elif isinstance(state, RuleState):
             for leaf in part(value, field, (field,)):
                 is_missed = field == "slots" and leaf.within.partition("/")[0] == MISSED
@@ -144,10 +146,13 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
             yield from part(value, wrapper.name, (wrapper.name, field))
 
 
-def _as_flag(flag: Any) -> Any:
-    """`optax.tree.set` writes its number over a hyperparameter's flag, which then counts as set."""
-    is_bool = getattr(flag, "dtype", type(flag)) in (bool, np.bool_)
-    return flag if is_bool else np.ones(np.shape(flag), bool)
+def _as_set(state: RuleState) -> Hyperparams:
+    """The hyperparameters as if `set_hyperparams` had made any write straight into the state."""
+    values, flags = map(dict, state.hyperparams)
+    for name in flags.keys() & written(state):
+        flags[name] = jax.tree.map(lambda x: np.ones(np.shape(x), bool), flags[name])
+        values[name] = jax.tree.map(lambda x: jnp.asarray(x, float), values[name])
+    return Hyperparams(values, flags)
 
 
 def _check(leaf: Leaf) -> None:

@@ -98,7 +98,7 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
         0.5
     """
     rule = _one_rule("set_hyperparams", state, group)
-    held, overridden = map(dict, hyper.with_writes(rule.hyperparams))
+    held, overridden = map(dict, hyper.with_writes(rule).hyperparams)
     held = jax.tree.map(lambda x: x if is_inexact(x) else jnp.asarray(x, float), held)
     for name, value in values.items():
         if name not in held:

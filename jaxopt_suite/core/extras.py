@@ -73,7 +73,7 @@ def restricted(extra: Mapping[str, Any], tree: Tree, seen: Sequence[bool]) -> di
 def loss_of(call: Call) -> jax.Array | None:
     """The call's `value`, if it is a scalar."""
     value = call.extra.get("value")
-    return None if value is None or jnp.ndim(value) else jnp.asarray(value).astype(float)
+    return value.astype(float) if isinstance(value, jax.Array) and not value.ndim else None
 
 
 def combined(call: Call, loss: jax.Array | None) -> Call:
@@ -89,9 +89,17 @@ def reads_loss(transformation: optax.GradientTransformation, params: PyTree) -> 
 
     def update(value: jax.Array, params: PyTree) -> Any:
         params = jax.tree.map(widen, params)
-        spare = {"grad": params, "value_fn": lambda *_, **__: value, "grad_fn": lambda p, *_: p}
+        spare: dict[str, Any] = {
+            "grad": params,
+            "value_fn": lambda *_, **__: value,
+            "grad_fn": lambda p, *_: p,
+        }
         args = (params, transformation.init(params), params)
-        return update_with(transformation, args, {"value": value}, spare)
+        try:
+            return update_with(transformation, args, {"value": value}, spare)
+        except TypeError as error:  # It may name required arguments of its own.
+            spare = dict.fromkeys(re.findall(r"'(\w+)'", str(error)), 1.0) | spare
+            return update_with(transformation, args, {"value": value}, spare)
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
     try:

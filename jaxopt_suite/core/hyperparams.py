@@ -62,10 +62,13 @@ def declare(names: Iterable[str], slots: Iterable[str], *, built_in: bool) -> Ra
     return BUILT_IN_RANGES if built_in else COMMON_RANGES
 
 
+def is_a_users(names: Iterable[str], slots: Iterable[str]) -> bool:
+    """Whether a state with these hyperparameters and slots is that of a user's rule."""
+    return (frozenset(names), frozenset(slots)) in _USERS_RULES
+
+
 def ranges_of(names: Iterable[str], slots: Iterable[str]) -> Ranges:
-    """The ranges for a state that has these hyperparameters and slots."""
-    is_a_users = (frozenset(names), frozenset(slots)) in _USERS_RULES
-    return COMMON_RANGES if is_a_users else BUILT_IN_RANGES
+    return COMMON_RANGES if is_a_users(names, slots) else BUILT_IN_RANGES
 
 
 def check_hyperparam(owner: str, name: str, value: Any, ranges: Ranges) -> Hyperparam:
@@ -90,23 +93,39 @@ def unknown() -> float:
     return float(np.finfo(np.float32).min) if jax.config.values["jax_debug_nans"] else np.nan
 
 
-def with_writes(held: Hyperparams) -> Hyperparams:
-    """`held`, with what was written straight into it marked as overridden.
+def written(state: Any) -> list[str]:
+    """The hyperparameters that were written straight into a rule's state, as their types show.
 
     `optax.tree.set` writes its number over the flag of the same name too, where 0 would read as
-    false. And only a Python number has a weak type. Both show in the types, at no cost.
+    false. And only a Python number has a weak type. A cast of the whole state is no write, and
+    shows in the count.
     """
-    flags = dict(held.overridden)
-    for name, value in held.values.items():
-        weak = any(jax.typeof(x).weak_type for x in jax.tree.leaves(value))
-        if weak and name not in flags:
+
+    def typeof(x: Any) -> Any:
+        return jax.typeof(jax.tree.leaves(x)[0])  # It may be in an NNX variable.
+
+    count, (values, flags) = typeof(state.count), state.hyperparams
+    if not jnp.issubdtype(count.dtype, jnp.integer):
+        return []
+    return [
+        name
+        for name, value in values.items()
+        if (typeof(value).weak_type and not count.weak_type)
+        or (name in flags and typeof(flags[name]).dtype == typeof(value).dtype)
+    ]
+
+
+def with_writes(state: Any) -> Any:
+    """A rule's state, in which what was `written` is marked as overridden."""
+    flags = dict(state.hyperparams.overridden)
+    for name in written(state):
+        if name not in flags:
             raise ValueError(
                 f"{name} follows a schedule, which would replace the number that was written into "
                 "the state. Make the optimizer with a number instead, or change the schedule."
             )
-        if weak or any(jax.typeof(x).dtype != bool for x in jax.tree.leaves(flags.get(name))):
-            flags[name] = jax.tree.map(jnp.ones_like, flags[name])
-    return held._replace(overridden=flags)
+        flags[name] = jax.tree.map(jnp.ones_like, flags[name])
+    return state._replace(hyperparams=state.hyperparams._replace(overridden=flags))
 
 
 def initial(own: Mapping[str, Hyperparam], count: jax.Array) -> Hyperparams:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths
 
 
 def is_equinox(tree: PyTree) -> bool:
@@ -14,11 +14,11 @@ def is_equinox(tree: PyTree) -> bool:
     return equinox is not None and isinstance(tree, equinox.Module)
 
 
-def arrays_of(model: PyTree, grads: PyTree | None = None) -> PyTree:
+def arrays_of(model: PyTree, grads: PyTree | None = None, state: Any = None) -> PyTree:
     """`model`, with `None` in place of its functions and of its Equinox modules' other settings.
 
-    A Python number in a module is a weight if it has a gradient. Without `grads`, it is one unless
-    the model holds functions, which `jax.grad` would refuse.
+    A Python number in a module is a weight if it has a gradient or a place in `state`. Without
+    `grads`, it is one unless the model holds functions, which `jax.grad` would refuse.
     """
     tree = Tree(model)
     marked = jax.tree.map(
@@ -28,7 +28,11 @@ def arrays_of(model: PyTree, grads: PyTree | None = None) -> PyTree:
     if grads is None:
         trained = [not any(map(callable, tree.leaves))] * len(tree.leaves)
     elif len(given := Tree(grads).leaves) == len(tree.leaves):
-        trained = [grad is not None for grad in given]
+        held = (path for path, x in leaves_with_paths(state) if x is not None)
+        endings = {path[i:] for path in held for i in range(len(path))}
+        trained = [
+            x is not None or path in endings for x, path in zip(given, tree.paths, strict=True)
+        ]
     else:
         return model  # The caller's check of the structures will say how they differ.
 

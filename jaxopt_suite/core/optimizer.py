@@ -14,6 +14,7 @@ import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, wide_dtype, widen
 from jaxopt_suite.arrays.explicit import keeping_types
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core import checks, modules
 from jaxopt_suite.core.call import Call, Result, trainable_leaves
 from jaxopt_suite.core.hyperparams import Hyperparams, with_writes
@@ -251,7 +252,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     Leaves that are not floating, and those whose update is `None`, stay as they are.
     """
     tree = Tree(params)
-    leaves = tree.flatten(updates, "the updates")
+    leaves = tree.flatten(snapshot(updates), "the updates")
     tree.check_shapes(leaves, "the updates")
     return tree.unflatten(
         add_update(p, u) if is_inexact(p) and u is not None else p
@@ -269,15 +270,17 @@ def add_update(param: jax.Array, update: Any) -> jax.Array:
 def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
     """Run a stage on a call, and unflatten the result into the model's structure."""
     state = jax.tree.map(
-        lambda x: with_writes(x) if isinstance(x, Hyperparams) else x,
-        state,
-        is_leaf=lambda x: isinstance(x, Hyperparams),
+        lambda x: with_writes(x) if _is_a_rules(x) else x, state, is_leaf=_is_a_rules
     )
     with jax.numpy_dtype_promotion("standard"):  # Real hyperparameters meet complex leaves.
         outputs, state = stage.step(call, state)
     unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
     leaves = zip(call.tree.leaves, outputs, strict=True)
     return call.tree.unflatten(unchanged(x) if out is None else out for x, out in leaves), state
+
+
+def _is_a_rules(state: State) -> bool:
+    return isinstance(getattr(state, "hyperparams", None), Hyperparams)
 
 
 def _no_update(leaf: Any) -> Any:
@@ -336,10 +339,11 @@ def _dispatch(
     # Strings and functions, such as the `value_fn` of a line search, must be static under `jit`.
     static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
     stage, tracers = stage.without_tracers
+    grads, params = snapshot((grads, params))
     if not modules.is_equinox(params):
         with contextlib.suppress(TypeError):  # Check the leaves only then, so that calls stay fast.
             return compiled(stage, static, tracers, grads, state, params, extra)
-    arrays = None if params is None else modules.arrays_of(params, grads)
+    arrays = None if params is None else modules.arrays_of(params, grads, state)
     check_arrays(arrays, "the parameters")
     check_arrays(grads, "the gradients")
     outputs, state = compiled(stage, static, tracers, grads, state, arrays, extra)

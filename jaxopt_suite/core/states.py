@@ -122,7 +122,7 @@ def learning_rate(stage: Stage, state: State) -> jax.Array | None:
     if (rule := sole_rule(stage)) is None:
         return None
     ((rule_state, _),) = find(state, RuleState)
-    held, count = with_writes(rule_state.hyperparams), saturated(rule_state.count)
+    held, count = with_writes(rule_state).hyperparams, saturated(rule_state.count)
     return resolve(rule.hyperparams, held, count)["learning_rate"]
 
 

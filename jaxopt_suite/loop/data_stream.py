@@ -104,25 +104,30 @@ class DataStream:
             self.epoch, self.in_epoch = self.epoch + 1, 0
         return over
 
-    def skip(self, count: int, *, reopen: bool) -> None:
-        """Advance a new stream to where `count` batches have been taken.
-
-        With `reopen`, `catch_up` reads the current pass again, as a callback may set its order.
-        """
+    def skip(self, count: int) -> None:
+        """Advance a new stream to where `count` batches have been taken."""
         if isinstance(self._data, Batches):
             self._pass, self._in_pass = divmod(count, len(self._data))
         elif self.one_shot:  # Whoever trained on those batches has taken them from it already.
             self._in_pass = count
             self._iterator = self._data
         else:
-            for _ in range(count):
-                self.take()
-                self.end_epoch()
-            if reopen:
-                self._iterator, self._ahead, self._behind = None, [], True
-            return
+            return self._replay(count)
         length = self.epoch_length()
         self.epoch, self.in_epoch = divmod(count, length) if length else (0, count)
+
+    def _replay(self, count: int) -> None:
+        """Take `count` batches, but leave an unfinished pass of known length to `catch_up`."""
+        for left in range(count, 0, -1):
+            if self._in_pass and self._pass_is_over():
+                self._next_pass()
+            if self._in_pass == 0 and left < (length_of(self._data) or 0):
+                self._in_pass, self.in_epoch, self._behind = left, left, True
+                if self._steps_per_epoch is not None:
+                    self.epoch, self.in_epoch = divmod(count, self._steps_per_epoch)
+                return
+            self.take()
+            self.end_epoch()
 
     def position(self) -> dict[str, Any]:
         """Where the stream stands, as JSON-ready data that is the same in every process."""

@@ -36,10 +36,7 @@ class Hooks:
         self._types = {name: _types(f"{name}.init", x) for name, x in self.memories.items()}
         self.stopped = False
         self.stopped_by: str | None = None
-        self.has_on_log = self.has("on_log")
-
-    def has(self, event: str) -> bool:
-        return any(_overrides(callback, event) for callback in self._callbacks.values())
+        self.has_on_log = any(_overrides(c, "on_log") for c in self._callbacks.values())
 
     def resume(self, memories: Mapping[str, Any], stopped_by: str | None) -> None:
         self.memories.update(memories)

@@ -154,7 +154,7 @@ class Loop:
                 position = loop["data"], saved.iterator_state, saved.fingerprints
                 self._stream.seek(*position, maybe_read=given_step == run.step)
                 return True
-        self._stream.skip(run.step, reopen=self._hooks.has("on_epoch_start"))
+        self._stream.skip(run.step)
         run.epoch = self._stream.epoch + (self._stream.in_epoch > 0)
         return saved is not None
 

@@ -125,5 +125,6 @@ class Objective:
 
 
 def _as_float(x: ArrayLike) -> jax.Array:
-    x = float(x) if isinstance(x, int | np.integer) else x  # JAX would cut it to 32 bits.
+    if isinstance(x, int | np.integer | np.ndarray) and not is_inexact(x):
+        x = np.asarray(x, float)  # JAX would cut an integer to 32 bits.
     return widen(x) if is_inexact(x) else jnp.asarray(x).astype(float)

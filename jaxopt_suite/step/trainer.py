@@ -21,7 +21,7 @@ from jaxopt_suite.core.call import Call, only
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
-from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
 from jaxopt_suite.parallel.batches import is_one_batch
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, check_mesh
 from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
@@ -130,6 +130,7 @@ class Trainer:
         check_arrays(model_state, "the model state")
         if not is_function(params):
             check_arrays(params, "the parameters")
+        _check_integers({"params": params, "model_state": model_state})
         key = None if key is None else _key_data(key)
         # Wait, since the weights may be NumPy arrays that the caller goes on to change.
         return jax.block_until_ready(self._placement.init(self._start, params, model_state, key))
@@ -356,6 +357,17 @@ def _checked(state: TrainState) -> TrainState:
     if not isinstance(state, TrainState):
         raise TypeError(f"expected the TrainState from Trainer.init, got a {type(state).__name__}")
     return state
+
+
+def _check_integers(tree: PyTree) -> None:
+    for path, x in leaves_with_paths(tree):
+        if isinstance(x, np.ndarray | np.integer) and x.dtype.kind in "iu":
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            if np.any(x.astype(dtype) != x):
+                raise ValueError(
+                    f"Trainer.init: the leaf {show(path)!r} does not fit in {dtype}, as which JAX "
+                    "would hold it. Make it a float, or turn on jax_enable_x64."
+                )
 
 
 def _strongly_typed(leaf: Any) -> jax.Array:

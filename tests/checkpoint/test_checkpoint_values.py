@@ -98,3 +98,16 @@ def test_a_64_bit_description_does_not_cut_a_value(tmp_path):
 def test_keys_of_extra_that_json_would_merge_are_refused(tmp_path):
     with pytest.raises(ValueError, match="two keys in extra are both '1'"):
         save(tmp_path, ZEROS, extra={"nested": {1: "a", "1": "b"}})
+
+
+@pytest.mark.parametrize("rule", [js.sgd(0.1, 0.9), js.adagrad(0.1), js.lion(0.1)])
+def test_a_rule_without_bias_correction_thaws_into_the_same_structure(rule, tmp_path):
+    save(tmp_path, js.set_step_count(js.freeze(rule, "b").init(ZEROS), 5))
+    with pytest.warns(CheckpointWarning, match="starting anew"):
+        assert types(restore(tmp_path, rule.init(ZEROS))) == types(rule.init(ZEROS))
+
+
+def test_a_mask_of_the_lowest_float32_fits_in_bfloat16(tmp_path):
+    save(tmp_path, jnp.full(1, jnp.finfo("float32").min))
+    with pytest.warns(CheckpointWarning, match="converted"):
+        assert restore(tmp_path, jnp.zeros(1, "bfloat16")) == jnp.finfo("bfloat16").min

@@ -70,6 +70,9 @@ class Loader:
     def __init__(self, counts=False):
         self.epoch, self.counts = 0, counts
 
+    def __len__(self):
+        return 5
+
     def __iter__(self):
         order = np.roll(np.arange(5), self.epoch)
         self.epoch += self.counts
@@ -108,6 +111,29 @@ def test_a_loader_that_kept_its_own_count_is_left_alone(tmp_path):
     fit(loader := Loader(counts=True), steps=5, checkpoint_dir=tmp_path)
     resumed, _ = fit(loader, steps=10, checkpoint_dir=tmp_path)
     assert bits(resumed) == bits(fit(Loader(counts=True), steps=10)[0])
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 3])
+def test_going_on_from_a_state_opens_each_pass_once(steps_per_epoch):
+    options = dict(callbacks=[On(epoch_start=lambda _: None)], steps_per_epoch=steps_per_epoch)
+    state, _ = fit(Loader(counts=True), steps=7, **options)
+    state, history = js.fit(
+        TRAINER, state, Loader(counts=True), steps=12, progress=False, **options
+    )
+    expected, whole = fit(Loader(counts=True), steps=12, **options)
+    assert (bits(state), history["train"]["epoch"][-1]) == (
+        bits(expected),
+        whole["train"]["epoch"][-1],
+    )
+
+
+def test_a_gradient_may_change_as_soon_as_it_is_handed_over():
+    opt, w = js.sgd(1.0), jnp.zeros(2**18)
+    state, total = opt.init(w), w
+    for grad in refilled(aligned(2**18), range(30)):
+        w, state = opt.apply(grad, state, w)
+        total = js.apply_updates(total, grad)
+    assert set(np.unique(w)) == set(np.unique(-total)) == {-435}
 
 
 def test_two_metrics_cannot_share_a_column():
