@@ -123,7 +123,7 @@ class Rule:
 
     def __init__(self, name, lr, lazy=True, **options):
         self.rule, self.lr, self.lazy, self.options = globals()[name], lr, lazy, options
-        self.count, self.slots = 0, collections.defaultdict(dict)
+        self.count, self.updates, self.slots = 0, 0, collections.defaultdict(dict)
 
     def rate(self):
         return self.lr(self.count) if callable(self.lr) else self.lr
@@ -132,6 +132,7 @@ class Rule:
         if weight == 0:
             return
         lr, self.count = self.rate(), min(self.count + 1, 2**31 - 1)
+        self.updates += 1
         for name, g in grads.items():
             part = rows[name] if self.lazy and name in rows else ...
             whole = self.slots[name]

@@ -68,8 +68,9 @@ class Average(numpy_reference.Wrapper):
 
     def step(self, params, grads, rows, weight, flush):
         before = {name: params[name].copy() for name in grads}
+        updates = [rule.updates for rule in rules_in(self)]
         self.inner.step(params, grads, rows, weight, flush)
-        if any(np.any(params[name] != w) for name, w in before.items()):
+        if updates != [rule.updates for rule in rules_in(self)]:
             for name, w in before.items():
                 self.average[name] = (self.average.get(name, w) + params[name]) / 2
 
@@ -190,6 +191,10 @@ def made_harder(case, rng):
         changes |= dict(rule=pick(*stacks.OPTAX), lazy=False, state_dtype=None)
     elif "float16" not in (case.dtype, case.compute_dtype):
         changes["size"] = pick(1.0, 1e-12, 1e12)
+        if changes["size"] < 1 and {"larc", "larc_scale"} & set(case.wrappers):
+            changes["size"] = 1.0  # Its eps would shrink the steps to less than a last place.
+    if changes["coupled"] and case.compute_dtype == "float16":
+        changes["size"] = 0.125  # A device's share of 4 must not overflow the first loss scale.
     return dataclasses.replace(case, **changes)
 
 
@@ -246,7 +251,10 @@ def numpy_run(case, params, batches):
             for name, w in params.items():
                 at = batch["ids"][example] if name == "table" else ...
                 grads[name][at] += share * (batch[name][example] + case.curvature * w[at])
-                loss += share * np.sum((batch[name][example] + case.curvature * w[at] / 2) * w[at])
+                with np.errstate(invalid="ignore"):  # An inf may meet a weight of 0.
+                    loss += share * np.sum(
+                        (batch[name][example] + case.curvature * w[at] / 2) * w[at]
+                    )
         rows = {"table": np.isin(np.arange(case.rows), batch["ids"])} if case.sparse else {}
         reference.step(params, grads, rows, numpy_reference.Weight(total, loss), i == STEPS - 1)
     average = params | average if "average_weights" in case.wrappers else {}
