@@ -68,9 +68,10 @@ def test_novograd_goes_on_after_a_norm_whose_square_overflows():
     assert_close(js.slots(state)["second_moment"], v)
 
 
-def test_a_tiny_gradients_norm_does_not_underflow():
-    w, grad = jnp.ones(4), jnp.full(4, 1e-30)
-    assert_close(train(js.lars(0.5, trust_coefficient=1.0), w, [grad])[0], np.full(4, 0.5))
+@pytest.mark.parametrize("size", [1e-28, 1.0, 1e8, 1e37])
+def test_a_rules_norm_neither_underflows_nor_overflows(size, each_platform):
+    w, grad = jnp.full(4, 8.0), jnp.full(4, size)
+    assert_close(train(js.lars(0.5, trust_coefficient=1.0), w, [grad])[0], np.full(4, 4.0))
 
 
 def test_a_float16_slot_does_not_overflow():
@@ -142,3 +143,9 @@ def test_a_64_bit_integer_is_not_cut_short_by_a_trainer():
     assert trainer.step(trainer.init(0.0), np.ones(1))[1]["n"] == 5e9
     with pytest.raises(ValueError, match="'model_state/tokens' does not fit in int32"):
         trainer.init(0.0, model_state={"tokens": large})
+
+
+def test_an_infinite_gradient_without_a_guard_is_not_hidden():
+    opt, w = js.adam(0.1), jnp.zeros(2)
+    step = jax.jit(opt.apply, compiler_options={"xla_backend_optimization_level": 3})
+    assert np.isnan(step(jnp.array([np.inf, 1.0]), opt.init(w), w)[0]).tolist() == [True, False]

@@ -59,10 +59,11 @@ def times(x: jax.Array, factor: jax.Array | float | None) -> jax.Array:
 
 
 def saturate(x: jax.Array, limit: float) -> jax.Array:
-    """`x` with its finite entries, or their real and imaginary parts, clipped to ±`limit`."""
+    """`x`, or its real and imaginary parts, clipped to ±`limit`. An inf becomes a NaN."""
     if jnp.iscomplexobj(x):
         return jax.lax.complex(saturate(x.real, limit), saturate(x.imag, limit))
-    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -limit, limit))
+    bound = np.asarray(limit, x.dtype)
+    return jax.lax.clamp(-bound, x, bound) + (x - x)  # A `where` would make a GPU store the result.
 
 
 def abs_square(x: jax.Array) -> jax.Array:

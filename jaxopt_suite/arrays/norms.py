@@ -22,6 +22,15 @@ def norms(arrays: Arrays) -> jax.Array:
     return by_platform(arrays, cpu=_rescaling_if_needed, accelerator=_in_one_pass)
 
 
+def fused_norm(x: jax.Array) -> jax.Array:
+    """The norm of a value that a rule computes, which an accelerator should not have to store."""
+    return by_platform(
+        cpu=lambda: _rescaling_if_needed([x])[0],
+        accelerator=lambda: _in_one_sum(widen(x)),
+        tpu=lambda: _in_one_pass([x])[0],
+    )
+
+
 def norm(x: jax.Array, axes: Axes = None) -> jax.Array:
     """The norm over `axes`, which are kept, or over everything. A CPU takes two passes for it."""
     return by_platform(
@@ -63,6 +72,19 @@ def _in_one_pass(arrays: Arrays) -> jax.Array:
     zeros = (jnp.zeros((), jnp.float32),) * 3
     sums = [zeros if x is None else _three_sums(x) for x in arrays]
     return _best_root(*map(_stack, zip(*sums, strict=True)))
+
+
+def _in_one_sum(x: jax.Array) -> jax.Array:
+    """For a GPU, which stores a rule's values for a reduction of several results, but not of one.
+
+    So the parts of one complex sum hold two scalings. In float32 they cover norms from 1e-29 up.
+    """
+    info = jnp.finfo(x.dtype)
+    up, down = 2.0 ** (info.maxexp // 4 + 3), 2.0 ** -(info.maxexp // 2 + 2)
+    squares = (abs_square(jnp.abs(x * factor) + info.tiny) for factor in (up, down))
+    sums = jnp.sum(lax.complex(*squares))
+    fits = sums.real < jnp.inf
+    return root(jnp.where(fits, sums.real, sums.imag)) * jnp.where(fits, 1 / up, 1 / down)
 
 
 @jax.jit(static_argnames="axes")

@@ -69,7 +69,7 @@ class Context:
         """The norm of `x` over the whole leaf or, in a lazy update, over the touched rows."""
         if self._present is not None:
             x = jnp.where(sparse.per_row(self._present, x.ndim), x, 0)
-        return norms.norms([jnp.asarray(x)])[0]
+        return norms.fused_norm(jnp.asarray(x))
 
 
 RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
