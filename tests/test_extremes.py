@@ -131,10 +131,12 @@ def test_a_weight_may_exceed_32_bits():
     assert_equal(trainer.step(trainer.init(0.0), np.ones(1))[0].params, -1.0)
 
 
-def test_a_bfloat16_sum_of_squares_stays_finite():
-    w = jnp.ones(4096)
-    _, state = train(js.adagrad(0.1, state_dtype="bfloat16"), w, [1e19 * w] * 8)
-    assert (js.slots(state)["sum_of_squares"] == float(jnp.finfo("bfloat16").max)).all()
+def test_a_sum_of_huge_squares_stays_finite():
+    opt, w = js.adagrad(1.0), jnp.zeros(1)
+    w, _ = jax.lax.fori_loop(
+        0, 10_000, lambda _, x: opt.apply(w + 1e30, x[1], x[0]), (w, opt.init(w))
+    )
+    assert_close(w[0], -np.sum(np.arange(1, 10_001) ** -0.5), rtol=1e-3)
 
 
 def test_a_64_bit_integer_is_not_cut_short_by_a_trainer():
@@ -145,7 +147,8 @@ def test_a_64_bit_integer_is_not_cut_short_by_a_trainer():
         trainer.init(0.0, model_state={"tokens": large})
 
 
-def test_an_infinite_gradient_without_a_guard_is_not_hidden():
-    opt, w = js.adam(0.1), jnp.zeros(2)
+@pytest.mark.parametrize("rule", [js.adam, js.rmsprop, js.adagrad])
+def test_an_infinite_gradient_without_a_guard_is_not_hidden(rule):
+    opt, w = rule(0.1), jnp.zeros(2)
     step = jax.jit(opt.apply, compiler_options={"xla_backend_optimization_level": 3})
     assert np.isnan(step(jnp.array([np.inf, 1.0]), opt.init(w), w)[0]).tolist() == [True, False]

@@ -59,11 +59,11 @@ def times(x: jax.Array, factor: jax.Array | float | None) -> jax.Array:
 
 
 def saturate(x: jax.Array, limit: float) -> jax.Array:
-    """`x`, or its real and imaginary parts, clipped to ±`limit`. An inf becomes a NaN."""
+    """`x`, or its real and imaginary parts, clipped to ±`limit`."""
     if jnp.iscomplexobj(x):
         return jax.lax.complex(saturate(x.real, limit), saturate(x.imag, limit))
     bound = np.asarray(limit, x.dtype)
-    return jax.lax.clamp(-bound, x, bound) + (x - x)  # A `where` would make a GPU store the result.
+    return jax.lax.clamp(-bound, x, bound)
 
 
 def abs_square(x: jax.Array) -> jax.Array:

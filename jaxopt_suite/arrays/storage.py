@@ -79,7 +79,7 @@ def encode(
     if is_coded(dtype):
         return _encode_blocks(x.astype(jnp.float32), np.dtype(dtype), bits, scales)
     if dtype == jnp.float16:  # A finite value must not become an inf that no guard has seen.
-        x = saturate(x, float(jnp.finfo(dtype).max))
+        x = saturate(x, float(jnp.finfo(dtype).max)) + (x - x)  # An inf becomes a NaN.
     if is_narrow(dtype) and bits is not None:
         x = round_stochastically(x.astype(jnp.float32), dtype, bits)
     return Stored(x.astype(dtype))

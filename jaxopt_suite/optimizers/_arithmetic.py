@@ -5,27 +5,36 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays.dtypes import abs_square, saturate
+from jaxopt_suite.arrays.dtypes import saturate
 from jaxopt_suite.core.block import Context, RuleFn, Slots
 
 
-def squares_gradient(rule: RuleFn) -> RuleFn:
-    """Limit the gradient of a rule that divides it by the root of its squares, so that those fit.
+def limited(grad: jax.Array, *, room: int = 0) -> jax.Array:
+    """`grad`, clipped so that 4^`room` of its squares can be summed without overflowing.
 
-    Such a step does not depend on the size of a huge entry. An infinite square would stop the
-    weight for good.
+    A rule that divides the gradient by the root of its squares takes the same step for any huge
+    entry, whereas an infinite square would stop the weight for good.
     """
+    return saturate(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1 - room))
+
+
+def nan_if_infinite(grad: jax.Array) -> jax.Array:
+    """Zero, to add to a result so that `limited` does not hide an inf."""
+    return grad - grad
+
+
+def squares_gradient(rule: RuleFn, room: int = 0) -> RuleFn:
+    """Give a `limited` gradient to a rule whose update reads it, and not only the new slots."""
 
     @functools.wraps(rule)
-    def limited(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-        return rule(saturate(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1)), slots, h)
+    def run(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+        update, slots = rule(limited(grad, room=room), slots, h)
+        return update + nan_if_infinite(grad), slots
 
-    return limited
+    return run
 
 
-def add_square(total: jax.Array, grad: jax.Array) -> jax.Array:
-    """total + |grad|², which stops at a value that bfloat16 holds too."""
-    return jnp.minimum(total + abs_square(grad), 255 * 2.0 ** (jnp.finfo(total.dtype).maxexp - 8))
+sums_squares = functools.partial(squares_gradient, room=7)
 
 
 def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:

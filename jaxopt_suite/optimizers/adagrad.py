@@ -5,6 +5,7 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
+from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import Context, Slots
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
@@ -12,12 +13,15 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import add_square, over_root, squares_gradient
+from jaxopt_suite.optimizers._arithmetic import (
+    over_root,
+    sums_squares,
+)
 
 
-@squares_gradient
+@sums_squares
 def _adagrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    v = add_square(slots["sum_of_squares"], grad)
+    v = slots["sum_of_squares"] + abs_square(grad)
     return jnp.where(v == 0, 0, -h.learning_rate * over_root(grad, v, h)), {"sum_of_squares": v}
 
 

@@ -15,12 +15,12 @@ from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, ema, squares_gradient, trust_ratio
+from jaxopt_suite.optimizers._arithmetic import bias, ema, limited, nan_if_infinite, trust_ratio
 
 
 def _moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
-    slots["momentum"] = ema(slots["momentum"], grad, h.b1)
-    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
+    slots["momentum"] = ema(slots["momentum"], limited(grad) + nan_if_infinite(grad), h.b1)
+    slots["second_moment"] = ema(slots["second_moment"], abs_square(limited(grad)), h.b2)
     return slots["momentum"], slots["second_moment"]
 
 
@@ -33,17 +33,15 @@ def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
     return m_hat / (jnp.sqrt(v_hat + h.eps_root) + eps)
 
 
-@squares_gradient
 def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     if h.nesterov:
-        m_hat = ema(_corrected(m, h.b1, h.step + 1), _corrected(grad, h.b1, h.step), h.b1)
+        m_hat = ema(_corrected(m, h.b1, h.step + 1), _corrected(limited(grad), h.b1, h.step), h.b1)
     else:
         m_hat = _corrected(m, h.b1, h.step)
     return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
 
 
-@squares_gradient
 def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     m_hat = _corrected(m, h.b1, h.step) if h.bias_correction_mu else m
@@ -55,17 +53,15 @@ def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
     return -h.learning_rate * _direction(m_hat, v_hat, h), slots
 
 
-@squares_gradient
 def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     mu, mu_next = (h.b1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.step, h.step + 1))
     product = slots["momentum_product"] = slots["momentum_product"] * mu
-    m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * grad
+    m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * limited(grad)
     return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
 
 
 @needs_scratch
-@squares_gradient
 def _lamb(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = _moments(grad, slots, h)
     direction = _direction(_corrected(m, h.b1, h.step), _corrected(v, h.b2, h.step), h)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import Context, Slots
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
@@ -13,14 +14,14 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import add_square, squares_gradient
+from jaxopt_suite.optimizers._arithmetic import sums_squares
 
 
-@squares_gradient
+@sums_squares
 def _ftrl(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     moving = h.learning_rate > 0  # The rule divides by the rate, which a warm-up starts at 0.
     rate = jnp.where(moving, h.learning_rate, 1)
-    v = add_square(slots["sum_of_squares"], grad)
+    v = slots["sum_of_squares"] + abs_square(grad)
     before, after = (x**-h.learning_rate_power for x in (slots["sum_of_squares"], v))
     z = slots["linear"] + grad + (2 * h.l2_shrinkage - (after - before) / rate) * h.param
     excess = jnp.abs(z) - h.l1
