@@ -21,7 +21,9 @@ from jaxopt_suite.optimizers._arithmetic import ema, squares_gradient
 @squares_gradient
 def _adadelta(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad), h.rho)
-    direction = grad * jax.lax.rsqrt(v + h.eps) * jnp.sqrt(slots["update_second_moment"] + h.eps)
+    # The power of two keeps the ratio from underflowing when v is huge.
+    ratio = (slots["update_second_moment"] + h.eps) * 2.0**40 / (v + h.eps)
+    direction = jnp.sqrt(ratio) * (grad * 2.0**-20)
     x = ema(slots["update_second_moment"], abs_square(direction), h.rho)
     return -h.learning_rate * direction, {"second_moment": v, "update_second_moment": x}
 

@@ -19,8 +19,9 @@ from jaxopt_suite.optimizers._arithmetic import bias, ema, limited, nan_if_infin
 
 
 def _moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
-    slots["momentum"] = ema(slots["momentum"], limited(grad) + nan_if_infinite(grad), h.b1)
-    slots["second_moment"] = ema(slots["second_moment"], abs_square(limited(grad)), h.b2)
+    grad = limited(grad) + nan_if_infinite(grad)
+    slots["momentum"] = ema(slots["momentum"], grad, h.b1)
+    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
     return slots["momentum"], slots["second_moment"]
 
 
