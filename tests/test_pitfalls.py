@@ -178,9 +178,9 @@ def test_an_integer_leaf_is_untouched_by_wrappers(sgd):
 @pytest.mark.parametrize("leaf", [jax.nn.relu, "relu", np.array(["relu"])])
 def test_a_leaf_that_is_no_array_is_named(leaf):
     opt, good, bad = js.adam(0.1), {"layer": [ONE, None]}, {"layer": [ONE, leaf]}
+    as_a_weight = (lambda: opt.init(bad), lambda: opt.update(good, opt.init(good), bad))
     for call in (
-        lambda: opt.init(bad),
-        lambda: opt.update(good, opt.init(good), bad),
+        *(() if callable(leaf) else as_a_weight),  # An optimizer passes over a model's functions.
         lambda: opt.apply(bad, opt.init(good), good),
         lambda: js.Trainer(lambda p, b: 0.0, opt).init(bad),
     ):

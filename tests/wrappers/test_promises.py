@@ -142,9 +142,9 @@ def test_a_schedule_stays_at_its_value_when_the_count_stops():
 
 
 @pytest.mark.parametrize("make", [js.adagrad, js.ftrl])
-def test_a_sum_of_squares_stops_at_the_largest_finite_value(make):
+def test_a_sum_of_squares_counts_a_huge_gradient_as_its_limit(make):
     w, state = train(js.skip_nonfinite(make(0.1)), 1.0, [1e30] * 8)
-    assert js.slots(state)["sum_of_squares"] == np.finfo(np.float32).max
+    assert js.slots(state)["sum_of_squares"] == 8 * (2.0**56) ** 2
     assert np.isfinite(w)
 
 
