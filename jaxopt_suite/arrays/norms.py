@@ -27,7 +27,7 @@ def fused_norm(x: jax.Array) -> jax.Array:
     return by_platform(
         cpu=lambda: _rescaling_if_needed([x])[0],
         accelerator=lambda: _in_one_sum(widen(x)),
-        tpu=lambda: _in_one_pass([x])[0],
+        tpu=lambda: _best_root(*_three_sums(x, tuple(range(x.ndim)))).reshape(()),
     )
 
 
