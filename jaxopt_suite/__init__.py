@@ -13,23 +13,34 @@ from jaxopt_suite.core.accessors import (
     step_count,
 )
 from jaxopt_suite.core.block import Context
+from jaxopt_suite.core.evaluation import eval_params
 from jaxopt_suite.core.from_rule import from_rule
 from jaxopt_suite.core.optimizer import Optimizer, apply_updates
 from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.description import describe
 from jaxopt_suite.loop import callbacks
 from jaxopt_suite.loop.batches import batches
 from jaxopt_suite.loop.fit import fit
+from jaxopt_suite.optimizers.adabelief import adabelief
 from jaxopt_suite.optimizers.adadelta import adadelta
+from jaxopt_suite.optimizers.adafactor import adafactor
 from jaxopt_suite.optimizers.adagrad import adagrad
-from jaxopt_suite.optimizers.adam import adam, adamw, amsgrad, lamb, nadam
-from jaxopt_suite.optimizers.adamax import adamax
+from jaxopt_suite.optimizers.adam import adam, adamw, amsgrad, lamb, nadam, nadamw
+from jaxopt_suite.optimizers.adamax import adamax, adamaxw
+from jaxopt_suite.optimizers.adan import adan
+from jaxopt_suite.optimizers.ademamix import ademamix
 from jaxopt_suite.optimizers.ftrl import ftrl
 from jaxopt_suite.optimizers.lars import lars
 from jaxopt_suite.optimizers.lion import lion
+from jaxopt_suite.optimizers.muon import muon
 from jaxopt_suite.optimizers.novograd import novograd
+from jaxopt_suite.optimizers.radam import radam
 from jaxopt_suite.optimizers.rmsprop import rmsprop
+from jaxopt_suite.optimizers.schedule_free import schedule_free_adamw
 from jaxopt_suite.optimizers.sgd import sgd
 from jaxopt_suite.optimizers.sgld import sgld
+from jaxopt_suite.optimizers.soap import soap
+from jaxopt_suite.optimizers.yogi import yogi
 from jaxopt_suite.step.state import Loss, TrainState
 from jaxopt_suite.step.trainer import Trainer
 from jaxopt_suite.wrappers.accumulate import accumulate
@@ -51,11 +62,16 @@ __all__ = [
     "TrainState",
     "Trainer",
     "accumulate",
+    "adabelief",
     "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",
+    "adamaxw",
     "adamw",
+    "adan",
+    "ademamix",
     "all_reduce",
     "amsgrad",
     "apply_updates",
@@ -67,6 +83,8 @@ __all__ = [
     "clip",
     "compat",
     "current_loss_scale",
+    "describe",
+    "eval_params",
     "fit",
     "freeze",
     "from_config",
@@ -78,12 +96,16 @@ __all__ = [
     "lars",
     "lion",
     "loss_scale",
+    "muon",
     "nadam",
+    "nadamw",
     "novograd",
     "parallel",
     "partition",
+    "radam",
     "rmsprop",
     "scale_loss",
+    "schedule_free_adamw",
     "schedules",
     "set_hyperparams",
     "set_slots",
@@ -93,7 +115,9 @@ __all__ = [
     "skip_nonfinite",
     "skipped_count",
     "slots",
+    "soap",
     "step_count",
     "to_config",
     "value_and_grad",
+    "yogi",
 ]

@@ -31,7 +31,8 @@ _MAX_DEPTH, _MAX_VALUES = 64, 200_000
 
 _COMMON = tuple(RuleOptions.__annotations__)
 # Arguments in which "0" is a name or a pattern, not a number, and no schedule belongs.
-_LITERAL = ("selector", "mask", "weight_decay_mask", "trust_ratio_mask", "axis_name", "name")
+_SELECTORS = ("selector", "mask", "weight_decay_mask", "trust_ratio_mask", "matrices", "stacked")
+_LITERAL = (*_SELECTORS, "axis_name", "name")
 
 
 def to_config(opt: optax.GradientTransformation | Schedule) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import unboxed
 from jaxopt_suite.core.hyperparams import is_a_users
 from jaxopt_suite.core.rule import MISSED, RuleState
-from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.core.tree import PyTree, Tree, refilled
 
 
 def with_places(like: PyTree) -> PyTree:
@@ -27,7 +27,10 @@ def with_places(like: PyTree) -> PyTree:
     def add(rule: RuleState, _: Any) -> RuleState:
         if not _may_read_the_step(rule):
             return rule
-        places = jax.tree.map(lambda _: unboxed(rule.count), rule.slots[rule.slot_names[0]])
+        trees = [rule.slots[name] for name in rule.slot_names]
+        by_leaf = zip(*(Tree(tree).leaves for tree in trees), strict=True)
+        trained = (any(x is not None for x in slots) for slots in by_leaf)
+        places = refilled(trees[0], (unboxed(rule.count) if x else None for x in trained))
         return rule._replace(slots={**rule.slots, MISSED: places})
 
     return states.rewrite(like, (RuleState,), add)

@@ -112,7 +112,6 @@ def from_rule(
     if weight_decay is not None:
         hyperparams = {**hyperparams, "weight_decay": weight_decay}
     modes = ("inner",) * inner_decay + ("decoupled", "coupled", "before")
-    stored_as = checks.dtype_name(name, "state_dtype", state_dtype, ("float32", "bfloat16", "int8"))
     ranges = hyper.declare(hyperparams, slots or {}, built_in=is_built_in(name, rule))
     stage = Rule(
         name=name,
@@ -124,13 +123,19 @@ def from_rule(
         mask=None if mask is None else check_selector(name, "mask", mask),
         decay_mode=checks.choice(name, "decay_mode", decay_mode or modes[0], modes),
         lazy=checks.flag(name, "lazy", lazy),
-        state_dtype=None if stored_as == "float32" else stored_as,
+        state_dtype=stored_as(name, state_dtype),
         rounding=checks.choice(
             name, "rounding", rounding, ("compensated", "stochastic", "nearest")
         ),
         reach=checks.choice(name, "reach", reach, ("element", "row", "leaf", None)),
     )
     return optimizer_of(stage)
+
+
+def stored_as(rule: str, state_dtype: DTypeLike | None) -> str | None:
+    """The name of a `state_dtype`, or `None` for the default."""
+    name = checks.dtype_name(rule, "state_dtype", state_dtype, ("float32", "bfloat16", "int8"))
+    return None if name == "float32" else name
 
 
 def _check_names(rule: str, names: list[str]) -> None:

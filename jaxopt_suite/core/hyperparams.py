@@ -30,6 +30,10 @@ BUILT_IN_RANGES: Ranges = {
     **dict.fromkeys(["momentum_decay", "trust_coefficient"], checks.NON_NEGATIVE),
     "learning_rate_power": checks.Interval(-float("inf"), 0, "(]"),
     "data_size": checks.POSITIVE,
+    "b3": checks.DECAY,
+    **dict.fromkeys(["alpha", "decay_rate", "weight_decay_rate"], checks.NON_NEGATIVE),
+    "clipping_threshold": checks.POSITIVE,
+    "threshold": checks.Interval(4, float("inf")),
 }
 
 _USERS_RULES: set[tuple[frozenset[str], frozenset[str]]] = set()

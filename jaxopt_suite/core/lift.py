@@ -6,7 +6,7 @@ This gives every rule sparse gradients, 8-bit state and 16-bit weights with no c
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,15 @@ from jaxopt_suite.core.block import Block, Inputs, LeafSpec, LeafState, RuleFn, 
 from jaxopt_suite.core.rows import Gathered, Masked, Rows
 
 _LARGE_LEAF = 2**16
+
+
+class Job(NamedTuple):
+    """The arguments of `lift` for one leaf."""
+
+    spec: LeafSpec
+    inputs: Inputs
+    param: jax.Array | None
+    state: LeafState
 
 
 def _gathers(spec: LeafSpec, grad: Gradient, state: LeafState) -> bool:
@@ -55,7 +64,7 @@ def _lift(
     cpu = accelerator = functools.partial(_run, spec)
     if _has_large_temporaries(spec, inputs.grad, state):
         cpu = functools.partial(_in_turn, spec)
-    if coded and not _gathers(spec, inputs.grad, state):
+    if coded and not _gathers(spec, inputs.grad, state) and not hasattr(spec.rule, "costly"):
         accelerator = functools.partial(_scales_first, spec)
     return by_platform(inputs, param, state, cpu=cpu, accelerator=accelerator)
 
@@ -106,6 +115,12 @@ def _has_large_temporaries(spec: LeafSpec, grad: Gradient, state: LeafState) -> 
 def needs_scratch(rule: RuleFn) -> RuleFn:
     """Mark a rule that XLA cannot run in place: its update reads an old slot, or takes a norm."""
     vars(rule)["needs_scratch"] = True
+    return rule
+
+
+def costly(rule: RuleFn) -> RuleFn:
+    """Mark a rule whose arithmetic costs more than its memory traffic, so it must not run twice."""
+    vars(rule)["costly"] = True
     return rule
 
 

@@ -91,9 +91,9 @@ class Stage(ByValue, abc.ABC):
         """Which leaves' gradients it reads. The others need not be computed."""
         return [True] * len(tree.leaves)
 
-    def trains(self, tree: Tree) -> list[bool]:
-        """Which leaves it may change."""
-        return [True] * len(tree.leaves)
+    def trainers(self, tree: Tree) -> list["Stage | None"]:
+        """For each leaf, the innermost stage that may change it, if any does."""
+        return [self] * len(tree.leaves)
 
     def gain(self, call: Call) -> jax.Array | None:
         """The most by which a sum within it can exceed the gradient, or `None` if there is no sum.
@@ -162,8 +162,8 @@ class Wrapper(Stage):
     def reads(self, tree: Tree) -> list[bool]:
         return self.inner.reads(tree)
 
-    def trains(self, tree: Tree) -> list[bool]:
-        return self.inner.trains(tree)
+    def trainers(self, tree: Tree) -> list[Stage | None]:
+        return self.inner.trainers(tree)
 
     def children(self) -> Sequence[tuple[Groups, Stage]]:
         return [((), self.inner)]

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_suite.arrays import counts
 from jaxopt_suite.arrays.dtypes import is_narrow
@@ -16,12 +17,13 @@ from jaxopt_suite.core import hyperparams
 from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState, RuleFn, name_hash
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
-from jaxopt_suite.core.lift import lift
+from jaxopt_suite.core.lift import Job, lift
 from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
 from jaxopt_suite.core.reach import warn_if_rows_mix
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.slot import Slot, check_shape, first_value, followed_axes, follows_rows
 from jaxopt_suite.core.tree import PyTree, Tree, refilled
+from jaxopt_suite.core.values import ByValue
 
 MISSED = "__missed__"
 
@@ -49,9 +51,31 @@ class RuleState(NamedTuple):
         return [name for name in self.slots if name != MISSED]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variant(ByValue):
+    """What a rule does with one leaf.
+
+    Attributes:
+        name: What `describe` calls it.
+        rule: The function that updates the leaf.
+        slots: Those of the rule's slots that the leaf has.
+        reach: As in `from_rule`.
+        options: Static values that `rule` sees, besides the rule's own.
+    """
+
+    name: str
+    rule: RuleFn
+    slots: Mapping[str, Slot]
+    reach: str | None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rule(Stage):
-    """The arguments of `from_rule`, checked."""
+    """The arguments of `from_rule`, checked.
+
+    A subclass may treat leaves differently, by `variants`, or together, by `update_leaves`.
+    """
 
     name: str
     rule: RuleFn
@@ -81,11 +105,29 @@ class Rule(Stage):
         given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)
         return f"{self.name}({', '.join(given)})"
 
+    def variants(self, tree: Tree, leaves: Collection[int]) -> dict[int, Variant]:
+        """The variant for each of these leaves."""
+        return dict.fromkeys(leaves, Variant(self.name, self.rule, self.slots, self.reach))
+
+    def update_leaves(
+        self, tree: Tree, jobs: Mapping[int, Job]
+    ) -> dict[int, tuple[Any, LeafState]]:
+        """For each leaf that has a gradient, its new weight or its update, and its new state."""
+        return {i: lift(*job) for i, job in jobs.items()}
+
+    def decay(self, tree: Tree) -> list[Hyperparam | None]:
+        """Each leaf's weight decay."""
+        strength = self.hyperparams.get("weight_decay")
+        return [strength if decays else None for decays, *_ in self._flags(tree)]
+
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
         self._flags(tree)  # A wrong selector should fail here, not at the first update.
         count = jnp.zeros((), jnp.int32)
-        named = zip(tree.names, params, strict=True)
-        leaves = [None if p is None else self._init_leaf(name, p) for name, p in named]
+        variants = self.variants(tree, [i for i, p in enumerate(params) if p is not None])
+        leaves = [
+            None if p is None else self._init_leaf(tree.names[i], p, variants[i])
+            for i, p in enumerate(params)
+        ]
         has_residual = any(leaf and leaf.residual is not None for leaf in leaves)
         coded = self.slots if self.state_dtype == "int8" else ()
         build = tree.unflatten_state
@@ -117,22 +159,26 @@ class Rule(Stage):
         before, step = counts.saturated(state.count), counts.saturated(count)
         values = hyperparams.resolve(self.hyperparams, state.hyperparams, before, live)
         leaves, missed = self._unpack(call, state), _flatten(tree, state.slots.get(MISSED))
+        trained = {i: x for i, x in enumerate(leaves) if x and call.grads[i] is not None}
+        variants, flags = self.variants(tree, trained), self._flags(tree)
         spec = functools.cache(functools.partial(self._spec, call.applying))
-        outputs: list[Any] = [None] * len(leaves)
         guard = live if isinstance(live, jax.Array) else None
-        for i, (grad, leaf, flags) in enumerate(
-            zip(call.grads, leaves, self._flags(tree), strict=True)
-        ):
-            if grad is not None and leaf is not None:
-                param = None if call.params is None else call.params[i]
+        jobs = {}
+        for i, grad in enumerate(call.grads):
+            if grad is not None and i in trained:
+                self._check_state(call, i, variants[i], trained[i])
                 own_step = step if missed[i] is None else jnp.maximum(step - missed[i], 1)
                 leaf_id = name_hash(tree.names[i])
                 inputs = Inputs(grad, call.factor_of(i), values, own_step, count, leaf_id, guard)
+                param = None if call.params is None else call.params[i]
+                jobs[i] = Job(spec(variants[i], grad.shape, *flags[i]), inputs, param, trained[i])
                 if self.reach is None and self.lazy and isinstance(grad, SparseRows):
-                    warn_if_rows_mix(spec(grad.shape, *flags), grad, leaf, [*values])
-                outputs[i], leaves[i] = lift(spec(grad.shape, *flags), inputs, param, leaf)
+                    warn_if_rows_mix(jobs[i].spec, grad, trained[i], [*values])
             elif missed[i] is not None:
                 missed[i] = counts.plus(missed[i], live)
+        outputs: list[Any] = [None] * len(leaves)
+        for i, result in self.update_leaves(tree, jobs).items():
+            outputs[i], leaves[i] = result
         held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
         state = state._replace(count=where(live, count, state.count), hyperparams=held)
         return outputs, _pack(state, leaves, missed)
@@ -144,42 +190,32 @@ class Rule(Stage):
         return list(zip(*picks, strict=True))
 
     def _spec(
-        self, applying: bool, shape: tuple[int, ...], decays: bool, *picked: bool
+        self, applying: bool, variant: Variant, shape: tuple[int, ...], decays: bool, *picked: bool
     ) -> LeafSpec:
+        picks = dict(zip(self.selectors, picked, strict=True))
         return LeafSpec(
             name=self.name,
-            rule=self.rule,
-            options={**self.options, **dict(zip(self.selectors, picked, strict=True))},
-            row_slots=tuple(name for name, s in self.slots.items() if follows_rows(s, shape)),
-            whole_leaf=self.reach == "leaf",
+            rule=variant.rule,
+            options={**self.options, **picks, **variant.options},
+            row_slots=tuple(name for name, s in variant.slots.items() if follows_rows(s, shape)),
+            whole_leaf=variant.reach == "leaf",
             decay_mode=self.decay_mode if decays and "weight_decay" in self.hyperparams else None,
             lazy=self.lazy,
             rounding=self.rounding,
             applying=applying,
         )
 
-    def _init_leaf(self, leaf: str, param: jax.Array) -> LeafState:
+    def _init_leaf(self, leaf: str, param: jax.Array, variant: Variant) -> LeafState:
         slots = {}
-        for name, slot in self.slots.items():
+        for name, slot in variant.slots.items():
             try:
-                self._check_reach(slot, param.shape)
+                _check_reach(slot, param.shape, variant.reach or "row")
                 slots[name] = first_value(slot, param, self.state_dtype)
             except ValueError as error:
                 of_leaf = f" of {leaf!r}" if leaf else ""
                 raise ValueError(f"{self.name}: the slot {name!r}{of_leaf}: {error}") from error
         residual = jnp.zeros_like(param, jnp.int16) if self._compensates(param) else None
         return LeafState(slots, residual)
-
-    def _check_reach(self, slot: Slot, shape: tuple[int, ...]) -> None:
-        """Raise if a slot spans more than `reach`, as it would then see only the touched rows."""
-        if slot.kind == "scalar" or followed_axes(slot, shape) == tuple(range(len(shape))):
-            return
-        needed = "row" if follows_rows(slot, shape) else "leaf"
-        if (reach := self.reach or "row") not in (needed, "leaf"):
-            raise ValueError(
-                f"with axes={followed_axes(slot, shape)} it does not hold a separate value for "
-                f"each {reach} of the weight. Pass reach={needed!r} to js.from_rule."
-            )
 
     def _compensates(self, param: jax.Array) -> bool:
         return self.rounding == "compensated" and is_narrow(param.dtype)
@@ -188,21 +224,14 @@ class Rule(Stage):
         """Each leaf's share of the state; `None` for a leaf that `init` gave no slots."""
         tree = call.tree
         flatten = functools.partial(_flatten, tree)
-        columns = {}
-        for name, slot in self.slots.items():
-            data, scales = flatten(state.slots[name]), flatten(state.scales.get(name))
-            if slot.kind != "scalar" and slot.axes is None:
-                tree.check_shapes(data, "the state")
-            elif slot.axes is not None:
-                for leaf, like, x in zip(tree.names, tree.leaves, data, strict=True):
-                    if like is not None and x is not None:
-                        what = f"{self.name}: the slot {name!r} of {leaf!r} has"
-                        check_shape(slot, like.shape, x, what)
-            columns[name] = list(map(Stored, data, scales))
+        columns = {
+            name: list(map(Stored, flatten(state.slots[name]), flatten(state.scales.get(name))))
+            for name in self.slots
+        }
         leaves: list[LeafState | None] = []
         for i, residual in enumerate(flatten(state.residual)):
-            slots = {name: column[i] for name, column in columns.items()}
-            stateless = any(stored.data is None for stored in slots.values())
+            slots = {name: x[i] for name, x in columns.items() if x[i].data is not None}
+            stateless = bool(columns) and not slots
             if stateless and call.params is not None and call.grads[i] is not None:
                 raise ValueError(f"{self.name}: init made no state for the leaf {tree.names[i]!r}")
             param = None if call.params is None else call.params[i]
@@ -210,6 +239,22 @@ class Rule(Stage):
                 raise self._wrong_dtype(tree.names[i], param)
             leaves.append(None if stateless else LeafState(slots, residual))
         return leaves
+
+    def _check_state(self, call: Call, i: int, variant: Variant, state: LeafState) -> None:
+        """Raise unless leaf `i` has the slots of its variant, in their shapes."""
+        tree = call.tree
+        if state.slots.keys() != variant.slots.keys():
+            raise ValueError(
+                f"{self.name}: the leaf {tree.names[i]!r} needs the slots {sorted(variant.slots)}, "
+                f"but has {sorted(state.slots)}. This state was made with other arguments."
+            )
+        for name, slot in variant.slots.items():
+            data = state.slots[name].data
+            if slot.axes is not None:
+                what = f"{self.name}: the slot {name!r} of {tree.names[i]!r} has"
+                check_shape(slot, np.shape(tree.leaves[i]), data, what)
+            elif slot.kind != "scalar":
+                tree.check_shape(i, data, "the state")
 
     def _wrong_dtype(self, leaf: str, param: jax.Array) -> ValueError:
         cause = ""
@@ -225,12 +270,25 @@ class Rule(Stage):
         )
 
 
+def _check_reach(slot: Slot, shape: tuple[int, ...], reach: str) -> None:
+    """Raise if a slot spans more than `reach`, as it would then see only the touched rows."""
+    if slot.kind == "scalar" or followed_axes(slot, shape) == tuple(range(len(shape))):
+        return
+    needed = "row" if follows_rows(slot, shape) else "leaf"
+    if reach not in (needed, "leaf"):
+        raise ValueError(
+            f"with axes={followed_axes(slot, shape)} it does not hold a separate value for "
+            f"each {reach} of the weight. Pass reach={needed!r} to js.from_rule."
+        )
+
+
 def _flatten(tree: Tree, part: PyTree | None) -> list[Any]:
     return [None] * len(tree.leaves) if part is None else tree.flatten(part, "the state")
 
 
 def _column(leaves: Sequence[LeafState | None], slot: str) -> list[Any]:
-    return [Stored(None) if leaf is None else leaf.slots[slot] for leaf in leaves]  # type: ignore[arg-type]
+    absent = Stored(None)  # type: ignore[arg-type]
+    return [absent if leaf is None else leaf.slots.get(slot, absent) for leaf in leaves]
 
 
 def _pack(state: RuleState, leaves: Sequence[LeafState | None], missed: list[Any]) -> RuleState:

@@ -149,9 +149,13 @@ class Tree:
 
     def check_shapes(self, leaves: Sequence[Any], what: str) -> None:
         """Raise if a leaf's shape differs from the example's. Nothing is ever broadcast."""
-        for i, (ours, theirs) in enumerate(zip(self.leaves, leaves, strict=True)):
-            if ours is not None and theirs is not None and np.shape(ours) != np.shape(theirs):
-                raise ValueError(
-                    f"the leaf {self.names[i]!r} has shape {np.shape(theirs)} in {what} but "
-                    f"{np.shape(ours)} in {self._what}"
-                )
+        for i, theirs in zip(range(len(self.leaves)), leaves, strict=True):
+            self.check_shape(i, theirs, what)
+
+    def check_shape(self, i: int, theirs: Any, what: str) -> None:
+        ours = self.leaves[i]
+        if ours is not None and theirs is not None and np.shape(ours) != np.shape(theirs):
+            raise ValueError(
+                f"the leaf {self.names[i]!r} has shape {np.shape(theirs)} in {what} but "
+                f"{np.shape(ours)} in {self._what}"
+            )

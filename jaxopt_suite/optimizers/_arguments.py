@@ -1,5 +1,6 @@
 """Argument handling that the rules' constructors share."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
-from jaxopt_suite.core.optimizer import Optimizer, config_type
+from jaxopt_suite.core.optimizer import Optimizer, config_type, optimizer_of, own_stage
+from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.selectors import Selector
 
 P = ParamSpec("P")
@@ -40,6 +42,12 @@ def with_common_options(constructor: Callable[P, Optimizer]) -> Callable[P, Opti
     return config_type(constructor.__name__)(checked)
 
 
+def specialised(kind: type[Rule], opt: Optimizer) -> Optimizer:
+    """An optimizer from `from_rule`, run by a subclass of `Rule`."""
+    stage = own_stage(opt)
+    return optimizer_of(kind(**{x.name: getattr(stage, x.name) for x in dataclasses.fields(kind)}))
+
+
 def flags(owner: str, **values: bool) -> dict[str, bool]:
     return {name: checks.flag(owner, name, value) for name, value in values.items()}
 
@@ -56,8 +64,15 @@ def coupled_by_default(
 ) -> dict[str, Any]:
     """`common` with optax's conventions: coupled decay, and `weight_decay_mask` for `mask`."""
     options = {**common, "decay_mode": common.get("decay_mode") or "coupled"}
+    return with_decay_mask(owner, weight_decay_mask, options)
+
+
+def with_decay_mask(
+    owner: str, weight_decay_mask: Selector | None, common: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`common`, with optax's `weight_decay_mask` as `mask`."""
     if weight_decay_mask is None or weight_decay_mask is True:
-        return options
-    if options.get("mask") is not None:
+        return dict(common)
+    if common.get("mask") is not None:
         raise TypeError(f"{owner}: mask and weight_decay_mask are the same option; give one")
-    return options | {"mask": weight_decay_mask}
+    return {**common, "mask": weight_decay_mask}

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays.dtypes import saturate
+from jaxopt_suite.arrays.dtypes import abs_square, saturate
 from jaxopt_suite.core.block import Context, RuleFn, Slots
 
 
@@ -44,6 +44,25 @@ def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:
 def bias(decay: jax.Array, step: jax.Array) -> jax.Array:
     """1 − decay^step, without the cancellation that costs three digits when decay is 0.999."""
     return -jnp.expm1(step * jnp.log(decay))
+
+
+def corrected(x: jax.Array, decay: jax.Array, step: jax.Array) -> jax.Array:
+    return x * (1 / bias(decay, step))
+
+
+def moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
+    """Adam's two averages, which are also written into `slots`."""
+    grad = limited(grad) + nan_if_infinite(grad)
+    slots["momentum"] = ema(slots["momentum"], grad, h.b1)
+    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
+    return slots["momentum"], slots["second_moment"]
+
+
+def corrected_momentum(m: jax.Array, grad: jax.Array, h: Context) -> jax.Array:
+    """Adam's m̂, one step ahead if `h.nesterov`."""
+    if h.nesterov:
+        return ema(corrected(m, h.b1, h.step + 1), corrected(limited(grad), h.b1, h.step), h.b1)
+    return corrected(m, h.b1, h.step)
 
 
 def over_root(x: jax.Array, square: jax.Array, h: Context) -> jax.Array:

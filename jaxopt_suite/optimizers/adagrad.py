@@ -1,28 +1,39 @@
 """Adagrad."""
 
+import math
 from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.arrays.sparse import per_row
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import Context, Slots
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.core.slot import Axes, Shape, Slot
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import (
-    over_root,
-    sums_squares,
-)
+from jaxopt_suite.optimizers._arithmetic import over_root, sums_squares
 
 
 @sums_squares
 def _adagrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = slots["sum_of_squares"] + abs_square(grad)
     return jnp.where(v == 0, 0, -h.learning_rate * over_root(grad, v, h)), {"sum_of_squares": v}
+
+
+@sums_squares
+def _rowwise_adagrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    width = max(math.prod(grad.shape[1:]), 1)
+    sums = slots["sum_of_squares"] + jnp.sum(abs_square(grad) / width, range(1, grad.ndim))
+    v = per_row(sums, grad.ndim)
+    return jnp.where(v == 0, 0, -h.learning_rate * over_root(grad, v, h)), {"sum_of_squares": sums}
+
+
+def _rows(shape: Shape) -> Axes:
+    return (0,) if shape else ()
 
 
 @with_common_options
@@ -32,6 +43,7 @@ def adagrad(
     eps: Hyperparam = 1e-7,
     *,
     eps_in_sqrt: bool = True,
+    rowwise: bool = False,
     **common: Unpack[RuleOptions],
 ) -> Optimizer:
     """Divide the gradient by the root of its summed squares. A drop-in for `optax.adagrad`.
@@ -44,6 +56,9 @@ def adagrad(
         initial_accumulator_value: The first value of v.
         eps: ε.
         eps_in_sqrt: Whether ε is inside the root. Keras 2 and PyTorch have it outside.
+        rowwise: Whether to keep one v for each row, which sums the mean of the row's g². The state
+            of a table is then next to nothing. FBGEMM's rule also has
+            `initial_accumulator_value=0` and `eps_in_sqrt=False`.
         **common: The options of every rule; see `from_rule`.
 
     Duchi, Hazan and Singer, 2011.
@@ -51,12 +66,15 @@ def adagrad(
     initial = checks.number(
         "adagrad", "initial_accumulator_value", initial_accumulator_value, checks.NON_NEGATIVE
     )
+    switches = flags("adagrad", eps_in_sqrt=eps_in_sqrt)
+    if checks.flag("adagrad", "rowwise", rowwise):  # Left out otherwise, as older releases lack it.
+        switches["rowwise"] = True
     return from_rule(
-        _adagrad,
+        _rowwise_adagrad if rowwise else _adagrad,
         name="adagrad",
-        reach="element",
+        reach="row" if rowwise else "element",
         hyperparams=dict(learning_rate=learning_rate, eps=eps),
-        slots={"sum_of_squares": Slot(initial, "magnitude")},
-        options={"initial_accumulator_value": initial, **flags("adagrad", eps_in_sqrt=eps_in_sqrt)},
+        slots={"sum_of_squares": Slot(initial, "magnitude", axes=_rows if rowwise else None)},
+        options={"initial_accumulator_value": initial, **switches},
         **common,
     )

@@ -1,4 +1,4 @@
-"""Adam, and the rules that change one line of it: AdamW, AMSGrad, Nadam and LAMB."""
+"""Adam, and the rules that change one line of it: AdamW, AMSGrad, Nadam, NadamW and LAMB."""
 
 from typing import Any, Unpack
 
@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core.block import Context, RuleFn, Slots
 from jaxopt_suite.core.from_rule import CommonOptions, RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
@@ -15,18 +14,14 @@ from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, ema, limited, nan_if_infinite, trust_ratio
-
-
-def _moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
-    grad = limited(grad) + nan_if_infinite(grad)
-    slots["momentum"] = ema(slots["momentum"], grad, h.b1)
-    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
-    return slots["momentum"], slots["second_moment"]
-
-
-def _corrected(x: jax.Array, decay: jax.Array, step: jax.Array) -> jax.Array:
-    return x * (1 / bias(decay, step))
+from jaxopt_suite.optimizers._arithmetic import (
+    bias,
+    corrected,
+    corrected_momentum,
+    limited,
+    moments,
+    trust_ratio,
+)
 
 
 def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
@@ -35,37 +30,34 @@ def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
 
 
 def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = _moments(grad, slots, h)
-    if h.nesterov:
-        m_hat = ema(_corrected(m, h.b1, h.step + 1), _corrected(limited(grad), h.b1, h.step), h.b1)
-    else:
-        m_hat = _corrected(m, h.b1, h.step)
-    return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
+    m, v = moments(grad, slots, h)
+    m_hat = corrected_momentum(m, grad, h)
+    return -h.learning_rate * _direction(m_hat, corrected(v, h.b2, h.step), h), slots
 
 
 def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = _moments(grad, slots, h)
-    m_hat = _corrected(m, h.b1, h.step) if h.bias_correction_mu else m
+    m, v = moments(grad, slots, h)
+    m_hat = corrected(m, h.b1, h.step) if h.bias_correction_mu else m
     if h.bias_correction_nu and not h.max_uncorrected:
-        v = _corrected(v, h.b2, h.step)
+        v = corrected(v, h.b2, h.step)
     v_hat = slots["max_second_moment"] = jnp.maximum(slots["max_second_moment"], v)
     if h.bias_correction_nu and h.max_uncorrected:
-        v_hat = _corrected(v_hat, h.b2, h.step)
+        v_hat = corrected(v_hat, h.b2, h.step)
     return -h.learning_rate * _direction(m_hat, v_hat, h), slots
 
 
 def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = _moments(grad, slots, h)
+    m, v = moments(grad, slots, h)
     mu, mu_next = (h.b1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.step, h.step + 1))
     product = slots["momentum_product"] = slots["momentum_product"] * mu
     m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * limited(grad)
-    return -h.learning_rate * _direction(m_hat, _corrected(v, h.b2, h.step), h), slots
+    return -h.learning_rate * _direction(m_hat, corrected(v, h.b2, h.step), h), slots
 
 
 @needs_scratch
 def _lamb(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = _moments(grad, slots, h)
-    direction = _direction(_corrected(m, h.b1, h.step), _corrected(v, h.b2, h.step), h)
+    m, v = moments(grad, slots, h)
+    direction = _direction(corrected(m, h.b1, h.step), corrected(v, h.b2, h.step), h)
     direction += h.weight_decay * h.param
     return -h.learning_rate * trust_ratio(direction, h) * direction, slots
 
@@ -231,6 +223,28 @@ def nadam(
     hyperparams["momentum_decay"] = momentum_decay
     product = {"momentum_product": Slot(1.0, "scalar")}
     return _family(_scheduled_nadam, "nadam", hyperparams, mu_dtype, switches, product, **common)
+
+
+@with_common_options
+def nadamw(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-8,
+    eps_root: Hyperparam = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: Hyperparam | None = 1e-4,
+    mask: Selector | None = None,
+    *,
+    nesterov: bool = True,
+    eps_uncorrected: bool = False,
+    **common: Unpack[CommonOptions],
+) -> Optimizer:
+    """`adamw` with Nesterov momentum. A drop-in for `optax.nadamw`."""
+    hyperparams = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root)
+    switches = dict(nesterov=nesterov, eps_uncorrected=eps_uncorrected)
+    decay = dict(weight_decay=weight_decay, mask=mask)
+    return _family(_adam, "nadamw", hyperparams, mu_dtype, switches, **decay, **common)
 
 
 @with_common_options

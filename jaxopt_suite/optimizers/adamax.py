@@ -1,14 +1,15 @@
-"""Adamax."""
+"""Adamax and AdamaxW."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.core.block import Context, Slots
-from jaxopt_suite.core.from_rule import RuleOptions, from_rule
+from jaxopt_suite.core.from_rule import CommonOptions, RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import bias, ema
@@ -20,6 +21,20 @@ def _adamax(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots
     u = jnp.maximum(h.b2 * slots["infinity_norm"], jnp.abs(grad) + inside)
     update = -h.learning_rate / bias(h.b1, h.step) * m / (u + outside)
     return update, {"momentum": m, "infinity_norm": u}
+
+
+def _family(
+    name: str, hyperparams: dict[str, Hyperparam], eps_in_max: bool, **common: Any
+) -> Optimizer:
+    return from_rule(
+        _adamax,
+        name=name,
+        reach="element",
+        hyperparams=hyperparams,
+        slots={"momentum": Slot(), "infinity_norm": Slot(kind="magnitude")},
+        options=flags(name, eps_in_max=eps_in_max),
+        **common,
+    )
 
 
 @with_common_options
@@ -48,12 +63,24 @@ def adamax(
 
     Kingma and Ba, 2015.
     """
-    return from_rule(
-        _adamax,
-        name="adamax",
-        reach="element",
-        hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps),
-        slots={"momentum": Slot(), "infinity_norm": Slot(kind="magnitude")},
-        options=flags("adamax", eps_in_max=eps_in_max),
-        **common,
+    hyperparams = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
+    return _family("adamax", hyperparams, eps_in_max, **common)
+
+
+@with_common_options
+def adamaxw(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-8,
+    weight_decay: Hyperparam | None = 1e-4,
+    mask: Selector | None = None,
+    *,
+    eps_in_max: bool = True,
+    **common: Unpack[CommonOptions],
+) -> Optimizer:
+    """`adamax` with the decoupled weight decay of `adamw`. A drop-in for `optax.adamaxw`."""
+    hyperparams = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
+    return _family(
+        "adamaxw", hyperparams, eps_in_max, weight_decay=weight_decay, mask=mask, **common
     )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Stage
 from jaxopt_suite.core.rule import Rule, RuleState
 from jaxopt_suite.core.slot import Slot, followed_axes
-from jaxopt_suite.core.tree import PyTree, check_arrays
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf
 from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, axes_of
 
@@ -122,13 +121,18 @@ def state_specs(
     def slot_specs(node: RuleState, groups: Groups) -> RuleState:
         if groups not in rules or set(node.slot_names) != rules[groups].slots.keys():
             return node  # Its rule is hidden in an optax transformation, or has other slots.
-        declared, scalar = rules[groups].slots, Slot(kind="scalar")
+        tree, scalar = Tree(params), Slot(kind="scalar")
+        held = [tree.flatten(node.slots[name], "the state") for name in node.slot_names]
+        trained = {i for leaves in held for i, x in enumerate(leaves) if x is not None}
+        variants = rules[groups].variants(tree, trained)
+        places = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf)]
+        declared = {places[i]: variant.slots for i, variant in variants.items()}
 
         def of(trees: dict[str, PyTree]) -> dict[str, PyTree]:
-            return {
-                name: jax.tree.map_with_path(partial(inherited, slot=declared.get(name, scalar)), x)
-                for name, x in trees.items()
-            }
+            def spec(path: tuple[Any, ...], x: Any) -> P:
+                return inherited(path[1:], x, declared[path[1:]].get(path[0].key, scalar))
+
+            return jax.tree.map_with_path(spec, trees)
 
         return node._replace(slots=of(node.slots), scales=of(node.scales))
 

@@ -18,6 +18,7 @@ from jaxopt_suite.autodiff.gradient import evaluate, value_and_grad
 from jaxopt_suite.autodiff.views import DenseUseError
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call, only
+from jaxopt_suite.core.evaluation import eval_params
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
@@ -155,11 +156,12 @@ class Trainer:
         return self._placement.run(self._step, _checked(state), batch, extra, updates=True)
 
     def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
-        """The loss and the metrics of `eval_fn`, as weighted means over all of `batches`."""
+        """The loss and the metrics of `eval_fn` at `eval_params`, as weighted means."""
         if is_one_batch(batches):
             raise TypeError("evaluate takes a list or iterator of batches; for one, pass [batch]")
+        state = _checked(state)._replace(params=eval_params(state))
         run, each = self._placement.run, self._placement.each("Trainer.evaluate", batches)
-        results = jax.device_get([run(self._evaluate, _checked(state), batch) for batch in each])
+        results = jax.device_get([run(self._evaluate, state, batch) for batch in each])
         weights = np.array([weight for weight, _ in results], np.float64)
         if weights.sum() == 0:
             raise ValueError("evaluate: there are no batches, or all have weight 0")
@@ -301,7 +303,7 @@ class Trainer:
             (_, piece), grads = differentiate(self._sparse)
         except DenseUseError:  # A `clip` outside `freeze` needs a frozen table's whole gradient.
             tables = select(self._sparse, model, "Trainer: sparse")
-            trained = model.unflatten(map(bool, only(tables, self._stage.trains(model))))
+            trained = model.unflatten(map(bool, only(self._stage.trainers(model), tables)))
             (_, piece), grads = differentiate(trained)
         tree = Tree(grads)
         directions = (

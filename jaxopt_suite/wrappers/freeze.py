@@ -8,7 +8,7 @@ import optax
 
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree
 
@@ -28,8 +28,8 @@ class Freeze(Wrapper):
     def reads(self, tree: Tree) -> list[bool]:
         return [a and b for a, b in zip(self.trained(tree), self.inner.reads(tree), strict=True)]
 
-    def trains(self, tree: Tree) -> list[bool]:
-        return [a and b for a, b in zip(self.trained(tree), self.inner.trains(tree), strict=True)]
+    def trainers(self, tree: Tree) -> list[Stage | None]:
+        return only(self.inner.trainers(tree), self.trained(tree))
 
     def trained(self, tree: Tree) -> list[bool]:
         return [not frozen for frozen in select(self.selector, tree, "freeze: the selector")]

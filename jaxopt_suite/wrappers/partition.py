@@ -84,10 +84,10 @@ class Partition(Stage):
             outputs = [old if new is None else new for old, new in zip(outputs, part, strict=True)]
         return outputs, PartitionState(states)
 
-    def trains(self, tree: Tree) -> list[bool]:
+    def trainers(self, tree: Tree) -> list[Stage | None]:
         members = self._members(tree)
-        by_group = (only(stage.trains(tree), members[name]) for name, _, stage in self.groups)
-        return [any(flags) for flags in zip(*by_group, strict=True)]
+        by_group = (only(stage.trainers(tree), members[name]) for name, _, stage in self.groups)
+        return [next(filter(None, stages), None) for stages in zip(*by_group, strict=True)]
 
     def _members(self, tree: Tree) -> dict[str, list[bool]]:
         """For each group, whether it is the first to select each leaf."""

@@ -1,0 +1,123 @@
+"""A table of what an optimizer does with each weight."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+import optax
+
+from jaxopt_suite.arrays.dtypes import is_inexact
+from jaxopt_suite.checkpoint.names import Leaf, named_leaves
+from jaxopt_suite.core import modules
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.optimizer import Stage
+from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+
+
+class Row(NamedTuple):
+    """One weight's line of a `Description`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    rule: str
+    decay: Hyperparam | None
+    state_dtypes: tuple[str, ...]
+    state_bytes: int
+
+
+class Description(str):
+    """The text of a table, with the `Row` for each weight's path in `rows`."""
+
+    rows: dict[str, Row]
+
+    @classmethod
+    def of(cls, rows: dict[str, Row], state_bytes: int) -> Self:
+        lines = [("weight", "shape", "dtype", "rule", "decay", "state", "bytes")]
+        for name, x in rows.items():
+            shape, state = "×".join(map(str, x.shape)) or "()", ", ".join(x.state_dtypes) or "-"
+            decay = "?" if x.rule == "optax" else _decay(x.decay)
+            lines.append((name or "-", shape, x.dtype, x.rule, decay, state, f"{x.state_bytes:,}"))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = [
+            "  ".join([*map(str.ljust, x[:-1], widths), x[-1].rjust(widths[-1])]) for x in lines
+        ]
+        size = sum(math.prod(x.shape) for x in rows.values())
+        share = f", {state_bytes / size:.2f} per weight" if size else ""
+        self = cls("\n".join([*text, f"{size:,} weights; {state_bytes:,} bytes of state{share}"]))
+        self.rows = rows
+        return self
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
+    """A table of each weight's rule, decay and state, to see what the selectors chose.
+
+    Nothing is allocated, and `params` may hold `jax.ShapeDtypeStruct`s. A weight's bytes include
+    what wrappers keep for it, and the total also has the counters. An optax transformation's rule
+    and decay cannot be seen.
+
+    Returns:
+        A string to print. Its attribute `rows` maps each weight's path to a named tuple with
+        `shape`, `dtype`, `rule`, `decay`, `state_dtypes` and `state_bytes`.
+
+    Example:
+        >>> params = {"mlp": jnp.ones((64, 256)), "head": jnp.ones((256, 10)), "bias": jnp.ones(10)}
+        >>> js.describe(js.muon(1e-3, mask="mlp", state_dtype="int8"), params)
+        weight  shape   dtype    rule         decay  state     bytes
+        bias    10      float32  adamw        -      float32      80
+        head    256×10  float32  adamw        -      float32  20,480
+        mlp     64×256  float32  muon 64→256  0.1    int8     17,408
+        18,954 weights; 38,002 bytes of state, 2.00 per weight
+    """
+    stage = stage_of("describe", opt)
+    params = modules.arrays_of(params)
+    check_arrays(params, "describe")
+    tree = Tree(params := jax.eval_shape(lambda x: x, params))
+    state = [x for x in named_leaves(jax.eval_shape(opt.init, params)) if x.value is not None]
+    held: dict[str, list[Leaf]] = {name: [] for name in tree.names}
+    for leaf in state:
+        held.get(_weight_of(leaf), []).append(leaf)
+    rows = {}
+    for i, (rule, decay) in _treatments(stage, tree).items():
+        weight, leaves = tree.leaves[i], held[tree.names[i]]
+        main = [x.value for x in leaves if x.kind != "scales" and (x.value.ndim or not weight.ndim)]
+        dtypes = tuple(dict.fromkeys(x.dtype.name.replace("uint8", "int8") for x in main))
+        rows[tree.names[i]] = Row(
+            weight.shape, weight.dtype.name, rule, decay, dtypes, _bytes(leaves)
+        )
+    return Description.of(rows, _bytes(state))
+
+
+def _treatments(stage: Stage, tree: Tree) -> dict[int, tuple[str, Hyperparam | None]]:
+    """The name of each floating leaf's rule, and its decay."""
+    trainers = {i: x for i, x in enumerate(stage.trainers(tree)) if is_inexact(tree.leaves[i])}
+    found: dict[int, Any] = {i: ("optax" if x else "frozen", None) for i, x in trainers.items()}
+    for rule in {x for x in trainers.values() if isinstance(x, Rule)}:
+        variants = rule.variants(tree, [i for i, x in trainers.items() if x == rule])
+        decay = rule.decay(tree)
+        found |= {i: (variant.name, decay[i]) for i, variant in variants.items()}
+    return found
+
+
+def _weight_of(leaf: Leaf) -> Any:
+    """The path of the weight that an array of state belongs to, if it belongs to one."""
+    if leaf.kind in ("slots", "scales"):
+        return leaf.within.partition("/")[2]
+    is_setting = leaf.kind == "overridden" or "hyperparams" in leaf.path
+    is_counter = not leaf.within and not leaf.value.ndim
+    return None if is_setting or is_counter else leaf.within
+
+
+def _bytes(leaves: list[Leaf]) -> int:
+    return sum(x.value.size * x.value.dtype.itemsize for x in leaves)
+
+
+def _decay(strength: Hyperparam | None) -> str:
+    if callable(strength):
+        return "schedule"
+    return "-" if strength is None or not np.any(strength) else f"{strength:g}"

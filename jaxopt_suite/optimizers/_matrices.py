@@ -1,0 +1,145 @@
+"""What the rules that treat weights as matrices share: which leaves, and which axes."""
+
+import abc
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
+from jaxopt_suite.core.block import LeafState
+from jaxopt_suite.core.lift import Job, lift
+from jaxopt_suite.core.rule import Rule, Variant
+from jaxopt_suite.core.selectors import Selector, check_selector, select
+from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.optimizers._layers import Layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """A leaf as a stack of matrices from inputs to outputs.
+
+    Attributes:
+        shape: The leaf's shape.
+        axes: For each axis, "s" if it counts matrices, "i" for an input or "o" for an output.
+    """
+
+    shape: tuple[int, ...]
+    axes: str
+
+    def __str__(self) -> str:
+        count, inputs, outputs = self.sizes
+        return f"{count} of " * ("s" in self.axes) + f"{inputs}→{outputs}"
+
+    def along(self, kind: str) -> tuple[int, ...]:
+        return tuple(axis for axis, letter in enumerate(self.axes) if letter == kind)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The numbers of matrices, of inputs and of outputs."""
+        return tuple(math.prod(self.shape[axis] for axis in self.along(kind)) for kind in "sio")
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        return self.along("s") + self.along("i") + self.along("o")
+
+    def matrices(self, leaf: jax.Array) -> jax.Array:
+        """`leaf`, in the shape `sizes`."""
+        return leaf.transpose(self._order).reshape(self.sizes)
+
+    def leaf(self, matrices: jax.Array) -> jax.Array:
+        """The inverse of `matrices`."""
+        ordered = matrices.reshape([self.shape[axis] for axis in self._order])
+        return ordered.transpose(np.argsort(self._order).tolist())
+
+
+class MatrixRule(Rule):
+    """A rule with the options `matrices`, `stacked` and `axes`. A leaf sees its `h.reading`."""
+
+    @abc.abstractmethod
+    def variant(self, reading: Reading | None) -> Variant:
+        """The variant for a leaf that is read like this, or that is no matrix."""
+
+    def variants(self, tree: Tree, leaves: Collection[int]) -> dict[int, Variant]:
+        def picked(name: str, selector: Selector) -> list[bool]:
+            return select(selector, tree, f"{self.name}: {name}")
+
+        stacked = picked("stacked", self.options["stacked"])
+        layers, chosen = Layers(tree, stacked), self.options["matrices"]
+        flags = None if chosen is None else picked("matrices", chosen)
+        given = [(picked("axes", key), x) for key, x in (self.options["axes"] or {}).items()]
+
+        def reading(i: int) -> Reading | None:
+            shape = np.shape(tree.leaves[i])
+            wanted = layers.is_hidden(i) if flags is None else flags[i]
+            if not wanted or len(shape) - stacked[i] < 2 or 0 in shape:
+                return None
+            spelled = {axes for matches, axes in given if matches[i]} or {layers.axes(i)}
+            return self._reading(tree.names[i], shape, stacked[i], spelled)
+
+        return {i: self.variant(reading(i)) for i in leaves}
+
+    def _reading(
+        self, leaf: str, shape: tuple[int, ...], stacked: bool, spelled: set[Any]
+    ) -> Reading:
+        subject = f"{self.name}: the leaf {leaf!r} of shape {shape}"
+        if len(spelled) > 1:
+            raise ValueError(f"{subject} matches several entries of axes: {sorted(spelled)}")
+        if (axes := spelled.pop()) is None:
+            pattern, rank = "/".join(leaf.split("/")[-2:]), len(shape) - stacked
+            stack = f"If its first axis counts layers or experts, pass stacked={pattern!r}. "
+            raise ValueError(
+                f"{subject} can be read as a matrix in several ways. {stack * (not stacked)}To say "
+                f"which axes are inputs and outputs, pass axes={{{pattern!r}: "
+                f"{'o'.rjust(rank, 'i')!r}}}, with an i or an o for each, or an s for one that "
+                "counts matrices. To train it with Adam, leave it out of matrices=."
+            )
+        whole = "s" + axes if stacked and len(axes) < len(shape) else axes
+        if len(whole) != len(shape) or (stacked and whole[0] != "s"):
+            first = ", the first of them stacked" * stacked
+            raise ValueError(f"{subject} has {len(shape)} axes{first}, which {axes!r} does not fit")
+        return Reading(shape, whole)
+
+    def update_leaves(
+        self, tree: Tree, jobs: Mapping[int, Job]
+    ) -> dict[int, tuple[Any, LeafState]]:
+        matrices = {i: job for i, job in jobs.items() if job.spec.options["reading"]}
+        for i, job in matrices.items():
+            if self.lazy and isinstance(job.inputs.grad, SparseRows | MaskedRows):
+                raise ValueError(
+                    f"{self.name}: the leaf {tree.names[i]!r} has a sparse gradient, but counts "
+                    "as a matrix, whose update changes every row. If it is a table, leave it out "
+                    "of matrices=. To update all of it, pass lazy=False."
+                )
+        others = super().update_leaves(tree, {i: jobs[i] for i in jobs if i not in matrices})
+        return others | dict(zip(matrices, self.update_matrices([*matrices.values()]), strict=True))
+
+    def update_matrices(self, jobs: list[Job]) -> list[tuple[Any, LeafState]]:
+        return [lift(*job) for job in jobs]
+
+
+def matrix_options(
+    owner: str, matrices: Selector | None, stacked: Selector | None, axes: Mapping[str, str] | None
+) -> dict[str, Any]:
+    """The options of a `MatrixRule`, checked."""
+    if not isinstance(axes, Mapping | None) or not all(isinstance(key, str) for key in axes or ()):
+        raise TypeError(
+            f"{owner}: axes must be a dict from regular expressions to strings, as in "
+            f"{{'query/kernel': 'ioo'}}; got {axes!r}"
+        )
+    for pattern, letters in (axes or {}).items():
+        check_selector(owner, "axes", pattern)
+        if not isinstance(letters, str) or not re.fullmatch("(?=.*i)(?=.*o)[sio]+", letters):
+            raise ValueError(
+                f"{owner}: axes[{pattern!r}] must have a letter for each axis: i for an input, o "
+                f"for an output (at least one of each), or s for a stack; got {letters!r}"
+            )
+    return {
+        "matrices": None if matrices is None else check_selector(owner, "matrices", matrices),
+        "stacked": check_selector(owner, "stacked", False if stacked is None else stacked),
+        "axes": dict(axes) if axes else None,
+    }

@@ -1,0 +1,69 @@
+"""AdaBelief."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core.block import Context, Slots
+from jaxopt_suite.core.from_rule import MaskOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.optimizers._arguments import (
+    flags,
+    with_common_options,
+    with_decay_mask,
+)
+from jaxopt_suite.optimizers._arithmetic import (
+    corrected,
+    corrected_momentum,
+    ema,
+    limited,
+    nan_if_infinite,
+)
+
+
+def _adabelief(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    grad = limited(grad, room=1) + nan_if_infinite(grad)
+    m = ema(slots["momentum"], grad, h.b1)
+    s = ema(slots["variance"], abs_square(grad - m), h.b2) + h.eps_root
+    direction = corrected_momentum(m, grad, h) / (jnp.sqrt(corrected(s, h.b2, h.step)) + h.eps)
+    return -h.learning_rate * direction, {"momentum": m, "variance": s}
+
+
+@with_common_options
+def adabelief(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-16,
+    eps_root: Hyperparam = 1e-16,
+    weight_decay: Hyperparam | None = None,
+    weight_decay_mask: Selector | None = None,
+    *,
+    nesterov: bool = False,
+    **common: Unpack[MaskOptions],
+) -> Optimizer:
+    """Adam with the gradient's variance in place of its square. A drop-in for `optax.adabelief`.
+
+        m ← β₁·m + (1 − β₁)·g
+        s ← β₂·s + (1 − β₂)·(g − m)² + ε_root
+        w ← w − η·m̂ / (√ŝ + ε)
+
+    `weight_decay_mask` is optax's name for `mask`. The other arguments are those of `adamw`.
+
+    Zhuang et al., 2020.
+    """
+    return from_rule(
+        _adabelief,
+        name="adabelief",
+        reach="element",
+        hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root),
+        slots={"momentum": Slot(), "variance": Slot(kind="magnitude")},
+        options=flags("adabelief", nesterov=nesterov),
+        weight_decay=weight_decay,
+        **with_decay_mask("adabelief", weight_decay_mask, common),
+    )

@@ -1,0 +1,107 @@
+"""Schedule-Free AdamW."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.block import Context, Slots
+from jaxopt_suite.core.evaluation import OFFSET
+from jaxopt_suite.core.from_rule import CommonOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import needs_scratch
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.optimizers._arguments import with_common_options
+from jaxopt_suite.optimizers._arithmetic import corrected, ema, squares_gradient
+
+
+@needs_scratch
+@squares_gradient
+def _schedule_free_adamw(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    """The weight is y and the slot is x − y, which together fix z."""
+    rate = h.learning_rate * jnp.minimum(h.step / max(h.warmup_steps, 1), 1)
+    c = _share_of_the_average(rate, slots, h)
+    v = slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
+    direction = grad / (jnp.sqrt(corrected(v, h.b2, h.step)) + h.eps) + h.weight_decay * h.param
+    z_step = -rate * direction
+    lead = z_step - slots[OFFSET] / (1 - h.b1)  # The new z, less the old x.
+    slots[OFFSET] = -(1 - h.b1) * (1 - c) * lead
+    return h.b1 * c * lead + (1 - h.b1) * z_step, slots
+
+
+def _share_of_the_average(rate: jax.Array, slots: Slots, h: Context) -> jax.Array:
+    """c. The sum of the ω is kept in units of the latest, in which it cannot underflow."""
+    before = slots["largest_rate"]
+    largest = slots["largest_rate"] = jnp.maximum(before, rate)
+    shrinkage = (before / jnp.where(largest == 0, 1, largest)) ** h.weight_lr_power
+    slots["averaged_steps"] = slots["averaged_steps"] * shrinkage * (1 - 1 / h.step) ** h.r + 1
+    return 1 / slots["averaged_steps"]
+
+
+@with_common_options
+def schedule_free_adamw(
+    learning_rate: Hyperparam,
+    *,
+    warmup_steps: int = 0,
+    weight_decay: Hyperparam | None = 0.0,
+    mask: Selector | None = None,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-8,
+    r: float = 0.0,
+    weight_lr_power: float = 2.0,
+    **common: Unpack[CommonOptions],
+) -> Optimizer:
+    """AdamW that averages in place of a decaying rate, so a run needs no set length.
+
+    It follows `AdamWScheduleFree` of the authors' package. The weights that you train are y.
+    **Evaluate and export x, which `eval_params` gives.** `Trainer.evaluate` does so itself.
+
+        ηₜ = η·min(1, t / warmup_steps)
+        z ← z − ηₜ·(g / (√v̂ + ε) + λ·y)
+        x ← (1 − c)·x + c·z,  c = ωₜ / Σω,  ωₜ = tʳ·(the largest ηₜ so far)ᵖ
+        y = β₁·x + (1 − β₁)·z
+
+    Its slot `eval_offset`, x − y, is a long average, so `state_dtype` applies to v alone.
+
+    Args:
+        learning_rate: η; often a few times AdamW's.
+        warmup_steps: Over how many updates the rate rises. A warm-up is recommended.
+        weight_decay: λ. The equation shows `decay_mode="inner"`, the default here. The other
+            modes, except `"coupled"`, shrink y outside the averaging.
+        mask: A selector of the leaves that decay.
+        b1: β₁.
+        b2: β₂, as in `adam`.
+        eps: ε.
+        r: r.
+        weight_lr_power: p.
+        **common: The options of every rule; see `from_rule`.
+
+    Defazio et al., 2024.
+    """
+    name = "schedule_free_adamw"
+    powers = dict(r=r, weight_lr_power=weight_lr_power)
+    return from_rule(
+        _schedule_free_adamw,
+        name=name,
+        reach="element",
+        hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps),
+        slots={
+            OFFSET: Slot(dtype="wide"),
+            "second_moment": Slot(kind="magnitude"),
+            "largest_rate": Slot(kind="scalar"),
+            "averaged_steps": Slot(kind="scalar"),
+        },
+        options={
+            "warmup_steps": checks.count(name, "warmup_steps", warmup_steps, minimum=0),
+            **{k: checks.static_number(name, k, x, checks.NON_NEGATIVE) for k, x in powers.items()},
+        },
+        inner_decay=True,
+        weight_decay=weight_decay,
+        mask=mask,
+        **common,
+    )

@@ -1,0 +1,56 @@
+"""Yogi."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_suite.arrays.dtypes import abs_square
+from jaxopt_suite.core.block import Context, Slots
+from jaxopt_suite.core.from_rule import RuleOptions, from_rule
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.optimizers._arguments import (
+    with_common_options,
+)
+from jaxopt_suite.optimizers._arithmetic import (
+    corrected,
+    ema,
+    limited,
+    nan_if_infinite,
+)
+
+
+def _yogi(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    grad = limited(grad) + nan_if_infinite(grad)
+    m, v, square = ema(slots["momentum"], grad, h.b1), slots["second_moment"], abs_square(grad)
+    v -= (1 - h.b2) * jnp.sign(v - square) * square
+    direction = corrected(m, h.b1, h.step) / (jnp.sqrt(corrected(v, h.b2, h.step)) + h.eps)
+    return -h.learning_rate * direction, {"momentum": m, "second_moment": v}
+
+
+@with_common_options
+def yogi(
+    learning_rate: Hyperparam,
+    b1: Hyperparam = 0.9,
+    b2: Hyperparam = 0.999,
+    eps: Hyperparam = 1e-3,
+    **common: Unpack[RuleOptions],
+) -> Optimizer:
+    """Adam with a second moment that falls slowly. A drop-in for `optax.yogi`.
+
+        v ← v − (1 − β₂)·sign(v − g²)·g²,  from 10⁻⁶
+
+    The rest, and the arguments, are as in `adam`.
+
+    Zaheer et al., 2018.
+    """
+    return from_rule(
+        _yogi,
+        name="yogi",
+        reach="element",
+        hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps),
+        slots={"momentum": Slot(), "second_moment": Slot(1e-6, "magnitude")},
+        **common,
+    )
