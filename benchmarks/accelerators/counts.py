@@ -1,6 +1,7 @@
 """Counting what a scheduled program does on one device. These are counts, not times."""
 
 import dataclasses
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,7 @@ _FREE = re.compile(
     r"|partition-id|replica-id|.*-done"
 )
 _FREE_CALLS = re.compile(r'custom_call_target="(ConcatBitcast|AllocateBuffer)"')
+_CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=|ensions":)([{[][^]}]*)')
 _PREFETCHES = ("copy-start", "slice-start")
 _LOOKUPS = ("slice", "dynamic-slice", "gather")
 _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}
@@ -27,6 +29,7 @@ class Counts:
     Attributes:
         moved: The bytes that kernels read from and write to the device's main memory.
         copied: The part of `moved` that belongs to plain copies.
+        flops: The floating-point operations of its matrix products.
         kernels: How many kernels are launched.
         conditionals: How many conditionals the program has.
         loops: How many loops it has.
@@ -37,6 +40,7 @@ class Counts:
 
     moved: float
     copied: float
+    flops: float
     kernels: int
     conditionals: int
     loops: int
@@ -57,7 +61,7 @@ def count(compiled: Any, branch: Callable[..., Any] = max) -> Counts:
             elif not _FREE.fullmatch(step.op) and not _FREE_CALLS.search(step.attributes):
                 moved = bytes_moved(step)
                 total.update(moved=moved, copied=moved * _is_copy(step))
-                total.update(kernels=_is_kernel(step))
+                total.update(kernels=_is_kernel(step), flops=_flops(step))
         return total
 
     program, memory = hlo.parse(compiled), compiled.memory_analysis()
@@ -66,6 +70,7 @@ def count(compiled: Any, branch: Callable[..., Any] = max) -> Counts:
     return Counts(
         moved=total["moved"],
         copied=total["copied"],
+        flops=total["flops"],
         kernels=total["kernels"],
         conditionals=ops["conditional"],
         loops=ops["while"],
@@ -86,6 +91,20 @@ def bytes_moved(kernel: Instruction) -> float:
     return sum(reads) + sum(
         size for size, x in zip(_written(kernel), kernel.results, strict=True) if not x.on_chip
     )
+
+
+def _flops(kernel: Instruction) -> float:
+    """Two for each term of a matrix product: a cuBLAS call, a dot, or a TPU's convolution."""
+    if kernel.op == "fusion":
+        return sum(map(_flops, kernel.called[0].instructions))
+    if kernel.op == "convolution":  # The kernel's axis "i" is the one that a dot contracts.
+        side, axes = 1, [re.findall(r"dim_labels=\w+_(\w+)->", kernel.attributes)[0].index("i")]
+    elif found := _CONTRACTED.search(kernel.attributes):
+        side, axes = 0, [int(axis) for axis in re.findall(r"\d+", found[1])]
+    else:
+        return 0
+    shape = kernel.operands[side].results[0].shape
+    return 2 * math.prod(kernel.results[0].shape) * math.prod(shape[axis] for axis in axes)
 
 
 def _read(value: Instruction, scope: list[Instruction]) -> float:

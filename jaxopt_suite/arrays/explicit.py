@@ -19,6 +19,11 @@ def on_auto_axes(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
     """
     if (mesh := _explicit_mesh(args)) is None:
         return fn(*args)
+    return on_auto_axes_of(mesh, fn, *args, like=like)
+
+
+def on_auto_axes_of(mesh: Any, fn: Callable[..., Any], *args: Any, like: Any) -> Any:
+    """Like `on_auto_axes`, for a mesh with Explicit axes, even if no argument is sharded."""
     # `jit` traces `fn` once for both `eval_shape` and the real call.
     run = jax.sharding.auto_axes(jax.jit(fn), axes=mesh.explicit_axes)
     with explaining(), jax.disable_jit(False):  # Eager mode cannot mix axis types.

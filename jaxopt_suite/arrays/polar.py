@@ -1,100 +1,143 @@
-"""Orthogonalising stacks of matrices by Newton–Schulz iteration, each on one device."""
+"""Orthogonalising matrices by Newton–Schulz iteration, in batches, each on one device."""
 
 import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays import norms
-from jaxopt_suite.arrays.dtypes import wide_dtype, widen
+from jaxopt_suite.arrays.dtypes import is_narrow, widen
+from jaxopt_suite.arrays.explicit import on_auto_axes_of
+from jaxopt_suite.arrays.platforms import by_platform
+from jaxopt_suite.arrays.reading import Reading
+from jaxopt_suite.arrays.storage import SMALL_LEAF
 
 Polynomials = tuple[tuple[float, float, float], ...]
 """For each step, the (a, b, c) that map every singular value σ to aσ + bσ³ + cσ⁵."""
 
 _LEAST_NORM = 1e-7
-_GRAM_STEPS = 3  # The Gram form's rounding errors grow with each step, until it starts again.
+
+
+class Leaf(NamedTuple):
+    """An array to orthogonalise, how to read it, and its sharding over Auto axes if known."""
+
+    value: jax.Array
+    reading: Reading
+    spec: P | None
 
 
 def orthogonalised(
-    stacks: Sequence[jax.Array], polynomials: Polynomials, dtype: str
+    leaves: Sequence[Leaf], polynomials: Polynomials, dtype: str | None
 ) -> list[jax.Array]:
-    """Each matrix of each stack, with its singular values brought near to 1.
+    """The leaves, with the singular values of each of their matrices brought near to 1.
 
-    Matrices of one shape, or of its transpose, are batched. Complex ones ignore `dtype`.
+    Matrices of one shape, or of its transpose, are batched. `dtype` is that of the iteration for
+    float32 leaves. `None` means bfloat16 where that saves time: for large ones on an accelerator.
     """
-    batches: dict[Any, list[int]] = collections.defaultdict(list)
-    for i, stack in enumerate(stacks):
-        batches[*sorted(stack.shape[1:]), stack.dtype].append(i)
-    results = list(stacks)
-    for (rows, _, given), members in batches.items():
-        narrow = dtype == "bfloat16" and given.kind != "c"
-        wide = [stacks[i] if stacks[i].shape[1] == rows else stacks[i].mT for i in members]
-        batch = jnp.concatenate([x.astype(dtype) if narrow else x for x in wide])
-        batch = _once_each(functools.partial(_iterate, polynomials=polynomials), batch)
-        ends = np.cumsum([len(x) for x in wide])[:-1].tolist()
-        for i, part in zip(members, jnp.split(batch, ends), strict=True):
-            results[i] = part if stacks[i].shape[1] == rows else part.mT
-    return results
+    if leaves and (mesh := _mesh(leaves)).explicit_axes:
+        values = [leaf.value for leaf in leaves]
+        specs = [None if mesh.auto_axes else jax.typeof(x).sharding.spec for x in values]
+
+        def again(values: list[jax.Array]) -> list[jax.Array]:
+            inside = map(Leaf, values, (leaf.reading for leaf in leaves), specs)
+            return orthogonalised([*inside], polynomials, dtype)
+
+        return on_auto_axes_of(mesh, again, values, like=values)
+    batches = collections.defaultdict(list)
+    for i, leaf in enumerate(leaves):
+        batches[tuple(sorted(leaf.reading.sizes[1:])), leaf.value.dtype].append(i)
+    results: dict[int, jax.Array] = {}
+    for (shape, given), members in batches.items():
+        batch = [leaves[i] for i in members]
+        wide, narrow = (functools.partial(_batched, batch, polynomials, x) for x in (False, True))
+        automatic = dtype is None and math.prod(shape) >= SMALL_LEAF
+        if given != jnp.float32 or not (automatic or dtype == "bfloat16"):
+            narrow = wide
+        done = by_platform(cpu=wide if automatic else narrow, accelerator=narrow)
+        results |= dict(zip(members, done, strict=True))
+    return [results[i] for i in range(len(leaves))]
 
 
-def _once_each(fn: Callable[[jax.Array], jax.Array], batch: jax.Array) -> jax.Array:
-    """`fn(batch)`, with the batch dealt out among the devices of the mesh, if there is one."""
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(batch).sharding.mesh if mesh.empty else mesh
-    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+def _mesh(leaves: Sequence[Leaf]) -> AbstractMesh:
+    current = jax.sharding.get_abstract_mesh()
+    return jax.typeof(leaves[0].value).sharding.mesh if current.empty else current
+
+
+def _devices(mesh: AbstractMesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
+def _batched(leaves: list[Leaf], polynomials: Polynomials, narrow: bool) -> list[jax.Array]:
+    mesh = _mesh(leaves)
+    devices = _devices(mesh)
+
+    def at_home(x: jax.Array, leaf: Leaf) -> jax.Array:
+        """Keeps the exchange here, or XLA would move it to the float32 arrays on either side."""
+        if devices > 1 and leaf.spec is not None:
+            x = lax.with_sharding_constraint(x, NamedSharding(mesh, leaf.spec))
+        return lax.optimization_barrier(x) if devices > 1 else x
+
+    def turned(x: jax.Array, leaf: Leaf) -> jax.Array:
+        return x.mT if leaf.reading.sizes[1] > leaf.reading.sizes[2] else x
+
+    sent = (at_home(x.value.astype(jnp.bfloat16) if narrow else x.value, x) for x in leaves)
+    stacks = [turned(leaf.reading.matrices(x), leaf) for x, leaf in zip(sent, leaves, strict=True)]
+    iterate = functools.partial(_iterate, polynomials=polynomials)
+    batch = jnp.concatenate(stacks)
     if devices == 1:
-        return fn(batch)
-    padded = jnp.pad(batch, ((0, -len(batch) % devices), (0, 0), (0, 0)))
-    dealt = P(mesh.auto_axes)
-    on_each = jax.shard_map(
-        fn, mesh=mesh, in_specs=dealt, out_specs=dealt, axis_names=set(mesh.auto_axes)
-    )
-    return on_each(padded)[: len(batch)]
+        batch = iterate(batch)
+    else:
+        replicated = all(leaf.spec is not None and not any(leaf.spec) for leaf in leaves)
+        batch = _dealt_out(iterate, batch, mesh, replicated)
+    parts = jnp.split(batch, np.cumsum([len(x) for x in stacks])[:-1].tolist())
+    return [
+        at_home(leaf.reading.leaf(turned(part, leaf)), leaf).astype(leaf.value.dtype)
+        for part, leaf in zip(parts, leaves, strict=True)
+    ]
+
+
+def _dealt_out(
+    fn: Callable[[jax.Array], jax.Array], batch: jax.Array, mesh: AbstractMesh, replicated: bool
+) -> jax.Array:
+    """`fn(batch)`, with each device given whole matrices, and zeros to make up its share."""
+
+    def whole(x: jax.Array) -> jax.Array:  # Each device then slices its share, with no exchange.
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, P())) if replicated else x
+
+    padded = jnp.pad(batch, ((0, -len(batch) % _devices(mesh)), (0, 0), (0, 0)))
+    spec, axes = P(mesh.auto_axes), set(mesh.auto_axes)
+    on_each = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=axes)
+    return whole(on_each(whole(padded))[: len(batch)])
 
 
 @jax.jit(static_argnames="polynomials")
 def _iterate(x: jax.Array, polynomials: Polynomials) -> jax.Array:
-    """The iteration, on matrices that are at least as wide as they are tall."""
+    """The iteration, on matrices that are no taller than they are wide.
+
+    Each step multiplies X by a polynomial in XXᵀ. For a long X it is cheaper to take several steps
+    on XXᵀ alone, the Gram form. Its rounding errors grow with each, so it soon starts again from X.
+    """
     x = (widen(x) / jnp.maximum(norms.norm(x, (1, 2)), _LEAST_NORM)).astype(x.dtype)
     rows, columns = x.shape[1:]
-    if x.dtype.itemsize < 4 or 2 * columns <= 3 * rows:
-        for a, b, c in polynomials:
-            gram = _product(x, x.mT.conj())
-            x = _product(_product(gram, gram, c, plus=(b, gram)), x, plus=(a, x))
-        return x
-    for end in range(len(polynomials), 0, -_GRAM_STEPS)[::-1]:
-        x = _product(
-            _gram_steps(_product(x, x.mT.conj()), polynomials[max(end - _GRAM_STEPS, 0) : end]), x
-        )
+    together = 1 if 2 * columns <= 3 * rows else 2 if is_narrow(x.dtype) else 3
+    for end in reversed(range(len(polynomials), 0, -together)):
+        gram, factors = _product(x, x.mT.conj()), list[jax.Array]()
+        for a, b, c in polynomials[max(end - together, 0) : end]:
+            if factors:
+                gram = _product(_product(factors[-1], gram), factors[-1])
+            higher = b * widen(gram) + c * widen(_product(gram, gram))
+            factors.append((a * jnp.eye(rows, dtype=higher.dtype)[None] + higher).astype(x.dtype))
+        x = _product(functools.reduce(_product, reversed(factors)), x)
     return x
 
 
-def _gram_steps(gram: jax.Array, polynomials: Polynomials) -> jax.Array:
-    """The small square matrix by which these steps multiply X, given XXᵀ."""
-    factors: list[jax.Array] = []
-    for a, b, c in polynomials:
-        if factors:
-            gram = _product(_product(factors[-1], gram), factors[-1])
-        factors.append(
-            _product(gram, gram, c, plus=(b, gram)) + a * jnp.eye(gram.shape[1], dtype=gram.dtype)
-        )
-    return functools.reduce(_product, reversed(factors))
-
-
-def _product(
-    x: jax.Array, y: jax.Array, times: float = 1.0, plus: tuple[float, jax.Array] | None = None
-) -> jax.Array:
-    """times·xy + plus[0]·plus[1], rounded once."""
-    precision = "highest" if x.dtype.itemsize >= 4 else "default"
-    result = times * jnp.matmul(
-        x, y, precision=precision, preferred_element_type=wide_dtype(x.dtype)
-    )
-    return (result if plus is None else result + plus[0] * plus[1].astype(result.dtype)).astype(
-        x.dtype
-    )
+def _product(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.matmul(x, y, precision="default" if is_narrow(x.dtype) else "highest")

@@ -47,6 +47,7 @@ class Call:
         flush: Whether accumulation windows must close now.
         extra: The other keyword arguments, for wrapped optax transformations.
         spare: More of those, which a transformation gets only if it asks for them.
+        specs: Each leaf's `PartitionSpec`, if the caller knows what a traced array does not show.
     """
 
     tree: Tree
@@ -62,6 +63,7 @@ class Call:
     flush: Flag = np.False_
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     spare: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    specs: Sequence[jax.P] | None = None
 
     @classmethod
     def begin(

@@ -110,7 +110,7 @@ class Rule(Stage):
         return dict.fromkeys(leaves, Variant(self.name, self.rule, self.slots, self.reach))
 
     def update_leaves(
-        self, tree: Tree, jobs: Mapping[int, Job]
+        self, call: Call, jobs: Mapping[int, Job]
     ) -> dict[int, tuple[Any, LeafState]]:
         """For each leaf that has a gradient, its new weight or its update, and its new state."""
         return {i: lift(*job) for i, job in jobs.items()}
@@ -177,7 +177,7 @@ class Rule(Stage):
             elif missed[i] is not None:
                 missed[i] = counts.plus(missed[i], live)
         outputs: list[Any] = [None] * len(leaves)
-        for i, result in self.update_leaves(tree, jobs).items():
+        for i, result in self.update_leaves(call, jobs).items():
             outputs[i], leaves[i] = result
         held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
         state = state._replace(count=where(live, count, state.count), hyperparams=held)

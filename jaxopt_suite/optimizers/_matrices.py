@@ -1,60 +1,21 @@
 """What the rules that treat weights as matrices share: which leaves, and which axes."""
 
 import abc
-import dataclasses
-import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
 from jaxopt_suite.core.block import LeafState
-from jaxopt_suite.core.lift import Job, lift
+from jaxopt_suite.core.call import Call
+from jaxopt_suite.core.lift import Job
 from jaxopt_suite.core.rule import Rule, Variant
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree
 from jaxopt_suite.optimizers._layers import Layers
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """A leaf as a stack of matrices from inputs to outputs.
-
-    Attributes:
-        shape: The leaf's shape.
-        axes: For each axis, "s" if it counts matrices, "i" for an input or "o" for an output.
-    """
-
-    shape: tuple[int, ...]
-    axes: str
-
-    def __str__(self) -> str:
-        count, inputs, outputs = self.sizes
-        return f"{count} of " * ("s" in self.axes) + f"{inputs}→{outputs}"
-
-    def along(self, kind: str) -> tuple[int, ...]:
-        return tuple(axis for axis, letter in enumerate(self.axes) if letter == kind)
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The numbers of matrices, of inputs and of outputs."""
-        return tuple(math.prod(self.shape[axis] for axis in self.along(kind)) for kind in "sio")
-
-    @property
-    def _order(self) -> tuple[int, ...]:
-        return self.along("s") + self.along("i") + self.along("o")
-
-    def matrices(self, leaf: jax.Array) -> jax.Array:
-        """`leaf`, in the shape `sizes`."""
-        return leaf.transpose(self._order).reshape(self.sizes)
-
-    def leaf(self, matrices: jax.Array) -> jax.Array:
-        """The inverse of `matrices`."""
-        ordered = matrices.reshape([self.shape[axis] for axis in self._order])
-        return ordered.transpose(np.argsort(self._order).tolist())
 
 
 class MatrixRule(Rule):
@@ -105,21 +66,23 @@ class MatrixRule(Rule):
         return Reading(shape, whole)
 
     def update_leaves(
-        self, tree: Tree, jobs: Mapping[int, Job]
+        self, call: Call, jobs: Mapping[int, Job]
     ) -> dict[int, tuple[Any, LeafState]]:
         matrices = {i: job for i, job in jobs.items() if job.spec.options["reading"]}
         for i, job in matrices.items():
             if self.lazy and isinstance(job.inputs.grad, SparseRows | MaskedRows):
                 raise ValueError(
-                    f"{self.name}: the leaf {tree.names[i]!r} has a sparse gradient, but counts "
-                    "as a matrix, whose update changes every row. If it is a table, leave it out "
-                    "of matrices=. To update all of it, pass lazy=False."
+                    f"{self.name}: the leaf {call.tree.names[i]!r} has a sparse gradient, but "
+                    "counts as a matrix, whose update changes every row. If it is a table, leave "
+                    "it out of matrices=. To update all of it, pass lazy=False."
                 )
-        others = super().update_leaves(tree, {i: jobs[i] for i in jobs if i not in matrices})
-        return others | dict(zip(matrices, self.update_matrices([*matrices.values()]), strict=True))
+        others = super().update_leaves(call, {i: jobs[i] for i in jobs if i not in matrices})
+        return others | self.update_matrices(call, matrices)
 
-    def update_matrices(self, jobs: list[Job]) -> list[tuple[Any, LeafState]]:
-        return [lift(*job) for job in jobs]
+    def update_matrices(
+        self, call: Call, jobs: Mapping[int, Job]
+    ) -> dict[int, tuple[Any, LeafState]]:
+        return super().update_leaves(call, jobs)
 
 
 def matrix_options(

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxopt_suite.arrays.polar import Polynomials, orthogonalised
+from jaxopt_suite.arrays.polar import Leaf, Polynomials, orthogonalised
+from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import Context, LeafState, Slots
+from jaxopt_suite.core.call import Call
 from jaxopt_suite.core.from_rule import CommonOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.lift import Job, lift
@@ -20,7 +22,7 @@ from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, specialised, with_common_options
 from jaxopt_suite.optimizers._arithmetic import corrected, ema, moments
-from jaxopt_suite.optimizers._matrices import MatrixRule, Reading, matrix_options
+from jaxopt_suite.optimizers._matrices import MatrixRule, matrix_options
 
 _POLAR_EXPRESS = (
     (8.287212, -23.595887, 17.300387),
@@ -56,28 +58,25 @@ class Muon(MatrixRule):
         slots = {"momentum": self.slots["momentum"]}
         return Variant(f"muon {reading}", _direction, slots, "leaf", {"reading": reading})
 
-    def update_matrices(self, jobs: list[Job]) -> list[tuple[Any, LeafState]]:
-        readings = [job.spec.options["reading"] for job in jobs]
-        firsts = [_first_pass(*job) for job in jobs]
-        stacks = orthogonalised(
-            [reading.matrices(x) for reading, (x, _) in zip(readings, firsts, strict=True)],
-            _polynomials(self.options["ns_coefficients"], self.options["ns_steps"]),
-            self.options["ns_dtype"],
-        )
-        return [
-            _second_pass(job._replace(state=state), reading.leaf(stack))
-            for job, (_, state), reading, stack in zip(jobs, firsts, readings, stacks, strict=True)
-        ]
+    def update_matrices(
+        self, call: Call, jobs: Mapping[int, Job]
+    ) -> dict[int, tuple[Any, LeafState]]:
+        directions, seconds = [], {}
+        for i, job in jobs.items():
+            direction, state = _first_pass(job)
+            spec = None if call.specs is None else call.specs[i]
+            directions.append(Leaf(direction, job.spec.options["reading"], spec))
+            seconds[i] = job._replace(state=state)
+        polynomials = _polynomials(self.options["ns_coefficients"], self.options["ns_steps"])
+        results = orthogonalised(directions, polynomials, self.options["ns_dtype"])
+        return {i: _second_pass(seconds[i], x) for i, x in zip(jobs, results, strict=True)}
 
 
-def _first_pass(
-    spec: Any, inputs: Any, param: Any, state: LeafState
-) -> tuple[jax.Array, LeafState]:
+def _first_pass(job: Job) -> tuple[jax.Array, LeafState]:
     """The direction and the new momentum. Only coupled decay belongs here."""
-    coupled = spec.decay_mode == "coupled"
-    decay_mode = "coupled" if coupled else None
-    spec = dataclasses.replace(spec, decay_mode=decay_mode, rounding="nearest", applying=False)
-    return lift(spec, inputs, param if coupled else None, state)
+    decay_mode = "coupled" if job.spec.decay_mode == "coupled" else None
+    spec = dataclasses.replace(job.spec, decay_mode=decay_mode, rounding="nearest", applying=False)
+    return lift(spec, job.inputs, job.param if decay_mode else None, job.state)
 
 
 def _second_pass(job: Job, orthogonal: jax.Array) -> tuple[Any, LeafState]:

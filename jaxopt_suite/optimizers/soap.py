@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.arrays.norms import root
+from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import Context, Slots
 from jaxopt_suite.core.from_rule import CommonOptions, from_rule
@@ -21,7 +22,7 @@ from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import specialised, with_common_options
 from jaxopt_suite.optimizers._arithmetic import bias, ema, limited, nan_if_infinite
-from jaxopt_suite.optimizers._matrices import MatrixRule, Reading, matrix_options
+from jaxopt_suite.optimizers._matrices import MatrixRule, matrix_options
 
 _SIDES = {"input": 1, "output": 2}  # Each side's axis in a stack of matrices.
 _MOMENTS = ("momentum", "second_moment")

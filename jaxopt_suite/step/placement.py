@@ -47,6 +47,10 @@ class StepLayout:
         """The gradient and the weights, sharded for the optimizer."""
         return grads, params
 
+    def specs(self) -> list[P] | None:
+        """How `for_update` shards each leaf."""
+        return None
+
     def updated(self, params: PyTree, grads: PyTree) -> PyTree:
         """The new weights, sharded as they should leave the optimizer."""
         return params
@@ -125,6 +129,9 @@ class MeshLayout(StepLayout):
 
         grads = jax.tree.map(to_all, self._pin_dense(grads, grads), is_leaf=is_leaf)
         return grads, self._pin_dense(params, grads)
+
+    def specs(self) -> list[P]:
+        return Tree(self.updating).leaves
 
     def updated(self, params: PyTree, grads: PyTree) -> PyTree:
         if self.updating is self.state.params:

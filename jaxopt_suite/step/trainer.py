@@ -257,7 +257,7 @@ class Trainer:
         metrics = _means(totals._replace(sums=sums))
         grads, params = layout.for_update(grads, state.params)
         extra = {"value": metrics["loss"], **extra, "weight": totals.weight}
-        call = Call.begin(grads, params, extra, applying=True)
+        call = Call.begin(grads, params, extra, applying=True).replace(specs=layout.specs())
         # A negative or non-finite weight is a fault to report, not a batch of padding.
         call = call.replace(overflow=~call.live & (totals.weight != 0)).scaled(totals.factor)
         return call, metrics, totals.model_state
