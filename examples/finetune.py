@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained GPT-2 on a text file, with bfloat16 weights and int8 AdamW state.
+"""Fine-tune a pretrained GPT-2 on a text file, with bfloat16 weights and int8 AdamW or Muon state.
 
 python run.py finetune FILE.txt               the same command resumes an interrupted run
 python run.py finetune FILE.txt --baseline    float32 optax AdamW, for comparison
@@ -34,7 +34,7 @@ def finetune(
     model: GPT2, params: Params, data: Any, args: argparse.Namespace, folder: Path
 ) -> tuple[Params, int]:
     """The tuned weights and their step. `params` is emptied, so that it is not held twice."""
-    opt = js.adamw(
+    opt = getattr(js, args.optimizer)(
         args.learning_rate, weight_decay=WEIGHT_DECAY, state_dtype="int8", rounding=args.rounding
     )
     opt = js.clip(opt, global_norm=CLIP_NORM)
@@ -138,6 +138,8 @@ def run_folder(args: argparse.Namespace, tokens: np.ndarray, params: Params) -> 
     """A folder of its own for each text, model and setting, so that no run resumes another."""
     names = "baseline", "context", "batch_size", "learning_rate", "rounding", "seed"
     digest = hashlib.sha256(repr([getattr(args, name) for name in names]).encode())
+    if args.optimizer != "adamw":  # AdamW's folders keep the names that they have always had.
+        digest.update(args.optimizer.encode())
     for array in jax.tree.leaves((tokens, params)):
         digest.update(np.asarray(array).view(np.uint8).data)
     return args.runs / f"{args.file.stem}-{digest.hexdigest()[:8]}"
@@ -159,6 +161,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     option("--context", 128, "tokens in a row")
     option("--batch-size", 8, "rows in a step")
     option("--microbatches", 4, "parts of a batch")
+    option("--optimizer", "adamw", "the rule", choices=["adamw", "muon"])
     option("--learning-rate", 1e-4, "constant")
     option("--rounding", "compensated", "of the weights", choices=["compensated", "stochastic"])
     option("--seed", 0, "of the rows' order and the sample")
@@ -173,6 +176,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     for name, low in least.items():
         if not low <= (value := getattr(args, name)) < 2**31:
             parser.error(f"--{name.replace('_', '-')} must be from {low} to 2**31 - 1, got {value}")
+    if args.baseline and args.optimizer != "adamw":
+        parser.error(f"--baseline is AdamW, so it cannot go with --optimizer {args.optimizer}")
     if args.batch_size % args.microbatches:
         parser.error(f"--microbatches {args.microbatches} must divide the batch, {args.batch_size}")
     if not 0 < args.learning_rate < math.inf:

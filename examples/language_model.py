@@ -93,6 +93,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     floats = ["float32", "bfloat16", "float16"]
+    parser.add_argument("--optimizer", choices=["adamw", "muon", "soap"], default="adamw")
     parser.add_argument("--weights", choices=floats, default="float32")
     parser.add_argument("--compute", choices=floats, help="default: the dtype of the weights")
     parser.add_argument("--state", choices=["float32", "bfloat16", "int8"], default="float32")
@@ -123,7 +124,8 @@ def main(argv: list[str] | None = None) -> None:
     params = optax.tree.cast(model.init_params(jax.random.key(args.seed)), args.weights)
 
     rate = js.schedules.cosine(args.learning_rate, args.steps)
-    opt = js.adamw(rate, weight_decay=0.1, state_dtype=args.state, rounding=args.rounding)
+    rule = getattr(js, args.optimizer)
+    opt = rule(rate, weight_decay=0.1, state_dtype=args.state, rounding=args.rounding)
     trainer = js.Trainer(
         model.loss,
         js.clip(opt, global_norm=1.0),

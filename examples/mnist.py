@@ -20,7 +20,7 @@ import jaxopt_suite as js
 RATES = {
     "rmsprop": 2e-3, "sgd": 0.2, "adam": 3e-3, "adamw": 3e-3, "amsgrad": 3e-3, "nadam": 3e-3,
     "adamax": 1e-2, "adagrad": 0.1, "adadelta": 2.0, "lion": 5e-4, "lamb": 2e-2, "lars": 2.0,
-    "novograd": 2e-2,
+    "novograd": 2e-2, "muon": 3e-3, "soap": 3e-3,
 }  # fmt: skip
 
 

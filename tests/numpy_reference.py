@@ -6,6 +6,7 @@ maps a leaf with a sparse gradient to a flag for each row that it touches.
 
 import collections
 import re
+from decimal import Decimal
 
 import numpy as np
 
@@ -118,10 +119,116 @@ def sgld(w, g, s, t, lr):
     return w - lr / 2 * g / np.sqrt(1 + s["v-1"] + 1e-8)
 
 
-class Rule:
-    """One of the functions above, over all leaves. Every slot starts at zero."""
+def nadamw(w, g, s, t, lr):
+    return nadam(w, g, s, t, lr) - lr * 1e-4 * w
 
-    def __init__(self, name, lr, lazy=True, **options):
+
+def adamaxw(w, g, s, t, lr):
+    return adamax(w, g, s, t, lr) - lr * 1e-4 * w
+
+
+def radam(w, g, s, t, lr):
+    m, v = _moments(g, s, t)
+    b = Decimal("0.999")  # Even float64 loses five digits here.
+    rho = float(1999 - 2 * t * b**t / (1 - b**t))
+    if rho < 5:
+        return w - lr * m
+    return w - lr * np.sqrt((rho - 4) * (rho - 2) * 1999 / (1995 * 1997 * rho)) * m / (
+        v**0.5 + 1e-8
+    )
+
+
+def adabelief(w, g, s, t, lr):
+    m, _ = _moments(g, s, t)
+    s["s"] = 0.999 * s.get("s", 0) + 0.001 * sq(g - s["m"]) + 1e-16
+    return w - lr * m / (np.sqrt(s["s"] / (1 - 0.999**t)) + 1e-16)
+
+
+def yogi(w, g, s, t, lr):
+    m, _ = _moments(g, s, t)
+    s["added"] = s.get("added", 0) - 0.001 * np.sign(1e-6 + s.get("added", 0) - sq(g)) * sq(g)
+    return w - lr * m / (np.sqrt((1e-6 + s["added"]) / (1 - 0.999**t)) + 1e-3)
+
+
+def adan(w, g, s, t, lr):
+    change, s["last"] = (g - s.get("last", 0)) * (t > 1), g
+    s["m"] = 0.98 * s.get("m", 0) + 0.02 * g
+    s["d"] = 0.92 * s.get("d", 0) + 0.08 * change
+    s["v"] = 0.99 * s.get("v", 0) + 0.01 * sq(g + 0.08 * change)
+    ahead = s["m"] / (1 - 0.98**t) + 0.08 * s["d"] / (1 - 0.92**t)
+    return w - lr * ahead / (np.sqrt(s["v"] / (1 - 0.99**t) + 1e-8) + 1e-8)
+
+
+def ademamix(w, g, s, t, lr):
+    m, v = _moments(g, s, t)
+    s["slow"] = 0.9999 * s.get("slow", 0) + 0.0001 * g
+    return w - lr * (m + 5 * s["slow"]) / (np.sqrt(v) + 1e-8)
+
+
+def adafactor(w, g, s, t, lr, min_dim_size_to_factor=128, matrix=False):
+    def rms(x):
+        return np.sqrt(np.mean(sq(x)))
+
+    # Row and column means of the whole average are the averages of those means.
+    v = s["v"] = (1 - t**-0.8) * s.get("v", 0) + t**-0.8 * (sq(g) + 1e-30)
+    if matrix and min(g.shape) >= min_dim_size_to_factor:
+        v = np.outer(v.mean(1), v.mean(0)) / v.mean()
+    u = g / np.sqrt(v)
+    return w - lr * max(rms(w), 1e-3) * u / max(rms(u), 1)
+
+
+def schedule_free_adamw(w, g, s, t, lr):
+    _, v = _moments(g, s, t)
+    largest, total = s.get("scalar", (0, 0))
+    largest = max(largest, lr)
+    s["scalar"] = largest, total + largest**2
+    z = w + s.get("z-y", 0)
+    x = (w - 0.1 * z) / 0.9
+    z = z - lr * g / (np.sqrt(v) + 1e-8)
+    x = x + largest**2 / s["scalar"][1] * (z - x)
+    y = 0.9 * x + 0.1 * z
+    s["z-y"] = z - y
+    return y
+
+
+def muon(w, g, s, t, lr, matrix=False):
+    if not matrix:
+        return adamw(w, g, s, t, lr, 0.1)
+    s["m"] = 0.95 * s.get("m", 0) + 0.05 * g
+    u, values, v = np.linalg.svd(0.05 * g + 0.95 * s["m"], full_matrices=False)
+    values /= max(norm(values), 1e-7)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return w - lr * (0.2 * np.sqrt(max(w.shape)) * (u * values) @ v + 0.1 * w)
+
+
+def soap(w, g, s, t, lr, matrix=False):
+    """With the momentum kept unrotated, and for fewer steps than lead to a refresh."""
+    assert not matrix or t <= 11
+    if t == 1:
+        if matrix:
+            u, _, v = np.linalg.svd(g)
+            s["scalar"] = u, v.conj().T
+        return w
+    left, right = s.get("scalar", (None, None))
+
+    def rotated(x):
+        return left.conj().T @ x @ right if matrix else x
+
+    s["m"] = 0.95 * s.get("m", 0) + 0.05 * g
+    s["v"] = 0.95 * s.get("v", 0) + 0.05 * sq(rotated(g))
+    step = rotated(s["m"]) / (np.sqrt(s["v"]) + 1e-8) / np.sqrt(1 - 0.95 ** (t - 1))
+    return (w - lr * (left @ step @ right.conj().T if matrix else step)) * (1 - 0.01 * lr)
+
+
+class Rule:
+    """One of the functions above, over all leaves. Every slot starts at zero.
+
+    With `matrices`, a function that takes `matrix=` is told so for the leaf "kernel".
+    """
+
+    def __init__(self, name, lr, lazy=True, matrices=None, **options):
+        self.matrices = matrices is not False and name in ("adafactor", "muon", "soap")
         self.rule, self.lr, self.lazy, self.options = globals()[name], lr, lazy, options
         self.count, self.updates, self.slots = 0, 0, collections.defaultdict(dict)
 
@@ -137,8 +244,9 @@ class Rule:
             part = rows[name] if self.lazy and name in rows else ...
             whole = self.slots[name]
             s = {k: x if k == "scalar" else x[part] for k, x in whole.items()}
+            options = self.options | ({"matrix": name == "kernel"} if self.matrices else {})
             params[name][part] = self.rule(
-                params[name][part], g[part], s, self.count, lr, **self.options
+                params[name][part], g[part], s, self.count, lr, **options
             )
             for k, x in s.items():
                 if k == "scalar":

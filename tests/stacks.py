@@ -18,6 +18,7 @@ OPTIONS = {
     "ftrl": dict(l1=0.05, l2=0.1),
     "lamb": dict(weight_decay=0.1),
     "lars": dict(trust_coefficient=0.5),
+    "adafactor": dict(min_dim_size_to_factor=3),
 }
 
 
@@ -38,14 +39,14 @@ def _by_loss(grads, state, params=None, *, value, **_):
 OPTAX = ("optax.adamw", "optax.lamb", "optax.sgd", "optax.by_loss")
 
 
-def rule(name, lazy=True, **storage):
+def rule(name, lazy=True, *, options=None, **storage):
     if name == "optax.by_loss":
         ours = optax.GradientTransformationExtraArgs(optax.init_empty_state, _by_loss)
         return Twins(ours, ref.ByLoss("sgd", None, False))
     if name in OPTAX:
         options = OPTIONS[name := name.removeprefix("optax.")]
         return Twins(getattr(optax, name)(rate, **options), ref.Rule(name, rate, False, **options))
-    options = OPTIONS.get(name, {})
+    options = OPTIONS.get(name, {}) if options is None else options
     return Twins(
         RULES[name](rate, lazy=lazy, **options, **storage), ref.Rule(name, rate, lazy, **options)
     )

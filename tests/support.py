@@ -16,6 +16,14 @@ RULES = {
 }
 """Every exported rule, so that a new one is tested without being listed."""
 
+KINDS = ["sgd", "adamw", "novograd", "sgld", "adafactor", "schedule_free_adamw", "muon", "soap"]
+"""A rule for each kind of state, for tests of plumbing that no rule's arithmetic can affect."""
+
+
+def for_tables(name):
+    """The options with which a rule takes a bare array of rank 2 as a table."""
+    return {"matrices": False} if name in ("muon", "soap") else {}
+
 
 def wide(x):
     x = np.asarray(x)

@@ -20,7 +20,7 @@ from jaxopt_suite.arrays.rounding import with_residual
 from jaxopt_suite.core import states
 from jaxopt_suite.core.rule import RuleState
 from tests import numpy_reference, stacks
-from tests.support import RULES, wide
+from tests.support import RULES, for_tables, wide
 
 pytestmark = pytest.mark.cpu
 
@@ -99,14 +99,20 @@ class Case:
     def curvature(self):
         return CURVATURE * min(self.size, 1)
 
+    @property
+    def options(self):
+        """These gradients have nearly rank 1, so a matrix rule would magnify any rounding."""
+        if self.rule == "adafactor":
+            return {}  # Its twin factors no table.
+        return for_tables(self.rule) or None
+
     def layout_at(self, step):
         return self.resumed_on if self.resumed_on and step >= RESUMED_AT else self.layout
 
     def twins(self, average=None):
         """The outermost average's twin, which is the one that is read, writes to `average`."""
-        twins = stacks.rule(
-            self.rule, self.lazy, state_dtype=self.state_dtype, rounding=self.rounding
-        )
+        storage = dict(state_dtype=self.state_dtype, rounding=self.rounding)
+        twins = stacks.rule(self.rule, self.lazy, options=self.options, **storage)
         if "average_weights" not in self.wrappers:
             return stacks.wrapped(twins, *self.wrappers)
         at = self.wrappers.index("average_weights")

@@ -10,7 +10,7 @@ import jaxopt_suite as js
 from benchmarks.harness import nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes
 from tests.compiler import FULL
-from tests.support import RULES
+from tests.support import KINDS, RULES
 
 pytestmark = pytest.mark.cpu
 
@@ -44,7 +44,7 @@ def test_scratch_is_under_two_percent_of_the_weights(opt):
     assert memory.alias_size_in_bytes > 0.99 * nbytes(carry)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", KINDS)
 def test_the_whole_step_lowers_for_cuda_and_tpu_and_never_calls_the_host(name):
     def loss_fn(params, ids, key):
         rows = params["table"][ids]

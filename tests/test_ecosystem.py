@@ -1,4 +1,6 @@
-"""Every rule, bare and wrapped, inside the libraries that take optax transformations."""
+"""Every kind of rule, bare and wrapped, inside the libraries that take optax transformations."""
+
+import inspect
 
 import equinox as eqx
 import flax.serialization
@@ -11,7 +13,7 @@ from flax import nnx
 from flax.training import train_state
 
 import jaxopt_suite as js
-from tests.support import RULES, assert_close, assert_equal, train
+from tests.support import KINDS, RULES, assert_close, assert_equal, train
 
 PARAMS = {"bias": np.float32([0.5, -1]), "kernel": np.float32([[1, 2], [3, -4]])}
 GRADS = {"bias": np.float32([1, 2]), "kernel": np.float32([[0.5, -1], [2, 1]])}
@@ -21,7 +23,7 @@ def make(name, mask="kernel"):
     return js.skip_nonfinite(js.clip(RULES[name](0.1, weight_decay=0.1, mask=mask), global_norm=1))
 
 
-@pytest.fixture(params=RULES)
+@pytest.fixture(params=KINDS)
 def name(request):
     return request.param
 
@@ -185,7 +187,11 @@ def test_a_rule_in_a_chain_sees_the_windows_weight_not_the_last_calls():
 
 
 def test_inject_hyperparams(name):
-    static = ["burnin"] if name == "sgld" else []
+    counts = ["burnin", "min_dim_size_to_factor", "precondition_frequency", "max_precond_dim"]
+    taken = inspect.signature(RULES[name]).parameters
+    static = [
+        x for x in [*counts, "warmup_steps", "r", "weight_lr_power", "dtype_momentum"] if x in taken
+    ]
     injected = optax.inject_hyperparams(RULES[name], static_args=static)(learning_rate=0.1)
     step = jax.jit(injected.update)(PARAMS, injected.init(PARAMS), PARAMS)[0]
     opt = RULES[name](0.1)

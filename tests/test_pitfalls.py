@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
-from tests.support import RULES, assert_close, assert_equal, compilations, train, types
+from tests.support import KINDS, RULES, assert_close, assert_equal, compilations, train, types
 
 ZERO, ONE = jnp.zeros(()), jnp.ones(())
 either_sgd = pytest.mark.parametrize("sgd", [js.sgd, optax.sgd], ids=["ours", "optax"])
@@ -104,7 +104,7 @@ def test_the_loss_scale_rests_at_its_minimum(sgd, mode):
 
 
 @pytest.mark.parametrize("guard", [js.skip_nonfinite, js.loss_scale])
-@pytest.mark.parametrize("make", [*RULES.values(), optax.adamw])
+@pytest.mark.parametrize("make", [*map(RULES.get, KINDS), optax.adamw])
 def test_a_nan_step_changes_nothing(guard, make):
     opt = guard(make(0.1, weight_decay=0.1))
     w, state = train(opt, jnp.ones(2), [jnp.ones(2)])
@@ -149,13 +149,14 @@ def test_setting_a_scheduled_rate_is_an_error():
         js.set_hyperparams(state, learning_rate=0.5)
 
 
-@pytest.mark.parametrize("make", [*RULES.values(), optax.adamw])
+@pytest.mark.parametrize("make", [*map(RULES.get, KINDS), optax.adamw])
 def test_a_frozen_leaf_never_changes(make):
     opt, params = (
         js.freeze(make(0.1, weight_decay=0.5), "frozen"),
         {"frozen": jnp.ones(7), "free": jnp.ones(2)},
     )
-    updates, state = opt.update(params, opt.init(params), params)
+    _, state = opt.update(params, opt.init(params), params)
+    updates, state = opt.update(params, state, params)
     assert_equal(updates["frozen"], np.zeros(7))
     assert (updates["free"] != 0).all()
     assert_equal(opt.apply(params, state, params)[0]["frozen"], np.ones(7))

@@ -13,6 +13,9 @@ schedules = js.schedules
 SGD = js.sgd(0.1, momentum=0.9)
 OPTIMIZERS = {
     **{name: rule(0.1, weight_decay=0.1, state_dtype="int8") for name, rule in RULES.items()},
+    **{name: RULES[name](0.1, matrices="half|double|complex") for name in ("muon", "soap")},
+    "adafactor factored": js.adafactor(0.1, 64, momentum=0.9, weight_decay_rate=0.1),
+    "adagrad rowwise": js.adagrad(0.1, rowwise=True),
     "nadam with warm-up": js.nadam(0.1, momentum_decay=0.004, rounding="stochastic"),
     "rmsprop centered": js.rmsprop(0.1, centered=True, bias_correction=True, momentum=0.5),
     "clip": js.clip(SGD, value=1, norm=1, global_norm=1, adaptive=1),

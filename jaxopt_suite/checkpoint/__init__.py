@@ -112,19 +112,21 @@ def restore_params(
     *,
     step: int | None = None,
     strict: bool = True,
+    for_eval: bool = False,
 ) -> PyTree:
     """Only the weights, as for fine-tuning: those that `like` has, or all as nested dicts.
 
     With `strict=False`, a leaf of `like` that is missing or has another shape, such as a new
     head, keeps its value, with a warning. Without `like`, a 64-bit leaf that JAX would cut to 32
-    bits is returned as a NumPy array.
+    bits is returned as a NumPy array. With `for_eval=True` they are the weights that `eval_params`
+    gives, which is what you want to export or serve after `schedule_free_adamw`.
     """
     saved = _open("restore_params", directory, step)
     if like is None:
-        return weights.as_dicts(saved)
+        return weights.as_dicts(saved, for_eval=for_eval)
     if isinstance(like, TrainState):
         raise TypeError("restore_params: like must be the weights; pass state.params")
-    params, notes = weights.shaped_like(saved, like, strict=strict)
+    params, notes = weights.shaped_like(saved, like, strict=strict, for_eval=for_eval)
     _warn(saved, notes)
     return params
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.accessors import hyperparams, set_hyperparams
+from jaxopt_suite.core.evaluation import eval_params, without_offsets
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.loop.history import History
 from jaxopt_suite.step.state import TrainState
@@ -171,7 +172,7 @@ class EarlyStopping(_Monitor):
     def on_end(self, run: Run) -> None:
         if self.restore_best and math.isfinite(run.memory["best"]):
             best = {name: run.memory[name] for name in ("params", "model_state")}
-            run.state = run.state._replace(**jax.tree.map(jnp.copy, best))
+            run.state = without_offsets(run.state)._replace(**jax.tree.map(jnp.copy, best))
 
     def _stop_if_due(self, run: Run) -> None:
         if run.memory["waited"] >= self.patience:
@@ -235,4 +236,4 @@ class ReduceOnPlateau(_Monitor):
 
 
 def _model(state: TrainState) -> dict[str, Any]:
-    return jax.tree.map(jnp.copy, {"params": state.params, "model_state": state.model_state})
+    return jax.tree.map(jnp.copy, {"params": eval_params(state), "model_state": state.model_state})

@@ -1,14 +1,17 @@
 """Muon."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from jaxopt_suite.arrays.polar import Leaf, Polynomials, orthogonalised
+from jaxopt_suite.arrays.polar import Leaf, orthogonalised
 from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.block import Context, LeafState, Slots
@@ -23,14 +26,6 @@ from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, specialised, with_common_options
 from jaxopt_suite.optimizers._arithmetic import corrected, ema, moments
 from jaxopt_suite.optimizers._matrices import MatrixRule, matrix_options
-
-_POLAR_EXPRESS = (
-    (8.287212, -23.595887, 17.300387),
-    (4.107059, -2.947850, 0.544843),
-    (3.948691, -2.908902, 0.551819),
-    (3.318420, -2.488488, 0.510049),
-    (2.300652, -1.668904, 0.418807),
-)
 
 
 def _direction(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -67,8 +62,10 @@ class Muon(MatrixRule):
             spec = None if call.specs is None else call.specs[i]
             directions.append(Leaf(direction, job.spec.options["reading"], spec))
             seconds[i] = job._replace(state=state)
-        polynomials = _polynomials(self.options["ns_coefficients"], self.options["ns_steps"])
-        results = orthogonalised(directions, polynomials, self.options["ns_dtype"])
+        table = np.broadcast_to(self.options["ns_coefficients"], (self.options["ns_steps"], 3))
+        results = orthogonalised(
+            directions, tuple(map(tuple, table.tolist())), self.options["ns_dtype"]
+        )
         return {i: _second_pass(seconds[i], x) for i, x in zip(jobs, results, strict=True)}
 
 
@@ -88,13 +85,20 @@ def _second_pass(job: Job, orthogonal: jax.Array) -> tuple[Any, LeafState]:
     return output, state._replace(slots=job.state.slots)
 
 
-def _polynomials(coefficients: Any, steps: int | None) -> Polynomials:
-    if isinstance(coefficients, str):
-        checks.choice("muon", "ns_coefficients", coefficients, ("polar_express",))
-        coefficients = [(a / 1.01, b / 1.01**3, c / 1.01**5) for a, b, c in _POLAR_EXPRESS]
-    if not isinstance(coefficients[0], tuple):
-        return (coefficients,) * (steps or 5)
-    return tuple(coefficients)
+def _coefficients(given: Any, steps: int | None) -> dict[str, Any]:
+    """The options `ns_coefficients` and `ns_steps`, checked."""
+    table = np.array(given, object)
+    is_number = [isinstance(x, numbers.Real) and math.isfinite(x) for x in table.flat]
+    if table.ndim not in (1, 2) or table.shape[-1] != 3 or not (table.size and all(is_number)):
+        raise ValueError(
+            "muon: ns_coefficients must be three numbers (a, b, c), or three for each step; "
+            f"got {given!r}"
+        )
+    listed = len(table) if table.ndim == 2 else None
+    steps = checks.count("muon", "ns_steps", (listed or 5) if steps is None else steps)
+    if listed not in (None, steps):
+        raise ValueError(f"muon: ns_coefficients has {listed} steps, but ns_steps is {steps}")
+    return {"ns_coefficients": table.astype(float).tolist(), "ns_steps": steps}
 
 
 @with_common_options
@@ -109,14 +113,55 @@ def muon(
     momentum: Hyperparam = 0.95,
     nesterov: bool = True,
     ns_steps: int | None = None,
-    ns_coefficients: Any = (3.4445, -4.775, 2.0315),
+    ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
     ns_dtype: DTypeLike | None = None,
     b1: Hyperparam = 0.9,
     b2: Hyperparam = 0.999,
     eps: Hyperparam = 1e-8,
     **common: Unpack[CommonOptions],
 ) -> Optimizer:
-    """DOC"""
+    """Orthogonalised momentum for the hidden matrices, and AdamW for all other weights.
+
+    It takes AdamW's learning rate and weight decay. For an m×n matrix it follows PyTorch's `Muon`
+    with `adjust_lr_fn="match_rms_adamw"`:
+
+        M ← μ·M + (1 − μ)·G
+        X = (1 − μ)·G + μ·M, divided by its norm
+        X ← a·X + (b·XXᵀ + c·(XXᵀ)²)·X,  five times
+        W ← W − η·(0.2·√max(m, n)·X + λ·W)
+
+    `describe` shows which weights count as matrices, and how each is read.
+
+    Args:
+        learning_rate: η, for both kinds of weight.
+        weight_decay: λ, for both.
+        mask: A selector of the leaves that decay.
+        matrices: A selector of the leaves that get Muon; any vector among them still gets AdamW.
+            By default names and shapes decide, leaving out embeddings, heads, biases and norms.
+        stacked: A selector of the leaves whose first axis counts layers or experts.
+        axes: How to read matrices of higher rank, as a dict from regular expressions to a letter
+            for each axis: `i` for an input, `o` for an output and `s` for a stack. For example,
+            `{"query/kernel": "ioo"}`. The first axis of a `stacked` leaf needs no letter.
+        momentum: μ.
+        nesterov: Whether X looks ahead, as shown. If not, it is M.
+        ns_steps: How many steps the iteration takes; by default 5, or as many as are listed.
+        ns_coefficients: (a, b, c), or a list of them with one for each step.
+        ns_dtype: The iteration's dtype, `"bfloat16"` or `"float32"`. The default is bfloat16 on
+            an accelerator, and float32 on a CPU and for matrices of under 4,096 values.
+            Complex and float64 weights keep their own dtype.
+        b1: AdamW's β₁.
+        b2: AdamW's β₂.
+        eps: AdamW's ε.
+        **common: The options of every rule; see `from_rule`.
+
+    Example:
+        >>> opt, w = js.muon(0.5, weight_decay=None), jnp.zeros((2, 2))
+        >>> step = opt.update(jnp.diag(jnp.array([1.0, 10.0])), opt.init(w))[0]
+        >>> [round(x, 2) for x in step.diagonal().tolist()]
+        [-0.1, -0.1]
+
+    Jordan et al., 2024; Liu et al., 2025.
+    """
     opt = from_rule(
         _direction,
         name="muon",
@@ -126,8 +171,7 @@ def muon(
         options=dict(
             **matrix_options("muon", matrices, stacked, axes),
             **flags("muon", nesterov=nesterov),
-            ns_steps=ns_steps,
-            ns_coefficients=ns_coefficients,
+            **_coefficients(ns_coefficients, ns_steps),
             ns_dtype=checks.dtype_name("muon", "ns_dtype", ns_dtype, ("bfloat16", "float32")),
         ),
         weight_decay=weight_decay,

@@ -71,8 +71,7 @@ def schedule_free_adamw(
     Args:
         learning_rate: η; often a few times AdamW's.
         warmup_steps: Over how many updates the rate rises. A warm-up is recommended.
-        weight_decay: λ. The equation shows `decay_mode="inner"`, the default here. The other
-            modes, except `"coupled"`, shrink y outside the averaging.
+        weight_decay: λ. The equation shows `decay_mode="inner"`, the default here.
         mask: A selector of the leaves that decay.
         b1: β₁.
         b2: β₂, as in `adam`.

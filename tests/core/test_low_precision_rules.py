@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
-from tests.support import RULES, assert_equal, train, types, wide
+from tests.support import KINDS, RULES, assert_equal, for_tables, train, types, wide
 
 STEPS = 6
 TOUCHED = 48  # The other rows of a table never get a gradient.
@@ -20,7 +20,7 @@ SMALLEST = dict(state_dtype="int8", rounding="stochastic")
 
 
 def make(name, **options):
-    return RULES[name](*ARGUMENTS.get(name, (0.02,)), **options)
+    return RULES[name](*ARGUMENTS.get(name, (0.02,)), **for_tables(name), **options)
 
 
 def problem(shape, dtype, *, sparse):
@@ -104,7 +104,7 @@ def test_accumulated_rows_are_stored_like_sparse_ones():
 @pytest.mark.parametrize(
     ("name", "axis_type", "spec"),
     [
-        *((name, AxisType.Auto, P("data")) for name in RULES),
+        *((name, AxisType.Auto, P("data")) for name in [*KINDS, "lamb"]),
         ("adamw", AxisType.Auto, P(None, "data")),
         ("adamw", AxisType.Explicit, P("data")),
         ("adamw", AxisType.Explicit, P(None, "data")),

@@ -10,7 +10,17 @@ import pytest
 
 import jaxopt_suite as js
 from tests import stacks
-from tests.support import RULES, assert_close, assert_equal, compilations, train, types, wide
+from tests.support import (
+    KINDS,
+    RULES,
+    assert_close,
+    assert_equal,
+    compilations,
+    for_tables,
+    train,
+    types,
+    wide,
+)
 
 SHAPES = {"kernel": (4, 3), "bias": (3,), "scale": ()}
 MIXED = {
@@ -28,6 +38,7 @@ STACKS = [
 ]
 
 each_rule = pytest.mark.parametrize("name", RULES)
+each_kind = pytest.mark.parametrize("name", KINDS)
 
 
 def draw(rng, dtypes):
@@ -59,7 +70,7 @@ def assert_follows(params, expected, rtol=1e-4, atol=1e-6):
 
 
 def test_all_rules_are_found():
-    assert len(RULES) >= 15
+    assert len(RULES) >= 26
 
 
 @each_rule
@@ -111,7 +122,7 @@ def test_float64_weights_get_float64_hyperparameters(name):
         assert_close(train(RULES[name](0.1), params, gradients)[0], expected, 1e-11, 1e-13)
 
 
-@each_rule
+@each_kind
 def test_eager_scan_and_donation_agree_with_jit(name):
     opt = stacks.wrapped(stacks.rule(name), "skip_nonfinite", "clip_global").ours
     params, gradients = problem({"kernel": "float32"}, steps=3)
@@ -137,7 +148,7 @@ def test_no_buffer_appears_twice(name):
     assert len(set(buffers)) == len(buffers)
 
 
-@each_rule
+@each_kind
 def test_compiles_once_for_equal_optimizers_and_wider_gradients(name):
     params = {"w": jnp.ones(3, jnp.bfloat16)}
     grads, state = {"w": jnp.ones(3)}, RULES[name](0.0123).init(params)
@@ -147,7 +158,7 @@ def test_compiles_once_for_equal_optimizers_and_wider_gradients(name):
     assert len(compiled) == 1
 
 
-@each_rule
+@each_kind
 def test_other_leaves_pass_through(name):
     others = {"count": jnp.arange(3), "mask": jnp.array([True, False]), "none": None}
     params = {"w": jnp.ones(2), **others}
@@ -199,17 +210,11 @@ def test_decay_modes(name, mode):
         g["kernel"] += 0.5 * w["kernel"]
     if mode == "before":
         w["kernel"] -= shrinkage
+    before = jax.tree.map(np.copy, w)
     stacks.ref.Rule(name, 0.1).step(w, g, {}, 1, False)
-    default = {"adamw": 1e-4, "lion": 1e-3}.get(
-        name, 0
-    )  # The twin's own decay, which ours replaces.
-    for leaf in w:
-        w[leaf] += (
-            0.1
-            * default
-            * wide(params[leaf])
-            * (0.95 if (mode, leaf) == ("before", "kernel") else 1)
-        )
+    # Take out the twin's own decay, which ours replaces.
+    own = dict(adamw=1e-4, adamaxw=1e-4, nadamw=1e-4, lion=1e-3, muon=0.1).get(name, 0)
+    w = {leaf: x + 0.1 * own * before[leaf] for leaf, x in w.items()}
     if mode == "decoupled":
         w["kernel"] -= shrinkage
     assert_close(train(opt, params, [grads])[0], w)
@@ -220,7 +225,9 @@ def test_random_stacks_follow_numpy(seed):
     """With weights, empty batches, flushes and, where something guards the rule, overflows."""
     rng = np.random.default_rng(seed)
     names = stacks.random_wrappers(rng)
-    opt, reference = stacks.wrapped(stacks.rule(str(rng.choice(list(RULES)))), *names)
+    name = str(rng.choice(list(RULES)))
+    options = for_tables(name) if name == "soap" else None  # Its twin never refreshes a basis.
+    opt, reference = stacks.wrapped(stacks.rule(name, options=options), *names)
     guards = [i for i, name in enumerate(names) if name in ("skip_nonfinite", "loss_scale")]
     guarded = bool(guards) and "partition" not in names[: guards[0]]
     params, gradients = problem(dict.fromkeys(SHAPES, "float32"), steps=16, seed=seed)

@@ -11,7 +11,9 @@ import pytest
 import jaxopt_suite as js
 from tests.support import RULES, assert_close, train
 
-TWINS = [name for name in RULES if hasattr(optax, name)]
+TWINS = {name: getattr(optax, name) for name in RULES if hasattr(optax, name)}
+TWINS["ademamix"] = optax.contrib.ademamix
+STEPS = 60
 MASK = {"kernel": True, "bias": False}
 DECAY = optax.linear_schedule(0.2, 0.05, 5)
 ADAM = [dict(b1=0.7, b2=0.8, eps=0.01, eps_root=0.02)]
@@ -45,6 +47,23 @@ OPTIONS = {
         dict(trust_ratio_mask=MASK, momentum=0.5, nesterov=True),
     ],
     "novograd": [*ADAM, dict(weight_decay=0.3)],
+    "nadamw": [dict(**ADAM[0], weight_decay=DECAY, mask=MASK, nesterov=False, mu_dtype="float32")],
+    "adamaxw": [dict(b1=0.7, b2=0.8, eps=0.01, weight_decay=DECAY, mask=MASK)],
+    "radam": [dict(**ADAM[0], threshold=4.5, nesterov=True)],
+    "adabelief": [dict(**ADAM[0], weight_decay=DECAY, weight_decay_mask=MASK, nesterov=True)],
+    "yogi": [dict(b1=0.7, b2=0.8, eps=0.01)],
+    "adan": [dict(**ADAM[0], b3=0.6, weight_decay=DECAY, mask=MASK)],
+    "ademamix": [
+        dict(**ADAM[0], b3=DECAY, alpha=DECAY, mu_dtype="float32", weight_decay=0.1, mask=MASK)
+    ],
+    "adafactor": [
+        dict(min_dim_size_to_factor=3, decay_rate=0.5, decay_offset=-2, eps=0.01),
+        dict(min_dim_size_to_factor=3, factored=False, clipping_threshold=0.5),
+        dict(multiply_by_parameter_scale=False, clipping_threshold=None),
+        dict(
+            momentum=0.8, dtype_momentum="float32", weight_decay_rate=DECAY, weight_decay_mask=MASK
+        ),
+    ],
 }
 
 
@@ -57,7 +76,7 @@ def problem():
             "bias": rng.normal(size=3).astype("f4"),
         }
 
-    return {**draw(), "bias": np.zeros(3, "f4")}, [draw() for _ in range(12)]
+    return {**draw(), "bias": np.zeros(3, "f4")}, [draw() for _ in range(STEPS)]
 
 
 def optax_trajectory(tx, params, gradients):
@@ -74,7 +93,7 @@ def optax_trajectory(tx, params, gradients):
 
 @pytest.mark.parametrize("name", TWINS)
 def test_signature(name):
-    theirs = inspect.signature(getattr(optax, name)).parameters
+    theirs = inspect.signature(TWINS[name]).parameters
     ours = inspect.signature(RULES[name]).parameters
     describe = lambda ps: [(p.name, p.kind, p.default) for p in ps]  # noqa: E731
     shared, further = list(ours.values())[: len(theirs)], list(ours.values())[len(theirs) :]
@@ -89,10 +108,10 @@ def test_signature(name):
     ids=lambda x: x if isinstance(x, str) else "-".join(x) or "defaults",
 )
 def test_trajectory_under_a_schedule(name, options):
-    rate = optax.cosine_decay_schedule(0.1, 15)
+    rate = optax.cosine_decay_schedule(0.1, STEPS + 3)
     params, gradients = problem()
     opt, state = RULES[name](rate, **options), None
-    expected = optax_trajectory(getattr(optax, name)(rate, **options), params, gradients)
+    expected = optax_trajectory(TWINS[name](rate, **options), params, gradients)
     for grads, weights in zip(gradients, expected, strict=True):
         params, state = train(opt, params, [grads], state)
         assert_close(params, weights, atol=1e-5)
@@ -107,10 +126,24 @@ def test_trajectory_under_a_schedule(name, options):
 )
 def test_one_slot_in_16_bits(name, options):
     params, gradients = problem()
+    gradients = gradients[:12]
     ours, state = train(RULES[name](0.01, state_dtype="int8", **options), params, gradients)
     assert state.slots["momentum"]["kernel"].dtype == jnp.bfloat16
     *_, theirs = optax_trajectory(getattr(optax, name)(0.01, **options), params, gradients)
     assert_close(ours, theirs, atol=12 * 0.01 * 4 * 2**-7)  # Steps × rate × momentum × precision.
+
+
+def test_adafactor_on_every_rank_and_with_no_rate():
+    rng = np.random.default_rng(2)
+    shapes = [(), (5,), (5, 4), (2, 5), (4, 2, 6), (6, 5, 4), (2, 4, 4, 3)]
+    params, *gradients = ([rng.normal(size=s).astype("f4") for s in shapes] for _ in range(4))
+    *_, expected = optax_trajectory(optax.adafactor(None, 4), params, gradients)
+    actual, state = train(js.adafactor(None, 4), params, gradients)
+    assert_close(actual, expected)
+    held = [
+        sum(np.size(x[i]) for x in js.slots(state).values() if x[i] is not None) for i in range(7)
+    ]
+    assert held == [1, 5, 5 + 4, 10, 8 + 12, 24 + 20, 24 + 24]
 
 
 def test_adaptive_clipping():

@@ -17,7 +17,7 @@ from tests.sparse_support import (
     summed,
     touched_by,
 )
-from tests.support import RULES, assert_close, assert_equal, train
+from tests.support import KINDS, RULES, assert_close, assert_equal, for_tables, train
 
 STEPS = 8
 VARIANTS = {name: (name, {}) for name in RULES} | {
@@ -26,15 +26,16 @@ VARIANTS = {name: (name, {}) for name in RULES} | {
     "scheduled nadam": ("nadam", dict(momentum_decay=4e-3)),
     "ftrl with l1": ("ftrl", dict(l1=0.5, l2=0.1)),
 }
+each_kind = pytest.mark.parametrize("variant", [*KINDS, "nesterov", "centered", "ftrl with l1"])
 every_rule = pytest.mark.parametrize("variant", VARIANTS)
 
 
 def make(variant, **more):
     name, options = VARIANTS[variant]
-    return RULES[name](0.1, weight_decay=0.05, **options, **more)
+    return RULES[name](0.1, weight_decay=0.05, **for_tables(name), **options, **more)
 
 
-@every_rule
+@each_kind
 def test_without_lazy_a_sparse_gradient_is_the_dense_one(variant):
     rng = np.random.default_rng(0)
     opt, table = make(variant, lazy=False), random_table(rng)
@@ -56,7 +57,7 @@ def test_a_lazy_step_is_a_dense_step_on_the_touched_rows(variant):
         assert_equal(actual[0][absent], before[0][absent])
 
 
-@every_rule
+@each_kind
 def test_accumulate_is_lazy_over_the_rows_of_its_window(variant):
     rng = np.random.default_rng(2)
     rule, table = make(variant), random_table(rng)
@@ -78,7 +79,7 @@ def test_lazy_steps_against_the_equations_in_numpy(name):
     for rows in gradients:
         touched = {"table": np.isin(range(SHAPE[0]), rows.indices)}
         reference.step(expected, {"table": summed(rows).astype(float)}, touched, 1, False)
-    actual, _ = train(RULES[name](0.1), table, gradients)
+    actual, _ = train(RULES[name](0.1, **for_tables(name)), table, gradients)
     assert_close(actual - table, expected["table"] - table, rtol=1e-3, atol=2e-6)
 
 
@@ -87,6 +88,30 @@ def test_a_row_touched_once_and_then_absent(lazy, expected):
     gradients = [js.SparseRows([row], [1.0], (2,)) for row in [0] + [1] * 20]
     table, _ = train(js.adam(0.1, lazy=lazy), jnp.zeros(2), gradients)
     assert table[0] == pytest.approx(expected, abs=5e-4)
+
+
+@pytest.mark.parametrize("shape", [(11, 4), (11, 2, 3), (11,)])
+def test_rowwise_adagrad(shape):
+    rng = np.random.default_rng(8)
+    start, gradients = random_table(rng, shape), [random_rows(rng, None, shape) for _ in range(9)]
+    expected, sums = start.astype(float), np.zeros(11)
+    for grad in map(summed, gradients):
+        for row in range(11):
+            sums[row] += np.mean(grad[row] ** 2)
+            expected[row] -= 0.1 * grad[row] / (np.sqrt(sums[row]) + 1e-7)
+    opt = js.adagrad(0.1, 0.0, eps_in_sqrt=False, rowwise=True)
+    for given in (gradients, map(summed, gradients)):
+        table, state = train(opt, start, given)
+        assert_close((table, js.slots(state)["sum_of_squares"]), (expected, sums))
+    assert js.from_config(js.to_config(opt)) == opt != js.adagrad(0.1, 0.0, eps_in_sqrt=False)
+
+
+def test_a_factored_table_changes_only_its_touched_rows_as_a_dense_step_would():
+    rng = np.random.default_rng(9)
+    opt, table, rows = js.adafactor(0.1, 4), random_table(rng), random_rows(rng)
+    expected = np.array(train(opt, table, [summed(rows)])[0])
+    assert_close(train(opt, table, [rows])[0], expected)
+    assert_equal(np.flatnonzero((expected != table).any(1)), touched_by(rows))
 
 
 def test_a_row_with_a_zero_gradient_is_touched():

@@ -1,0 +1,193 @@
+"""Which weights Muon and SOAP treat as matrices, and how they read them."""
+
+import re
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import language_model
+import mnist_model
+import pytest
+from flax import nnx
+
+import jaxopt_suite as js
+from benchmarks.workloads import abstract_tree
+from tests.test_errors import raises
+
+KEY = jax.random.key(0)
+
+
+def chosen(params, **options):
+    """For each weight that gets Muon, how it is read."""
+    rows = js.describe(js.muon(0.1, **options), params).rows
+    return {
+        re.sub("/(kernel|weight)$", "", name): row.rule.removeprefix("muon ")
+        for name, row in rows.items()
+        if row.rule != "adamw"
+    }
+
+
+def shapes(**leaves):
+    return abstract_tree(leaves, "float32")
+
+
+def flax_shapes(model, x):
+    return jax.eval_shape(model.init, KEY, x)["params"]
+
+
+@pytest.mark.parametrize("width", [64, 256])  # A hidden matrix, or the table, has the head's shape.
+def test_the_example_language_model(width):
+    params = jax.eval_shape(language_model.Transformer(width).init_params, KEY)
+    assert [*chosen(params)] == [f"Dense_{i}" for i in range(8)]
+
+
+def test_the_example_convolutional_network():
+    params = jax.eval_shape(mnist_model.init_params, KEY)
+    expected = {"Conv_0": "9→16", "Conv_1": "144→32", "Dense_0": "1568→128"}
+    assert chosen(params) == expected
+    assert chosen({"params": params}) == {f"params/{k}": x for k, x in expected.items()}
+
+
+class Block(nn.Module):
+    bias: bool = True
+
+    @nn.compact
+    def __call__(self, x, _=None):
+        x += nn.MultiHeadAttention(2, use_bias=self.bias, name="attn")(nn.LayerNorm()(x))
+        return x + nn.Dense(12)(nn.Dense(20)(x)), None
+
+
+def block(prefix, count=""):
+    attention = {f"attn/{name}": "12→12" for name in ("key", "out", "query", "value")}
+    layers = attention | {"Dense_0": "12→20", "Dense_1": "20→12"}
+    return {f"{prefix}/{name}": count + reading for name, reading in layers.items()}
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("head", ["tied", None, "lm_head", "logits_dense", "output"])
+def test_a_flax_transformer(head, bias):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            table = nn.Embed(50, 12)
+            x = table(ids) + self.param("pos_emb", nn.initializers.zeros, (1, 5, 12))
+            x, _ = Block(bias)(x)
+            return table.attend(x) if head == "tied" else nn.Dense(50, name=head)(x)
+
+    assert chosen(flax_shapes(Model(), jnp.zeros((1, 5), int))) == block("Block_0")
+
+
+def test_scanned_flax_layers_need_stacked():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            scan = nn.scan(
+                Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
+            )
+            return nn.Dense(7)(scan(name="layers")(x)[0])
+
+    params = flax_shapes(Model(), jnp.zeros((1, 5, 12)))
+    assert chosen(params, stacked="layers") == block("layers", "3 of ")
+    for name, layer in (params["layers"] | params["layers"].pop("attn")).items():
+        if name not in ("attn", "LayerNorm_0"):
+            with raises(f"'{name}/kernel' of shape (3, ...stacked='{name}/kernel'...axes={{"):
+                chosen({name: layer})
+
+
+def test_an_nnx_model():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.tok = nnx.Embed(50, 12, rngs=rngs)
+            self.conv = nnx.Conv(12, 6, 3, rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(2, 12, rngs=rngs)
+            self.norm = nnx.BatchNorm(12, rngs=rngs)
+            self.linear1 = nnx.Linear(12, 20, rngs=rngs)
+            self.linear2 = nnx.Linear(20, 10, rngs=rngs)
+
+    params = nnx.state(nnx.eval_shape(lambda: Model(nnx.Rngs(0))), nnx.Param)
+    attention = {f"attention/{name}": "12→12" for name in ("key", "out", "query", "value")}
+    assert chosen(params) == attention | {"conv": "36→6", "linear1": "12→20"}
+
+
+def test_an_equinox_model():
+    def model():
+        return {
+            "vocabulary": eqx.nn.Embedding(50, 12, key=KEY),
+            "stem": eqx.nn.Conv2d(3, 6, 3, key=KEY),
+            "plain": eqx.nn.Conv2d(6, 4, 1, use_bias=False, key=KEY),
+            "first": eqx.nn.LayerNorm((5, 12)),
+            "mixer": eqx.nn.MultiheadAttention(2, 12, key=KEY),
+            "mlp": eqx.nn.MLP(12, 10, 20, 2, key=KEY),
+        }
+
+    attention = {f"mixer/{name}_proj": "12→12" for name in ("query", "key", "value", "output")}
+    others = {"stem": "27→6", "plain": "6→4", "mlp/layers/0": "12→20", "mlp/layers/1": "20→20"}
+    assert chosen(eqx.filter_eval_shape(model)) == attention | others
+
+
+def test_hugging_face_names():
+    hidden = {"h.0.attn.c_attn.weight": (12, 36), "layers.0.self_attn.o_proj.weight": (12, 12)}
+    tables = dict.fromkeys(["wte.weight", "embed_tokens.weight", "lm_head.weight"], (50, 12))
+    params = shapes(**hidden, **tables, **{"wpe.weight": (8, 12), "h.0.ln_1.weight": (12,)})
+    assert chosen(params).keys() == hidden.keys()
+
+
+def test_layers_that_only_look_like_a_head():
+    def dense(*shape):
+        return {"kernel": shape}
+
+    alike = shapes(layers={str(i): dense(8, 8) for i in range(3)})
+    blocks = shapes(
+        **{f"Block_{i}": {"Dense_0": dense(8, 9), "Dense_1": dense(9, 8)} for i in "01"}
+    )
+    heads = shapes(MultiHeadAttention_0={"Head_0": dense(8, 4)}, multi_head={"query": dense(8, 4)})
+    for params in (alike, blocks, heads):
+        assert len(chosen(params)) == len(jax.tree.leaves(params))
+
+
+def test_matrices_overrides_the_default_but_takes_no_vector():
+    params = shapes(embedding=(9, 4), mlp={"kernel": (4, 5), "bias": (5,)}, stack=(3, 4))
+    assert chosen(params, matrices="embedding") == {"embedding": "9→4"}
+    assert chosen(params, matrices=True, stacked="stack") == {"embedding": "9→4", "mlp": "4→5"}
+    assert chosen(params, matrices=False) == {}
+
+
+def test_axes():
+    params = shapes(q=(3, 8, 2, 4), o=(2, 4, 8), experts=(3, 5, 6, 7), scanned=(6, 3, 7))
+    axes = {"^q": "ioo", "^o": "iio", "experts": "ssoi", "scanned": "iso"}
+    expected = {"q": "3 of 8→8", "o": "8→8", "experts": "15 of 7→6", "scanned": "3 of 6→7"}
+    assert chosen(params, axes=axes, stacked="^q") == expected
+
+
+def test_an_ambiguous_leaf_that_is_frozen_or_left_out_is_no_error():
+    params = shapes(unclear=(3, 4, 5), w=(4, 5))
+    assert chosen(params, matrices="w") == {"w": "4→5"}
+    assert js.describe(js.freeze(js.soap(0.1), "unclear"), params).rows["unclear"].rule == "frozen"
+
+
+@pytest.mark.parametrize("rule", [js.muon, js.soap])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "the leaf 'a/w' of shape (3, 4, 5) can be read...stacked='a/w'...{'a/w': 'iio'}"),
+        (dict(axes={"w": "io"}), "'a/w' of shape (3, 4, 5) has 3 axes, which 'io' does not fit"),
+        (dict(axes={"w": "iio"}, stacked="w"), "the first of them stacked, which 'iio' does not"),
+        (dict(axes={"w": "iio", "a": "ioo"}), "matches several entries of axes: ['iio', 'ioo']"),
+        (dict(axes={"x": "iio"}), "axes 'x' matches no leaf"),
+        (dict(axes={"w": "ii"}), "axes['w'] must have a letter for each axis...got 'ii'"),
+        (dict(axes={"w": (0, 1)}), "axes['w'] must have a letter for each axis...got (0, 1)"),
+        (dict(axes="iio"), "axes must be a dict"),
+        (dict(stacked="x"), "stacked 'x' matches no leaf"),
+        (dict(matrices="("), "matrices '(' is not a regular expression"),
+    ],
+)
+def test_errors(rule, options, message):
+    with raises(f"{rule.__name__}: ...{message}"):
+        rule(0.1, **options).init({"a": {"w": jnp.ones((3, 4, 5))}})
+
+
+def test_a_state_for_other_matrices_is_refused():
+    params = {"w": jnp.ones((3, 4))}
+    with raises("'w' needs the slots ['momentum', 'second_moment'], but has ['momentum']"):
+        js.muon(0.1, matrices=False).update(params, js.muon(0.1).init(params), params)
