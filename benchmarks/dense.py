@@ -95,7 +95,7 @@ def races(scale: int) -> Iterator[Race]:
     )
     yield Race("dense/skip, clip, adamw, donated out of order", lambda: crossed(scale), rounds=5)
     yield Race("rules/sgd with momentum", lambda: twins("sgd", scale, momentum=0.9))
-    names = "sgd rmsprop adam amsgrad nadam adamax adagrad adadelta lion lamb lars novograd"
-    for name in names.split():
+    names = "sgd rmsprop adam amsgrad nadam nadamw adamax adamaxw radam adabelief yogi adan"
+    for name in f"{names} adagrad adadelta adafactor lion lamb lars novograd".split():
         yield Race(f"rules/{name}", functools.partial(twins, name, scale))
     yield Race("rules/noise", lambda: noise(scale))

@@ -29,10 +29,9 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import language_model
 
 BASELINE, RULES = "optax.adamw", ("muon", "soap", "schedule_free_adamw")
-STEPS, BATCH, SEEDS, POINTS = 1000, 16, (0, 1, 2), 5
+SEEDS, POINTS = (0, 1, 2), 5
 RATES = tuple(0.01 * 2.0**power for power in range(-5, 6))
 WARMUPS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
-LENGTHS, SEARCHED_LENGTH = range(100, 2 * STEPS + 1, 50), 600
 MODEL = language_model.Transformer()
 
 
@@ -44,6 +43,7 @@ class Setting(NamedTuple):
     rate: float = 0.01
     warmup: float = 0.2
     small: bool = False
+    batch: int = 16
 
     def optimizer(self) -> optax.GradientTransformation:
         rise = round(self.warmup * self.steps)
@@ -94,7 +94,7 @@ def learner(setting: Setting) -> tuple[Callable[[int], PyTree], Callable[..., Py
 def train(setting: Setting, seed: int) -> list[float]:
     """The seed alone decides the first weights and the batches."""
     (start, step), (examples, held_out) = learner(setting), text()
-    carry, data = start(seed), js.batches(examples, BATCH, seed=seed, drop_remainder=True)
+    carry, data = start(seed), js.batches(examples, setting.batch, seed=seed, drop_remainder=True)
     stream, curve = itertools.chain.from_iterable(map(data.epoch, itertools.count())), []
     for _ in range(POINTS):
         for batch in itertools.islice(stream, setting.steps // POINTS):
@@ -131,18 +131,21 @@ def final_loss(setting: Setting, curves: Curves) -> float:
     return statistics.mean(curves(setting, seed)[-1] for seed in SEEDS)
 
 
-def shortest(setting: Setting, target: float, curves: Curves) -> Setting:
-    """The setting with the fewest steps that reach `target`, or with the most if none do."""
-    reached = final_loss(setting, curves) <= target
-    other = setting._replace(steps=setting.steps + LENGTHS.step * (-1 if reached else 1))
-    if other.steps not in LENGTHS or (reached and final_loss(other, curves) > target):
-        return setting
-    return shortest(other, target, curves)
+def shortest(setting: Setting, target: float, curves: Curves, unit: int = 50) -> Setting:
+    """The setting with the fewest units of steps that reach `target`, or 40 if none do."""
+
+    def reaches(steps: int) -> bool:
+        return final_loss(setting._replace(steps=steps), curves) <= target
+
+    steps = next(filter(reaches, range(setting.steps, 40 * unit, 4 * unit)), 40 * unit)
+    while steps > unit and reaches(steps) and reaches(steps - unit):
+        steps -= unit
+    return setting._replace(steps=steps)
 
 
 def contender(setting: Setting) -> Contender:
     start, step = learner(setting)
-    batch = jax.device_put({"bytes": text()[0]["bytes"][:BATCH]})
+    batch = jax.device_put({"bytes": text()[0]["bytes"][: setting.batch]})
     return jitted(setting.rule, step, start(0), batch, calls=10)  # SOAP refreshes once in 10.
 
 
@@ -157,7 +160,7 @@ def report(settings: list[Setting], curves: Curves, plot: Path) -> None:
         for axes, x in ((by_steps, steps), (by_clock, steps * timing.seconds)):
             axes.plot(x, losses.mean(0), "o-", label=setting.rule)
             axes.fill_between(x, losses.min(0), losses.max(0), alpha=0.15)
-        sooner = STEPS / (setting.steps * (timing.ratio or 1))
+        sooner = settings[0].steps / (setting.steps * (timing.ratio or 1))
         print(
             f"{setting.rule:20}{setting.rate:7}{setting.warmup:9.0%}{setting.steps:7}"
             f"{1e3 * timing.seconds:9.1f}{sooner:7.2f}×  {losses[:, -1].mean():.4f}, the mean of",
@@ -176,18 +179,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("build/time_to_loss"), metavar="DIR")
     parser.add_argument("--plot", type=Path, default=Path("docs/time_to_loss.png"), metavar="PNG")
+    parser.add_argument("--steps", type=int, default=1000, help="AdamW's; a multiple of 100")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
     args = parser.parse_args()
+    if args.steps < 100 or args.steps % 100 or args.batch_size < 1:
+        parser.error("--steps must be a positive multiple of 100, and --batch-size positive")
     if not args.plot.parent.is_dir():
         parser.error(f"there is no folder {args.plot.parent}")
     args.results.mkdir(parents=True, exist_ok=True)
     curves = kept_in(args.results)
 
-    baseline = tuned(Setting(BASELINE, STEPS), curves)
-    target = final_loss(baseline, curves)
-    found = {x: shortest(tuned(Setting(x, SEARCHED_LENGTH), curves), target, curves) for x in RULES}
-    wide, small = (final_loss(found["muon"]._replace(small=x), curves) for x in (False, True))
+    baseline = tuned(Setting(BASELINE, args.steps, batch=args.batch_size), curves)
+    target, unit = final_loss(baseline, curves), args.steps // 20
+    starts = (Setting(rule, 12 * unit, batch=args.batch_size) for rule in args.rules)
+    found = {x.rule: shortest(tuned(x, curves), target, curves, unit) for x in starts}
     report([baseline, *found.values()], curves, args.plot)
-    print(f"With int8 state and bfloat16 weights, Muon ends at {small:.4f}: {small / wide - 1:+.2%}")
+    if muon := found.get("muon"):
+        wide, small = (final_loss(muon._replace(small=x), curves) for x in (False, True))
+        print(f"Muon with int8 state and bfloat16 weights: {small:.4f}, {small / wide - 1:+.2%}")
 
 
 if __name__ == "__main__":

@@ -23,12 +23,13 @@ def test_groups_wrappers_and_formats():
         "rest": (True, js.muon(0.1, mask="^w", state_dtype="int8")),
     }
     opt = js.freeze(js.accumulate(js.partition(groups), 2), "old")
+    window = ("float32", "bool")  # The accumulated sum, and a flag for each row.
     assert summary(opt, params) == {
-        "b1": ("adamw", None, ("float32", "int16"), 8 * (4 + 4 + 4 + 2)),
+        "b1": ("adamw", None, (*window, "int16"), 8 * (4 + 1 + 4 + 4 + 2)),
         "old": ("frozen", None, (), 0),
         "other": ("optax", None, ("float32",), 4 + 4 + 4),
-        "table": ("adagrad", None, ("float32",), 400 * 4 + 100 * 4 + 100),
-        "w": ("muon 64→128", 0.1, ("float32", "int8", "int16"), 8192 * (4 + 1 + 2) + 128 * 4),
+        "table": ("adagrad", None, window, 400 * 4 + 100 + 100 * 4),
+        "w": ("muon 64→128", 0.1, (*window, "int8", "int16"), 8192 * (4 + 1 + 2) + 64 + 128 * 4),
     }
     total = nbytes(jax.eval_shape(opt.init, params))
     assert f"8,604 weights; {total:,} bytes of state" in js.describe(opt, params)

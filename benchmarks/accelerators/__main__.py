@@ -13,11 +13,12 @@ from benchmarks.accelerators.counts import Counts
 
 LEGEND = """\
 These are the compilers' counts, not times. Sizes are one device's bytes per weight of the whole
-model or, for a sparse step, per weight that is looked up. "Collectives" counts the arrays that are
-exchanged, and in brackets those inside a conditional.
+model or, for a sparse step, per weight that is looked up. "Flops" are those of matrix products, per
+weight too. "Collectives" counts the arrays that are exchanged, and in brackets those inside a
+conditional.
 """
 HEADER = (
-    f"  {'':<22}{'moved':>10}{'copied':>9}{'scratch':>9}{'peak':>9}"
+    f"  {'':<22}{'moved':>10}{'copied':>9}{'scratch':>9}{'peak':>9}{'sent':>8}{'flops':>8}"
     f"{'kernels':>9}{'conditionals':>14}{'loops':>7}{'collectives':>13}"
 )
 
@@ -27,8 +28,8 @@ def line(label: str, counts: Counts) -> str:
     in_branches = sum(c.repeats for c in counts.collectives if c.in_branch)
     return (
         f"  {label:<22}{counts.moved:>10.2f}{counts.copied:>9.2f}{counts.scratch:>9.2f}"
-        f"{counts.peak:>9.2f}{counts.kernels:>9}{counts.conditionals:>14}{counts.loops:>7}"
-        f"{f'{exchanged} ({in_branches})':>13}"
+        f"{counts.peak:>9.2f}{counts.sent:>8.2f}{counts.flops:>8.0f}{counts.kernels:>9}"
+        f"{counts.conditionals:>14}{counts.loops:>7}{f'{exchanged} ({in_branches})':>13}"
     )
 
 

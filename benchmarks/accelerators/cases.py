@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import optax
 from jax.sharding import Mesh
 
@@ -14,8 +15,10 @@ from benchmarks.accelerators.compilers import mesh_of
 from benchmarks.accelerators.counts import Counts, count
 from benchmarks.accelerators.steps import Optimizer, Step
 from benchmarks.dense import WINDOW, guarded_adamw
+from benchmarks.harness import PyTree
 
 SMALLEST: dict[str, Any] = {"state_dtype": "int8", "rounding": "stochastic"}
+STACKED = "attention|up|down"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Case:
     devices: tuple[int, ...] = (1, 8)
 
     def measure(self, opt: Optimizer, chip: str, devices: int = 1) -> Counts:
-        """One device's counts, with bytes given per weight of the whole model."""
+        """One device's counts, with bytes and flops given per weight of the whole model."""
         step = self.build(mesh_of(chip, devices), opt)
         compiled = step.compile()
         heavy = count(compiled)
@@ -45,23 +48,39 @@ class Case:
         def per_call(name: str) -> float:
             return (getattr(heavy, name) + (self.window - 1) * getattr(light, name)) / self.window
 
-        sizes = {name: per_call(name) for name in ("moved", "copied")}
+        sizes = {name: per_call(name) for name in ("moved", "copied", "flops", "sent")}
         sizes |= {"scratch": heavy.scratch, "peak": heavy.peak}
         return dataclasses.replace(heavy, **{k: v / step.weights for k, v in sizes.items()})
 
 
-def _clipped(opt: js.Optimizer) -> js.Optimizer:
+def _clipped(opt: Optimizer) -> js.Optimizer:
     return js.clip(opt, global_norm=1.0)
 
 
+def _optax_muon() -> Optimizer:
+    """Told which weights are hidden matrices, which are those of rank 3 in our models."""
+    stack = optax.contrib.MuonDimensionNumbers(1, 2)
+
+    def axes(params: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: stack if x.ndim == 3 else None, params)
+
+    decay = dict(weight_decay=0.1, adam_weight_decay=0.1)
+    return optax.contrib.muon(1e-3, consistent_rms=0.2, muon_weight_dimension_numbers=axes, **decay)
+
+
 def _rules() -> Iterator[tuple[str, Case]]:
-    names = "sgd rmsprop adam adamw amsgrad nadam adamax adagrad adadelta lion lamb lars novograd"
-    for name in names.split():
+    names = "sgd rmsprop adam adamw amsgrad nadam nadamw adamax adamaxw radam adabelief yogi adan"
+    for name in f"{names} adagrad adadelta adafactor lion lamb lars novograd".split():
         yield name, Case(steps.update, getattr(js, name)(1e-3), getattr(optax, name)(1e-3))
+    for name in ("ademamix", "schedule_free_adamw"):
+        yield name, Case(steps.update, getattr(js, name)(1e-3), getattr(optax.contrib, name)(1e-3))
     with_momentum = (library.sgd(1e-3, momentum=0.9) for library in (js, optax))
     yield "sgd with momentum", Case(steps.update, *with_momentum)
+    yield "adagrad by rows", Case(steps.update, js.adagrad(1e-3, rowwise=True))
     yield "ftrl", Case(steps.update, js.ftrl(1e-3))
     yield "sgld", Case(steps.update, js.sgld(1e-3))
+    yield "muon", Case(steps.update, js.muon(1e-3, stacked=STACKED), _optax_muon())
+    yield "soap", Case(steps.update, js.soap(1e-3, stacked=STACKED), window=10)
 
 
 def _wrappers() -> Iterator[tuple[str, Case]]:
@@ -127,6 +146,10 @@ def _whole_steps() -> Iterator[tuple[str, Case]]:
         yield f"shard={shard}, accumulated", windowed
         in_parts = whole(shard=shard, microbatches=4)
         yield f"shard={shard}, 4 micro-batches", Case(in_parts, ours, devices=(8,))
+    muons = _clipped(js.muon(1e-3, stacked="layers")), _clipped(_optax_muon())
+    yield "shard=parameters, muon", Case(whole(shard="parameters"), *muons, devices=(8,))
+    smallest = _clipped(js.muon(1e-3, stacked="layers", **SMALLEST))
+    yield "smallest, muon", Case(whole(dtype="bfloat16"), smallest)
 
 
 _GROUPS = {

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from benchmarks import hlo
 from benchmarks.collectives import Collective, collectives
 from benchmarks.hlo import Computation, Instruction
@@ -30,6 +32,7 @@ class Counts:
         moved: The bytes that kernels read from and write to the device's main memory.
         copied: The part of `moved` that belongs to plain copies.
         flops: The floating-point operations of its matrix products.
+        sent: The bytes that it sends to other devices, if every collective runs.
         kernels: How many kernels are launched.
         conditionals: How many conditionals the program has.
         loops: How many loops it has.
@@ -41,6 +44,7 @@ class Counts:
     moved: float
     copied: float
     flops: float
+    sent: float
     kernels: int
     conditionals: int
     loops: int
@@ -66,18 +70,24 @@ def count(compiled: Any, branch: Callable[..., Any] = max) -> Counts:
 
     program, memory = hlo.parse(compiled), compiled.memory_analysis()
     total, ops = work(program), Counter(instruction.op for instruction in program.walk())
+    exchanged, devices = collectives(compiled), _devices(compiled)
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Counts(
         moved=total["moved"],
         copied=total["copied"],
         flops=total["flops"],
+        sent=sum(x.bytes_sent(devices) for x in exchanged),
         kernels=total["kernels"],
         conditionals=ops["conditional"],
         loops=ops["while"],
-        collectives=collectives(compiled),
+        collectives=exchanged,
         scratch=memory.temp_size_in_bytes,
         peak=held + memory.temp_size_in_bytes,
     )
+
+
+def _devices(compiled: Any) -> int:
+    return max(x.num_devices for x in jax.tree.leaves(compiled.output_shardings))
 
 
 def bytes_moved(kernel: Instruction) -> float:

@@ -156,7 +156,8 @@ def _split(tree: PyTree, mesh: Mesh) -> PyTree:
     """`tree`, with each matrix split over the devices by its rows."""
 
     def by_rows(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        spec = jax.P(*[None] * (x.ndim - 2), "data") if x.ndim > 1 else jax.P()
+        divides = x.ndim > 1 and x.shape[-2] % mesh.size == 0
+        spec = jax.P(*[None] * (x.ndim - 2), "data") if divides else jax.P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
 
     return jax.tree.map(by_rows, tree)

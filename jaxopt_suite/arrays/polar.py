@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -51,19 +52,53 @@ def orthogonalised(
             return orthogonalised([*inside], polynomials, dtype)
 
         return on_auto_axes_of(mesh, again, values, like=values)
-    batches = collections.defaultdict(list)
-    for i, leaf in enumerate(leaves):
-        batches[tuple(sorted(leaf.reading.sizes[1:])), leaf.value.dtype].append(i)
     results: dict[int, jax.Array] = {}
-    for (shape, given), members in batches.items():
+    for members in _batches(leaves) if leaves else ():
         batch = [leaves[i] for i in members]
         wide, narrow = (functools.partial(_batched, batch, polynomials, x) for x in (False, True))
-        automatic = dtype is None and math.prod(shape) >= SMALL_LEAF
+        given, large = _kind(batch[0])
+        automatic = dtype is None and large
         if given != jnp.float32 or not (automatic or dtype == "bfloat16"):
             narrow = wide
         done = by_platform(cpu=wide if automatic else narrow, accelerator=narrow)
         results |= dict(zip(members, done, strict=True))
     return [results[i] for i in range(len(leaves))]
+
+
+def _batches(leaves: Sequence[Leaf]) -> list[list[int]]:
+    """The leaves that are iterated together, with the largest matrices first in each batch.
+
+    Where a shape's matrices would leave devices idle, those take the matrices of a smaller shape.
+    Padding a matrix with zeros does not change its iteration.
+    """
+    alike = collections.defaultdict(list)
+    for i, leaf in enumerate(leaves):
+        alike[_sides(leaf), _kind(leaf)].append(i)
+
+    def count(members: list[int]) -> int:
+        return sum(leaves[i].reading.sizes[0] for i in members)
+
+    def has_room(batch: list[int], guests: list[int]) -> bool:
+        host, guest = leaves[batch[0]], leaves[guests[0]]
+        fits = _kind(host) == _kind(guest) and all(map(operator.ge, _sides(host), _sides(guest)))
+        return fits and count(guests) <= -count(batch) % _devices(_mesh(leaves))
+
+    batches: list[list[int]] = []
+    for members in sorted(alike.values(), key=lambda x: _sides(leaves[x[0]]), reverse=True):
+        if host := next((batch for batch in batches if has_room(batch, members)), None):
+            host += members
+        else:
+            batches.append(members)
+    return batches
+
+
+def _sides(leaf: Leaf) -> tuple[int, ...]:
+    return tuple(sorted(leaf.reading.sizes[1:]))
+
+
+def _kind(leaf: Leaf) -> tuple[np.dtype, bool]:
+    """What decides the iteration's dtype: the leaf's own, and whether its matrices are large."""
+    return leaf.value.dtype, math.prod(_sides(leaf)) >= SMALL_LEAF
 
 
 def _mesh(leaves: Sequence[Leaf]) -> AbstractMesh:
@@ -88,10 +123,14 @@ def _batched(leaves: list[Leaf], polynomials: Polynomials, narrow: bool) -> list
     def turned(x: jax.Array, leaf: Leaf) -> jax.Array:
         return x.mT if leaf.reading.sizes[1] > leaf.reading.sizes[2] else x
 
+    def resized(x: jax.Array, like: Leaf) -> jax.Array:  # A negative padding cuts.
+        more = np.subtract((len(x), *_sides(like)), x.shape).tolist()
+        return lax.pad(x, jnp.zeros((), x.dtype), [(0, n, 0) for n in more]) if any(more) else x
+
     sent = (at_home(x.value.astype(jnp.bfloat16) if narrow else x.value, x) for x in leaves)
     stacks = [turned(leaf.reading.matrices(x), leaf) for x, leaf in zip(sent, leaves, strict=True)]
     iterate = functools.partial(_iterate, polynomials=polynomials)
-    batch = jnp.concatenate(stacks)
+    batch = jnp.concatenate([resized(x, leaves[0]) for x in stacks])
     if devices == 1:
         batch = iterate(batch)
     else:
@@ -99,8 +138,8 @@ def _batched(leaves: list[Leaf], polynomials: Polynomials, narrow: bool) -> list
         batch = _dealt_out(iterate, batch, mesh, replicated)
     parts = jnp.split(batch, np.cumsum([len(x) for x in stacks])[:-1].tolist())
     return [
-        at_home(leaf.reading.leaf(turned(part, leaf)), leaf).astype(leaf.value.dtype)
-        for part, leaf in zip(parts, leaves, strict=True)
+        at_home(x.reading.leaf(turned(resized(part, x), x)), x).astype(x.value.dtype)
+        for part, x in zip(parts, leaves, strict=True)
     ]
 
 

@@ -1,6 +1,7 @@
 """Telling a model's hidden matrices, and how to read their axes, from names and shapes."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -90,6 +91,9 @@ class Layers:
         path = self._paths[i]
         return path[:-1] if path[-1:] and path[-1] in _WEIGHT else path
 
+    def _inputs(self, i: int) -> int:
+        return self._shapes[i][-1 if self.axes(i) == "oi" else 0]
+
     def _outputs(self, i: int) -> int:
         return self._shapes[i][0 if self.axes(i) == "oi" else -1]
 
@@ -132,7 +136,7 @@ class Layers:
         for (prefix, members), block in zip(series.items(), blocks, strict=True):
             if prefix.count("/") > outermost or blocks.count(block) > 1:
                 continue
-            *others, last = (members[n] for n in sorted(members))
+            *others, last = self._in_order([members[n] for n in sorted(members)])
             if self._table is None:
                 is_head = all(self._shapes[i] != self._shapes[last] for i in others)
             else:  # With a tied head, the last layer leads back to the table's width.
@@ -140,6 +144,15 @@ class Layers:
                 is_head = self._outputs(last) == vocabulary or self._outputs(last) != width
             if is_head:
                 yield last
+
+    def _in_order(self, series: list[int]) -> list[int]:
+        """The layers as data flows. Flax numbers `Dense(10)(Dense(128)(x))` from the outside in."""
+        forwards, backwards = (
+            all(self._outputs(i) == self._inputs(j) for i, j in itertools.pairwise(order))
+            for order in (series, series[::-1])
+        )
+        leads_back = self._table is not None and self._outputs(series[0]) == self._table[1]
+        return series[::-1] if backwards and (leads_back or not forwards) else series
 
 
 def _normalised(path: Path) -> Path:

@@ -13,15 +13,8 @@ from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    with_common_options,
-)
-from jaxopt_suite.optimizers._arithmetic import (
-    corrected,
-    ema,
-    limited,
-    nan_if_infinite,
-)
+from jaxopt_suite.optimizers._arguments import with_common_options
+from jaxopt_suite.optimizers._arithmetic import corrected, ema, limited, nan_if_infinite
 
 
 @needs_scratch
@@ -33,7 +26,9 @@ def _adan(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad + (1 - h.b2) * change), h.b3)
     ahead = corrected(m, h.b1, h.step) + (1 - h.b2) * corrected(d, h.b2, h.step)
     update = -h.learning_rate * ahead / (jnp.sqrt(corrected(v, h.b3, h.step) + h.eps_root) + h.eps)
-    return update, {"momentum": m, "mean_change": d, "second_moment": v, "last_gradient": grad}
+    # This is `grad`. A GPU writes a result in place only over an operand that it depends on.
+    last = jnp.where(h.step > 0, grad, slots["last_gradient"])
+    return update, {"momentum": m, "mean_change": d, "second_moment": v, "last_gradient": last}
 
 
 @with_common_options

@@ -18,8 +18,8 @@ def ours(name, chip, devices=1):
 
 
 @functools.cache
-def optaxs(name, chip):
-    return CASES[name].measure(CASES[name].optax, chip)
+def optaxs(name, chip, devices=1):
+    return CASES[name].measure(CASES[name].optax, chip, devices)
 
 
 def compiled(chip, fn, *arguments, devices=1):

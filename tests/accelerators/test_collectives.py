@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.accelerators.support import H100, each_chip, ours
+from tests.accelerators.support import H100, each_chip, optaxs, ours
 
 
 @each_chip
@@ -28,6 +28,21 @@ def test_no_collective_is_inside_a_conditional(chip, name):
 def test_closing_a_window_exchanges_only_the_sums_for_its_norm(chip):
     inside = [c for c in ours("wrappers/accumulated", chip, 8).collectives if c.in_branch]
     assert 0 < sum(c.bytes_sent(8) for c in inside) < 1024
+
+
+@each_chip
+@pytest.mark.parametrize("name", ["rules/muon", "step/shard=parameters, muon"])
+def test_muon_computes_and_sends_no_more_than_optaxs(chip, name):
+    counts, theirs = ours(name, chip, 8), optaxs(name, chip, 8)
+    assert 0 < counts.flops <= theirs.flops
+    assert 0 < counts.sent <= theirs.sent
+
+
+def test_muon_orthogonalises_each_matrix_once_and_sends_it_there_and_back():
+    adamw, muon = (ours(f"step/shard=parameters{rule}", H100, 8) for rule in ("", ", muon"))
+    alone = ours("step/smallest, muon", H100).flops - ours("step/smallest", H100).flops
+    assert muon.flops - adamw.flops == pytest.approx(alone / 8)
+    assert muon.sent - adamw.sent < 0.8  # Four fifths of the weights, in 2 bytes, over 8 devices.
 
 
 def test_sharding_lowers_the_peak():

@@ -85,6 +85,17 @@ def test_a_tpu_moves_the_padding_of_its_tiles(chip):
     assert counts.moved == about(2 * 4 * ((N + 8) * (N + 128) if chip == TPU else (N + 1) ** 2))
 
 
+def test_flops(chip):
+    product = compiled(chip, lambda _, x, y: x @ y, (), array(3, 512, 256), array(3, 256, 1024))
+    assert count(product).flops == 2 * 3 * 512 * 256 * 1024
+
+
+def test_bytes_sent(chip):
+    split = array(8, N, sharding=jax.NamedSharding(mesh_of(chip, 8), jax.P("data")))
+    total = compiled(chip, lambda _, x: x.sum(0), (), split, devices=8)
+    assert count(total).sent == 2 * 7 / 8 * 4 * N
+
+
 def test_collectives(chip):
     def total(_, x, flag):
         return x.sum(0), lax.cond(flag, lambda: jnp.sort(x.max(0)[:128]), lambda: jnp.zeros(128))

@@ -27,7 +27,7 @@ def test_the_cpus_loops_and_branches_reach_no_other_compiler(rule, platform):
         return set(re.findall(r"\b(while|conditional|opt-barrier)\(", text))
 
     assert control_flow("cpu") == {"while", "conditional", "opt-barrier"}
-    assert control_flow(platform) == set()
+    assert control_flow(platform) == ({"conditional"} if rule == "soap" else set())  # Its refresh.
 
 
 def test_a_layout_constraint_changes_no_value_or_derivative():

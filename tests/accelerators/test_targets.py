@@ -66,7 +66,8 @@ def test_every_rule_is_reported():
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("rules/")])
 def test_a_rule(chip, name):
     counts = ours(name, chip)
-    assert (counts.conditionals, counts.loops) == (0, 0)
+    refreshes = 3 * (name == "rules/soap")  # One for each stack of matrices.
+    assert (counts.conditionals, counts.loops) == (refreshes, 0)
     if CASES[name].optax:
         assert counts.moved <= optaxs(name, chip).moved + NEXT_TO_NOTHING
 

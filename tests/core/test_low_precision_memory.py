@@ -76,7 +76,8 @@ def test_accelerators_get_no_loop(platform):
     assert "stablehlo.while" not in step.lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_the_language_model_example_learns_in_the_smallest_setting(capsys):
-    smallest = "--weights bfloat16 --rounding stochastic --state int8"
+@pytest.mark.parametrize("rule", ["adamw", "muon"])
+def test_the_language_model_example_learns_in_the_smallest_setting(rule, capsys):
+    smallest = f"--optimizer {rule} --weights bfloat16 --rounding stochastic --state int8"
     language_model.main(f"{smallest} --width 32 --layers 1 --steps 30 --batch-size 4".split())
     assert float(capsys.readouterr().out.split("Validation loss ")[1].split()[0]) < 4  # From 5.5.

@@ -96,7 +96,13 @@ def test_only_the_same_text_weights_and_settings_share_checkpoints():
 
     assert folder() == folder("--steps=500", "--microbatches=2")
     others = folder(token=1), folder(weight=1.0), folder("--context=9"), folder("--baseline")
-    assert len({folder(), *others}) == 5
+    assert len({folder(), folder("--optimizer=muon"), *others}) == 6
+
+
+def test_muon_takes_the_blocks_matrices_and_no_table(tiny):
+    rows = js.describe(js.muon(1e-4), GPT2.open(str(tiny)).load("bfloat16")).rows
+    matrices = {name for name, row in rows.items() if row.rule.startswith("muon")}
+    assert matrices == {name for name in rows if re.search(r"\bc_\w+.weight", name)} != set()
 
 
 @pytest.mark.parametrize("length", [18, 19, 100, 1001, 100_000])

@@ -60,7 +60,7 @@ class Block(nn.Module):
 
 def block(prefix, count=""):
     attention = {f"attn/{name}": "12→12" for name in ("key", "out", "query", "value")}
-    layers = attention | {"Dense_0": "12→20", "Dense_1": "20→12"}
+    layers = attention | {"Dense_0": "20→12", "Dense_1": "12→20"}
     return {f"{prefix}/{name}": count + reading for name, reading in layers.items()}
 
 
@@ -78,6 +78,15 @@ def test_a_flax_transformer(head, bias):
     assert chosen(flax_shapes(Model(), jnp.zeros((1, 5), int))) == block("Block_0")
 
 
+def test_nested_flax_calls_are_numbered_from_the_head():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(10)(nn.relu(nn.Dense(32)(x)))
+
+    assert chosen(flax_shapes(Model(), jnp.zeros(64))) == {"Dense_1": "64→32"}
+
+
 def test_scanned_flax_layers_need_stacked():
     class Model(nn.Module):
         @nn.compact
@@ -91,8 +100,8 @@ def test_scanned_flax_layers_need_stacked():
     assert chosen(params, stacked="layers") == block("layers", "3 of ")
     for name, layer in (params["layers"] | params["layers"].pop("attn")).items():
         if name not in ("attn", "LayerNorm_0"):
-            with raises(f"'{name}/kernel' of shape (3, ...stacked='{name}/kernel'...axes={{"):
-                chosen({name: layer})
+            with raises(f"{name}/kernel' of shape (3, ...stacked='{name}/kernel'...axes={{"):
+                chosen({"layers": {name: layer}})
 
 
 def test_an_nnx_model():

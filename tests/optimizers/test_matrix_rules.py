@@ -174,7 +174,8 @@ def test_a_run_moves_between_meshes_and_gets_one_devices_weights(make, tmp_path)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P(), P("a", "b")])
 def test_each_device_orthogonalises_only_its_share(axis_type, spec):
-    params, (grads,) = problem(1, **dict.fromkeys("pqrstuv", (8, 12)))
+    """The two smaller matrices go to the devices that the six larger ones would leave idle."""
+    params, (grads,) = problem(1, **dict.fromkeys("pqrstu", (8, 12)), v=(10, 4), w=(6, 6))
     mesh, opt = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2), js.muon(0.1)
     weights, placed = jax.device_put((params, grads), NamedSharding(mesh, spec))
     step = jax.jit(opt.apply).lower(placed, state := opt.init(weights), weights).compile()
