@@ -75,13 +75,17 @@ def test_every_rule_with_every_option(make):
     common = dict(decay_mode="before", lazy=False, state_dtype="int8", rounding="stochastic")
     assert_round_trip(make(SCHEDULES[1], weight_decay=SCHEDULES[0], mask="kernel", **common))
     assert_round_trip(make(0.1, weight_decay=None))
+    others = common | dict(
+        matrices="kernel", stacked={"w": True}, axes={"query": "ioo"}, threshold=6.0, ns_steps=3,
+        ns_coefficients=(1.5, -0.5, 0), precision="high",
+    )  # fmt: skip
     for name, parameter in list(inspect.signature(make).parameters.items())[1:]:
         default = parameter.default
-        if name in common:
-            value = common[name]
+        if name in others:
+            value = others[name]
         elif name.endswith("mask"):
             value = {"w": True, "b": False}
-        elif name.endswith("dtype"):
+        elif "dtype" in name:
             value = jnp.bfloat16
         elif isinstance(default, bool):
             value = not default

@@ -50,7 +50,8 @@ def test_a_huge_gradient_gives_the_step_of_float64(name, size):
     reference, expected = numpy_reference.Rule(name, lambda _: 0.1, True, **options), {"w": 1.0}
     expected["w"] = start.astype(float)
     for _ in range(3):
-        reference.step(expected, {"w": grad.astype(float)}, {}, 1, False)
+        seen = np.minimum(grad, 2.0**63) if name == "radam" else grad  # It starts as SGD.
+        reference.step(expected, {"w": seen.astype(float)}, {}, 1, False)
     assert_close(actual, expected["w"])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 

@@ -74,6 +74,12 @@ class Context:
         return norms.fused_norm(jnp.asarray(x))
 
 
+def rms(x: jax.Array, h: Context) -> jax.Array:
+    """The root mean square of `x`, over the same elements as `h.norm`."""
+    share = 1 if h._present is None else jnp.mean(h._present, dtype=h.step.dtype)
+    return h.norm(x) / jnp.sqrt(jnp.maximum(share * float(x.size), 1))
+
+
 RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
 
 

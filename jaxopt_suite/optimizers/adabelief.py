@@ -12,11 +12,7 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    with_common_options,
-    with_decay_mask,
-)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options, with_decay_mask
 from jaxopt_suite.optimizers._arithmetic import (
     corrected,
     corrected_momentum,

@@ -1,6 +1,5 @@
 """Adafactor."""
 
-import math
 from collections.abc import Collection
 from typing import Any, Unpack
 
@@ -12,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.block import Context, Slots
+from jaxopt_suite.core.block import Context, Slots, rms
 from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
@@ -37,7 +36,7 @@ _LEAST_SCALE = 1e-3
 def _adafactor(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     step = h.learning_rate * _clipped(_normalised(grad, slots, h), h)
     if h.multiply_by_parameter_scale:
-        step *= jnp.maximum(_rms(h.param, h), _LEAST_SCALE)
+        step *= jnp.maximum(rms(h.param, h), _LEAST_SCALE)
     if "momentum" in slots:
         step = slots["momentum"] = ema(slots["momentum"], step, h.momentum)
     if h.weight_decay_mask and hasattr(h, "weight_decay_rate"):
@@ -67,13 +66,7 @@ def _normalised(grad: jax.Array, slots: Slots, h: Context) -> jax.Array:
 def _clipped(x: jax.Array, h: Context) -> jax.Array:
     if not hasattr(h, "clipping_threshold"):
         return x
-    return x / jnp.maximum(_rms(x, h) / h.clipping_threshold, 1)
-
-
-def _rms(x: jax.Array, h: Context) -> jax.Array:
-    """`h.norm` may cover only the touched rows, so it also counts the elements."""
-    ones = jnp.ones((*x.shape[:1], *[1] * (x.ndim - 1)), h.step.dtype)
-    return h.norm(x) / jnp.maximum(h.norm(ones) * math.prod(x.shape[1:]) ** 0.5, 1)
+    return x / jnp.maximum(rms(x, h) / h.clipping_threshold, 1)
 
 
 class Adafactor(Rule):

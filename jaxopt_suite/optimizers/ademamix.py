@@ -7,25 +7,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxopt_suite.core.block import Context, Slots
-from jaxopt_suite.core.from_rule import (
-    CommonOptions,
-    from_rule,
-    stored_as,
-)
+from jaxopt_suite.core.from_rule import CommonOptions, from_rule, stored_as
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    slot_dtype,
-    with_common_options,
-)
-from jaxopt_suite.optimizers._arithmetic import (
-    corrected,
-    ema,
-    limited,
-    moments,
-)
+from jaxopt_suite.optimizers._arguments import slot_dtype, with_common_options
+from jaxopt_suite.optimizers._arithmetic import corrected, ema, limited, moments
 
 
 def _ademamix(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:

@@ -10,16 +10,8 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    flags,
-    with_common_options,
-)
-from jaxopt_suite.optimizers._arithmetic import (
-    bias,
-    corrected,
-    corrected_momentum,
-    moments,
-)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options
+from jaxopt_suite.optimizers._arithmetic import bias, corrected, corrected_momentum, moments
 
 
 def _radam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -62,7 +54,8 @@ def radam(
         r² = (ρₜ − 4)(ρₜ − 2)·ρ / ((ρ − 4)(ρ − 2)·ρₜ)
 
     Adam's step is multiplied by r. While ρₜ is below `threshold`, which must be at least 4, the
-    step is η·m̂ instead. The other arguments are those of `adam`.
+    step is η·m̂ instead. The other arguments are those of `adam`. Optax's ρₜ loses digits in
+    float32, so that its first adaptive steps differ from these by about 1%.
 
     Liu et al., 2020.
     """

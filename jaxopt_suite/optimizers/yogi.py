@@ -11,15 +11,8 @@ from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.slot import Slot
-from jaxopt_suite.optimizers._arguments import (
-    with_common_options,
-)
-from jaxopt_suite.optimizers._arithmetic import (
-    corrected,
-    ema,
-    limited,
-    nan_if_infinite,
-)
+from jaxopt_suite.optimizers._arguments import with_common_options
+from jaxopt_suite.optimizers._arithmetic import corrected, ema, limited, nan_if_infinite
 
 
 def _yogi(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:

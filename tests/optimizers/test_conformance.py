@@ -164,7 +164,8 @@ def test_other_leaves_pass_through(name):
     params = {"w": jnp.ones(2), **others}
     grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
     opt = RULES[name](0.5, weight_decay=0.5)
-    updates, state = opt.update(grads, opt.init(params), params)
+    _, state = opt.update(grads, opt.init(params), params)  # SOAP's first moves nothing.
+    updates, state = opt.update(grads, state, params)
     for new in (optax.apply_updates(params, updates), opt.apply(params, state, params)[0]):
         assert types(new) == types(params)
         assert_equal({k: new[k] for k in others}, others)

@@ -111,7 +111,10 @@ def test_trajectory_under_a_schedule(name, options):
     rate = optax.cosine_decay_schedule(0.1, STEPS + 3)
     params, gradients = problem()
     opt, state = RULES[name](rate, **options), None
-    expected = optax_trajectory(TWINS[name](rate, **options), params, gradients)
+    exact = name == "radam"  # In float32, optax's ρₜ is a small difference of rounded numbers.
+    with jax.enable_x64(exact):
+        inputs = jax.tree.map(np.float64 if exact else np.float32, (params, gradients))
+        expected = jax.device_get([*optax_trajectory(TWINS[name](rate, **options), *inputs)])
     for grads, weights in zip(gradients, expected, strict=True):
         params, state = train(opt, params, [grads], state)
         assert_close(params, weights, atol=1e-5)
