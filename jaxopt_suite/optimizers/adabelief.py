@@ -9,6 +9,7 @@ from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core.block import Context, Slots
 from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.slot import Slot
@@ -22,6 +23,7 @@ from jaxopt_suite.optimizers._arithmetic import (
 )
 
 
+@needs_scratch
 def _adabelief(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     grad = limited(grad, room=1) + nan_if_infinite(grad)
     m = ema(slots["momentum"], grad, h.b1)
