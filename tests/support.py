@@ -1,6 +1,7 @@
 """What many test modules share."""
 
 import contextlib
+import gc
 import inspect
 
 import jax
@@ -56,6 +57,17 @@ def train(opt, params, gradients, state=None, **extra):
     for grads in gradients:
         params, state = opt.apply(grads, state, params, **extra)
     return params, state
+
+
+@contextlib.contextmanager
+def checking_leaks():
+    """JAX's check, which searches the heap after each trace, kept to the objects made from now."""
+    gc.freeze()
+    try:
+        with jax.checking_leaks():
+            yield
+    finally:
+        gc.unfreeze()
 
 
 @contextlib.contextmanager

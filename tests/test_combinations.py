@@ -20,7 +20,7 @@ from jaxopt_suite.arrays.rounding import with_residual
 from jaxopt_suite.core import states
 from jaxopt_suite.core.rule import RuleState
 from tests import numpy_reference, stacks
-from tests.support import RULES, for_tables, wide
+from tests.support import RULES, checking_leaks, for_tables, wide
 
 pytestmark = pytest.mark.cpu
 
@@ -39,7 +39,7 @@ FLAGS = {
     "strict": lambda: jax.numpy_dtype_promotion("strict"),
     "ranks": lambda: jax.numpy_rank_promotion("raise"),
     "nans": lambda: jax.debug_nans(True),
-    "leaks": jax.checking_leaks,
+    "leaks": checking_leaks,
     "keys": lambda: jax.debug_key_reuse(True),
     "checks": lambda: jax.enable_checks(True),
 }

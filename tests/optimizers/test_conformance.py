@@ -15,6 +15,7 @@ from tests.support import (
     RULES,
     assert_close,
     assert_equal,
+    checking_leaks,
     compilations,
     for_tables,
     train,
@@ -176,7 +177,7 @@ def test_other_leaves_pass_through(name):
 def test_vmap_sweeps_a_traced_rate(name):
     params, gradients = problem({"kernel": "float32"}, steps=2)
     sweep = jax.vmap(lambda lr: train(RULES[name](lr), params, gradients)[0])
-    with jax.checking_leaks():
+    with checking_leaks():
         swept = sweep(jnp.array([0.1, 0.3]))
     reference, expected = stacks.ref.Rule(name, 0.3), jax.tree.map(wide, params)
     for grads in gradients:
