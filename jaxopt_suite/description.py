@@ -57,9 +57,9 @@ class Description(str):
 def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
     """A table of each weight's rule, decay and state, to see what the selectors chose.
 
-    Nothing is allocated, and `params` may hold `jax.ShapeDtypeStruct`s. A weight's bytes include
-    what wrappers keep for it, and the total also has the counters. An optax transformation's rule
-    and decay cannot be seen.
+    Nothing is allocated, and `params` may hold `jax.ShapeDtypeStruct`s, or tuples as the shapes of
+    float32 weights. A weight's bytes include what wrappers keep for it, and the total also has the
+    counters. The rule and the decay cannot be seen inside an optax transformation or chain.
 
     Returns:
         A string to print. Its attribute `rows` maps each weight's path to a named tuple with
@@ -75,7 +75,7 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
         18,954 weights; 38,002 bytes of state, 2.00 per weight
     """
     stage = stage_of("describe", opt)
-    params = modules.arrays_of(params)
+    params = jax.tree.map(_described, modules.arrays_of(params), is_leaf=_is_shape)
     check_arrays(params, "describe")
     tree = Tree(params := jax.eval_shape(lambda x: x, params))
     state = [x for x in named_leaves(jax.eval_shape(opt.init, params)) if x.value is not None]
@@ -91,6 +91,14 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
             weight.shape, weight.dtype.name, rule, decay, dtypes, _bytes(leaves)
         )
     return Description.of(rows, _bytes(state))
+
+
+def _is_shape(node: Any) -> bool:
+    return type(node) is tuple and len(node) > 0 and all(type(x) is int for x in node)
+
+
+def _described(node: Any) -> Any:
+    return jax.ShapeDtypeStruct(node, np.float32) if _is_shape(node) else node
 
 
 def _treatments(stage: Stage, tree: Tree) -> dict[int, tuple[str, Hyperparam | None]]:

@@ -46,3 +46,7 @@ def test_adafactors_own_decay_and_factors():
 def test_a_bare_array_and_a_schedule():
     table = js.describe(js.sgd(0.1, weight_decay=js.schedules.constant(0.1)), jnp.ones(3))
     assert table.splitlines()[1].split() == ["-", "3", "float32", "sgd", "schedule", "-", "0"]
+
+
+def test_tuples_are_shapes():
+    assert summary(js.adam(0.1), {"w": (3, 4)}) == {"w": ("adam", None, ("float32",), 2 * 12 * 4)}

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_suite.arrays import rounding, storage
 from jaxopt_suite.arrays.dtypes import widen
@@ -45,6 +46,12 @@ def eval_params(state: State, params: PyTree = None) -> PyTree:
     if not rules:
         if states.find(params, RuleState):
             raise TypeError("eval_params: the order is (state, params), with the weights second")
+        hidden = any(OFFSET in path for path, _ in leaves_with_paths(state))
+        if hidden or isinstance(state, optax.GradientTransformation):
+            raise TypeError(
+                f"eval_params: expected a state as init makes it, got a {type(state).__name__}. "
+                "For an nnx.Optimizer, pass its opt_state."
+            )
         return params
     tree = Tree(params)
     weights = dict(zip(tree.paths, tree.leaves, strict=True))

@@ -1,9 +1,11 @@
 """Telling a model's hidden matrices, and how to read their axes, from names and shapes."""
 
+import collections
 import functools
 import itertools
 import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +20,9 @@ _TABLE = re.compile(
     r"embed|(^|_)(embs?|wte|wpe|pos|positions?|tables?|tokens)(_\d+)?(_|$)|^shared$"
 )
 _NOT_LINEAR = re.compile(r"norm|(^|_)(ln|bn|bias|scale|gain|gamma|beta|a_log)(_|$)")
-_HEAD = re.compile(r"(^|_)(head|logits?|classifier|readout)(_\d+|_dense|_layer|_proj)?$")
+_HEAD = re.compile(
+    r"(^|_)((?<!multi_)head|logits?|classifier|readout)(_\d+|_dense|_layer|_proj|_weight)?$|^heads$"
+)
 _TOP_LEVEL_HEAD = re.compile(
     r"fc|((linear|dense|fc|to)_)?(out|output|final)(_(layer|linear|dense|proj))?"
 )
@@ -35,23 +39,42 @@ class Layers:
     """
 
     def __init__(self, tree: Tree, stacked: Sequence[bool]) -> None:
-        self._tree, self._stacked = tree, stacked
+        self._stacked = stacked
         floating = [i for i, x in enumerate(tree.leaves) if is_inexact(x)]
         self._shapes = {i: np.shape(tree.leaves[i])[stacked[i] :] for i in floating}
-        self._paths = {i: _normalised(tree.paths[i]) for i in floating}
-        self._at = {tree.paths[i]: i for i in floating}
+        self._keys = _unboxed_paths(tree)
+        self._paths = {i: _normalised(self._keys[i]) for i in floating}
+        self._at = {self._keys[i]: i for i in floating}
         self._kinds = list(_module_kinds(tree.example))
 
     def is_hidden(self, i: int) -> bool:
         """Whether the leaf is a linear map, other than a table or an output head."""
         return self._is_linear(i) and i not in self._heads
 
+    def is_bias(self, i: int) -> bool:
+        """Whether the leaf is a vector in all but shape, as an attention layer's bias is."""
+        return self._paths[i][-1:] in (("bias",), ("scale",))
+
+    def is_kernel(self, i: int) -> bool:
+        """Whether the leaf has Flax's name for a linear map."""
+        return self._paths[i][-1:] == ("kernel",)
+
+    def likely_axes(self, i: int) -> str:
+        """The commonest reading for the leaf's name, which an error may suggest."""
+        rank, (*module, name) = len(self._shapes[i]), self._paths[i] or ("",)
+        if name == "weight":
+            return "o".ljust(rank, "i")
+        splits_heads = module[-1:] in (["query"], ["key"], ["value"])
+        return "i".ljust(rank, "o") if splits_heads else "o".rjust(rank, "i")
+
     def axes(self, i: int) -> str | None:
         """An "i" for each input axis and an "o" for each output axis, or `None` if unclear."""
         shape, name = self._shapes[i], self._paths[i][-1:]
         if len(shape) == 2:
             return "oi" if name == ("weight",) else "io"
-        bias = self._shapes.get(self._at.get((*self._tree.paths[i][:-1], "bias"), -1))
+        if self._kinds[i] == "linear" or any("expert" in x for x in self._own_names(i)):
+            return None  # It has several layers, which may share a bias.
+        bias = self._shapes.get(self._at.get((*self._keys[i][:-1], "bias"), -1))
         convolves = len(shape) == 4 and any("conv" in x for x in self._own_names(i))
         if name == ("weight",):  # Equinox and PyTorch put a convolution's outputs first.
             fits = bias in ((shape[0],), (shape[0], *[1] * (len(shape) - 2)))
@@ -68,7 +91,7 @@ class Layers:
 
     def _attention_outputs(self, i: int) -> int:
         """Flax's `query` is (width, heads, depth) and `out` the reverse, which no stack is."""
-        *attention, own = self._tree.paths[i][:-1] or ("",)
+        *attention, own = self._keys[i][:-1] or ("",)
         found = (self._at.get((*attention, name, "kernel"), -1) for name in ("query", "out"))
         query, out = (self._shapes.get(j, ()) for j in found)
         if len(query) == len(out) == 3 and query[1:] == out[:2] and query[0] != out[0]:
@@ -80,12 +103,14 @@ class Layers:
         return (*self._paths[i][-2:], self._kinds[i])
 
     def _is_table(self, i: int) -> bool:
+        if self.is_kernel(i):  # In `pos_ffn/kernel`, the word "pos" names no table.
+            return any("embed" in name for name in self._own_names(i))
         return any(map(_TABLE.search, self._own_names(i)))
 
     def _is_linear(self, i: int) -> bool:
         if sum(length > 1 for length in self._shapes[i]) < 2 or self._is_table(i):
             return False
-        return not any(map(_NOT_LINEAR.search, self._own_names(i)))
+        return self.is_kernel(i) or not any(map(_NOT_LINEAR.search, self._own_names(i)))
 
     def _module(self, i: int) -> Path:
         path = self._paths[i]
@@ -106,16 +131,36 @@ class Layers:
     @functools.cached_property
     def _heads(self) -> set[int]:
         layers = [i for i in self._shapes if self._is_linear(i) and not self._stacked[i]]
-        return set(filter(self._is_named_head, layers)) or set(self._numbered_heads(layers))
+        named = set(filter(self._is_named_head, layers))
+        return named or set(self._numbered_heads(layers)) or self._vocabulary_head(layers)
+
+    @functools.cached_property
+    def _blocks(self) -> set[Path]:
+        """The modules that have siblings whose names differ only by a number."""
+        series = collections.defaultdict(set)
+        for path in self._paths.values():
+            for n, name in enumerate(path):
+                series[path[:n], name.rstrip("0123456789")].add(path[: n + 1])
+        return {block for blocks in series.values() if len(blocks) > 1 for block in blocks}
+
+    def _vocabulary_head(self, layers: list[int]) -> set[int]:
+        """The only layer with an output for each of the table's rows, if it is in no block."""
+        vocabulary, width = self._table or (0, 0)
+        found = [i for i in layers if len(self._shapes[i]) == 2 and self._outputs(i) == vocabulary]
+        if len(found) != 1 or vocabulary == width:
+            return set()
+        module = self._module(found[0])
+        in_block = any(module[: n + 1] in self._blocks for n in range(len(module)))
+        return set() if in_block else set(found)
 
     def _is_named_head(self, i: int) -> bool:
         module = self._module(i)
-        for name in module:
+        for n, name in enumerate(module):
             if _ATTENTION.search(name):
                 return False
             if _HEAD.search(name):
                 return not any(map(_ATTENTION.search, module))
-            if name[-1:].isdigit():  # The rest lies in one of several blocks.
+            if module[: n + 1] in self._blocks:
                 return False
         beside_a_query = any(path[:1] == ("query",) for path in self._paths.values())
         if len(module) == 1 and _TOP_LEVEL_HEAD.fullmatch(module[0]) and not beside_a_query:
@@ -139,6 +184,8 @@ class Layers:
             *others, last = self._in_order([members[n] for n in sorted(members)])
             if self._table is None:
                 is_head = all(self._shapes[i] != self._shapes[last] for i in others)
+                if others and len(series) > 1:  # A feed-forward block ends at its own width.
+                    is_head &= self._outputs(last) != self._inputs(others[0])
             else:  # With a tied head, the last layer leads back to the table's width.
                 vocabulary, width = self._table
                 is_head = self._outputs(last) == vocabulary or self._outputs(last) != width
@@ -153,6 +200,18 @@ class Layers:
         )
         leads_back = self._table is not None and self._outputs(series[0]) == self._table[1]
         return series[::-1] if backwards and (leads_back or not forwards) else series
+
+
+def _unboxed_paths(tree: Tree) -> list[Path]:
+    """The leaves' paths, without the level that Flax's `with_partitioning` adds."""
+    box = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
+    marked = jax.tree.map(
+        lambda node: jax.tree.map(lambda _: isinstance(node, box), node, is_leaf=is_leaf),
+        tree.example,
+        is_leaf=lambda x: isinstance(x, box) or is_leaf(x),
+    )
+    pairs = zip(tree.paths, jax.tree.leaves(marked), strict=True)
+    return [path[:-1] if is_boxed else path for path, is_boxed in pairs]
 
 
 def _normalised(path: Path) -> Path:

@@ -36,28 +36,33 @@ class MatrixRule(Rule):
 
         def reading(i: int) -> Reading | None:
             shape = np.shape(tree.leaves[i])
-            wanted = layers.is_hidden(i) if flags is None else flags[i]
+            wanted = layers.is_hidden(i) if flags is None else flags[i] and not layers.is_bias(i)
+            if stacked[i] and len(shape) == 2 and layers.is_kernel(i):
+                raise ValueError(
+                    f"{self.name}: stacked picks the leaf {tree.names[i]!r}, but its shape "
+                    f"{shape} is that of one layer"
+                )
             if not wanted or len(shape) - stacked[i] < 2 or 0 in shape:
                 return None
             spelled = {axes for matches, axes in given if matches[i]} or {layers.axes(i)}
-            return self._reading(tree.names[i], shape, stacked[i], spelled)
+            return self._reading(tree.names[i], shape, stacked[i], spelled, layers.likely_axes(i))
 
         return {i: self.variant(reading(i)) for i in leaves}
 
     def _reading(
-        self, leaf: str, shape: tuple[int, ...], stacked: bool, spelled: set[Any]
+        self, leaf: str, shape: tuple[int, ...], stacked: bool, spelled: set[Any], likely: str
     ) -> Reading:
         subject = f"{self.name}: the leaf {leaf!r} of shape {shape}"
         if len(spelled) > 1:
             raise ValueError(f"{subject} matches several entries of axes: {sorted(spelled)}")
         if (axes := spelled.pop()) is None:
-            pattern, rank = "/".join(leaf.split("/")[-2:]), len(shape) - stacked
+            pattern = "/".join(leaf.split("/")[-2:])
             stack = f"If its first axis counts layers or experts, pass stacked={pattern!r}. "
             raise ValueError(
                 f"{subject} can be read as a matrix in several ways. {stack * (not stacked)}To say "
-                f"which axes are inputs and outputs, pass axes={{{pattern!r}: "
-                f"{'o'.rjust(rank, 'i')!r}}}, with an i or an o for each, or an s for one that "
-                "counts matrices. To train it with Adam, leave it out of matrices=."
+                f"which axes are inputs and outputs, pass an i or an o for each, or an s for one "
+                f"that counts matrices, as in axes={{{pattern!r}: {likely!r}}}. To train it with "
+                "Adam, leave it out of matrices=."
             )
         whole = "s" + axes if stacked and len(axes) < len(shape) else axes
         if len(whole) != len(shape) or (stacked and whole[0] != "s"):

@@ -123,3 +123,10 @@ def test_fit_restores_the_weights_that_were_evaluated():
     assert_close(np.array(history["eval"]["loss"]), np.array([0.5, 0.25, 0, 0.25, 0.5]))
     assert_close(js.eval_params(state), filled(X))
     assert_close(state.params, filled(X))
+
+
+def test_a_state_that_cannot_be_read_is_refused():
+    opt, model = js.schedule_free_adamw(0.1), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    for wrong in (opt, nnx.state(nnx.Optimizer(model, opt, wrt=nnx.Param))):
+        with pytest.raises(TypeError, match="expected a state as init makes it"):
+            js.eval_params(wrong, nnx.state(model))

@@ -143,9 +143,6 @@ def test_hugging_face_names():
 
 
 def test_layers_that_only_look_like_a_head():
-    def dense(*shape):
-        return {"kernel": shape}
-
     alike = shapes(layers={str(i): dense(8, 8) for i in range(3)})
     blocks = shapes(
         **{f"Block_{i}": {"Dense_0": dense(8, 9), "Dense_1": dense(9, 8)} for i in "01"}
@@ -153,6 +150,78 @@ def test_layers_that_only_look_like_a_head():
     heads = shapes(MultiHeadAttention_0={"Head_0": dense(8, 4)}, multi_head={"query": dense(8, 4)})
     for params in (alike, blocks, heads):
         assert len(chosen(params)) == len(jax.tree.leaves(params))
+
+
+def dense(*shape):
+    return {"kernel": shape}
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        {"lm_head": dense(8, 3)},
+        {"heads": {"a": dense(8, 3), "b": dense(8, 2)}},
+        {"lm_head_weight": (8, 3)},
+        {"output": dense(8, 50)},
+        {"predictions": {"decoder": dense(8, 50)}},
+        {"dense": dense(16, 50)},
+    ],
+)
+@pytest.mark.parametrize("parent", ["model", "Transformer_0", "gpt2"])
+def test_a_head_below_the_top_level(parent, head):
+    params = shapes(**{parent: {"wte": (50, 8), "body": dense(8, 9), **head}})
+    assert [*chosen(params)] == [f"{parent}/body"]
+
+
+def test_a_feed_forward_block_beside_the_head():
+    params = shapes(
+        Block_0={"Dense_0": dense(9, 8), "Dense_1": dense(8, 9)},
+        Decoder_0={"Dense_0": dense(8, 5), "Dense_1": dense(5, 3)},
+    )
+    assert [*chosen(params)] == ["Block_0/Dense_0", "Block_0/Dense_1", "Decoder_0/Dense_0"]
+
+
+def test_kernels_with_words_of_tables_norms_and_heads():
+    names = ["multi_head", "pos_ffn", "position_wise_ff", "prenorm_mlp", "tokens_mixing"]
+    assert [*chosen(shapes(**dict.fromkeys(names, dense(8, 9))))] == names
+
+
+@pytest.mark.parametrize("head", [None, "lm_head"])
+def test_partitioned_flax_weights(head):
+    def boxed(rank):
+        return nn.with_partitioning(nn.initializers.zeros, (None,) * rank)
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(8, (3,), kernel_init=boxed(3))(x)
+            return nn.Dense(5, kernel_init=boxed(2), name=head)(x)
+
+    assert chosen(flax_shapes(Model(), jnp.zeros((1, 4, 2)))) == {"Conv_0/kernel/value": "6→8"}
+
+
+@pytest.mark.parametrize(
+    ("model", "suggestion"),
+    [
+        (lambda: {"c": eqx.nn.Conv1d(4, 8, 3, use_bias=False, key=KEY)}, "'c/weight': 'oii'"),
+        (lambda: shapes(query=dense(8, 2, 4)), "'query/kernel': 'ioo'"),
+        (lambda: shapes(experts={"kernel": (3, 8, 4), "bias": (4,)}), "stacked='experts/kernel'"),
+        (
+            lambda: jax.vmap(lambda _: eqx.nn.Linear(8, "scalar", key=KEY))(jnp.zeros(4)),
+            "stacked='weight'",
+        ),
+    ],
+)
+def test_the_fix_that_an_ambiguous_weight_gets(model, suggestion):
+    with raises(f"can be read as a matrix in several ways...{suggestion}"):
+        chosen(model())
+
+
+def test_selectors_that_reach_too_far():
+    params = shapes(blocks={"query": {"kernel": (8, 2, 4), "bias": (2, 4)}, "out": dense(8, 8)})
+    assert [*chosen(params, matrices="blocks")] == ["blocks/out", "blocks/query"]
+    with raises("stacked picks the leaf 'blocks/out/kernel', but its shape (8, 8) is that of one"):
+        chosen(params, stacked="out")
 
 
 def test_matrices_overrides_the_default_but_takes_no_vector():
