@@ -111,7 +111,8 @@ def test_trajectory_under_a_schedule(name, options):
     rate = optax.cosine_decay_schedule(0.1, STEPS + 3)
     params, gradients = problem()
     opt, state = RULES[name](rate, **options), None
-    exact = name == "radam"  # In float32, optax's ρₜ is a small difference of rounded numbers.
+    # In float32, optax's ρₜ and its centered variance are small differences of rounded numbers.
+    exact = name == "radam" or options.get("centered", False)
     with jax.enable_x64(exact):
         inputs = jax.tree.map(np.float64 if exact else np.float32, (params, gradients))
         expected = jax.device_get([*optax_trajectory(TWINS[name](rate, **options), *inputs)])
