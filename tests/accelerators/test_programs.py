@@ -22,12 +22,16 @@ def test_the_cpus_loops_and_branches_reach_no_other_compiler(rule, platform):
     params = {"w": array(512, 512, dtype="bfloat16")}
     step = jax.jit(optimizer_step(opt)).trace((params, jax.eval_shape(opt.init, params)), params)
 
-    def control_flow(platform):
-        text = step.lower(lowering_platforms=(platform,)).as_text("hlo")
+    def control_flow(platform, traced=step):
+        text = traced.lower(lowering_platforms=(platform,)).as_text("hlo")
         return set(re.findall(r"\b(while|conditional|opt-barrier)\(", text))
 
     assert control_flow("cpu") == {"while", "conditional", "opt-barrier"}
-    assert control_flow(platform) == ({"conditional"} if rule == "soap" else set())  # Its refresh.
+    expected = set()
+    if rule == "soap":  # Its refresh is a branch, and JAX's own `eigh` for a TPU has loops.
+        eigh = jax.jit(jnp.linalg.eigh).trace(array(512, 512))
+        expected = {"conditional"} | control_flow(platform, eigh)
+    assert control_flow(platform) == expected
 
 
 def test_a_layout_constraint_changes_no_value_or_derivative():

@@ -67,7 +67,8 @@ def test_every_rule_is_reported():
 def test_a_rule(chip, name):
     counts = ours(name, chip)
     refreshes = 3 * (name == "rules/soap")  # One for each stack of matrices.
-    assert (counts.conditionals, counts.loops) == (refreshes, 0)
+    if (name, chip) != ("rules/soap", TPU):  # There `eigh` has loops and branches of its own.
+        assert (counts.conditionals, counts.loops) == (refreshes, 0)
     if CASES[name].optax:
         assert counts.moved <= optaxs(name, chip).moved + NEXT_TO_NOTHING
 
