@@ -47,11 +47,13 @@ from jaxopt_suite.wrappers.accumulate import accumulate
 from jaxopt_suite.wrappers.all_reduce import all_reduce
 from jaxopt_suite.wrappers.average_weights import average_weights, averaged_params
 from jaxopt_suite.wrappers.clip import clip
+from jaxopt_suite.wrappers.constrain import constrain
 from jaxopt_suite.wrappers.freeze import freeze
 from jaxopt_suite.wrappers.larc import larc
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale, loss_scale, scale_loss
 from jaxopt_suite.wrappers.partition import partition
 from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite, skipped_count
+from jaxopt_suite.wrappers.skip_spikes import skip_spikes
 
 __all__ = [
     "Context",
@@ -82,6 +84,7 @@ __all__ = [
     "checkpoint",
     "clip",
     "compat",
+    "constrain",
     "current_loss_scale",
     "describe",
     "eval_params",
@@ -113,6 +116,7 @@ __all__ = [
     "sgd",
     "sgld",
     "skip_nonfinite",
+    "skip_spikes",
     "skipped_count",
     "slots",
     "soap",

@@ -9,12 +9,13 @@ import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves
-from jaxopt_suite.core import modules
+from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Stage
+from jaxopt_suite.core.optimizer import Stage, optimizer_of
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.wrappers.freeze import OnlyWeights
 
 
 class Row(NamedTuple):
@@ -74,11 +75,17 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
         mlp     64×256  float32  muon 64→256  0.1    int8     17,408
         18,954 weights; 38,002 bytes of state, 2.00 per weight
     """
-    stage = stage_of("describe", opt)
-    params = jax.tree.map(_described, modules.arrays_of(params), is_leaf=_is_shape)
-    check_arrays(params, "describe")
+    stage = OnlyWeights(stage_of("describe", opt))
+    params = jax.tree.map(
+        _described, modules.split(variables.marking_ties(params))[0], is_leaf=_is_shape
+    )
+    check_arrays(params := modules.arrays_of(params), "describe")
     tree = Tree(params := jax.eval_shape(lambda x: x, params))
-    state = [x for x in named_leaves(jax.eval_shape(opt.init, params)) if x.value is not None]
+    state = [
+        x
+        for x in named_leaves(jax.eval_shape(optimizer_of(stage).init, params))
+        if x.value is not None
+    ]
     held: dict[str, list[Leaf]] = {name: [] for name in tree.names}
     for leaf in state:
         held.get(_weight_of(leaf), []).append(leaf)

@@ -130,7 +130,7 @@ class Writing:
             if glob.escape(str(path)) != str(path):  # Orbax would read it as a glob.
                 link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "link")
                 link.symlink_to(path.parent)
-                path = _orbax_path(link)
+                path = _orbax_path(link / path.name)
             self._handler.finalize(path)
         if not (self._path / "manifest.ocdbt").exists():  # Orbax only logs this failure.
             raise OSError("Orbax did not find the arrays that it wrote")
@@ -158,4 +158,4 @@ def read(folder: Path, wanted: Mapping[str, Sharding | None]) -> dict[str, Any]:
 
 
 def _orbax_path(folder: Path) -> Any:
-    return require("etils.epath", "checkpoints").Path(folder / FOLDER)
+    return require("etils.epath", "checkpoints").Path(folder)

@@ -17,7 +17,7 @@ from typing import Any
 from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = "jaxopt_suite checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 CHECKSUMS = "SHA256SUMS"
 
@@ -31,13 +31,13 @@ def listing(directory: Path) -> list[tuple[int, str]]:
 
 
 def any_from_fit(directory: Path) -> bool:
-    return any("loop" in _peek(directory / name) for _, name in listing(directory))
+    return any("loop" in peek(directory / name) for _, name in listing(directory))
 
 
 def make(directory: Path) -> None:
     """Make a directory for checkpoints, unless that would put them inside one."""
     for folder in (directory, *directory.parents):
-        if (folder / CHECKSUMS).exists() and (_NAME.fullmatch(folder.name) or _peek(folder)):
+        if (folder / CHECKSUMS).exists() and (_NAME.fullmatch(folder.name) or peek(folder)):
             raise CheckpointError(
                 f"{folder} is one checkpoint, so pass the folder above it. To go on from an "
                 "earlier step, copy that step's folder into a new directory, and pass that."
@@ -83,11 +83,11 @@ def prune(directory: Path, keep: int | None, *, by_fit: bool) -> None:
     A folder is removed only if its manifest is ours, and only `fit` removes checkpoints of `fit`.
     """
     saved = [
-        (step, name) for step, name in listing(directory) if not keep or _peek(directory / name)
+        (step, name) for step, name in listing(directory) if not keep or peek(directory / name)
     ]
     kept = list(dict(saved).values())[-keep if keep else 0 :]
     for folder in [directory / name for _, name in saved if name not in kept]:
-        if (manifest := _peek(folder)) and (by_fit or "loop" not in manifest):
+        if (manifest := peek(folder)) and (by_fit or "loop" not in manifest):
             hidden = folder.rename(directory / (_PARTIAL + uuid.uuid4().hex))
             shutil.rmtree(hidden, ignore_errors=True)
 
@@ -132,7 +132,7 @@ def verify(folder: Path, share: slice) -> None:
             raise _damaged(folder, f"{name} does not match its checksum")
 
 
-def _peek(folder: Path) -> dict[str, Any]:
+def peek(folder: Path) -> dict[str, Any]:
     """The manifest, unchecked. It is empty unless the folder is evidently a checkpoint of ours."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())

@@ -1,11 +1,11 @@
-"""Giving a leaf that joins a run late, or changes its group, its own count of updates.
+"""The arrays that a rule's state gains during a run, for which `init` makes no place.
 
-A rule has one count. A leaf whose moments are younger than that needs their bias correction, so the
-restored state also says how many updates each leaf missed.
+A rule has one count. A leaf that joins late, or changes its group, has moments younger than that
+and needs their bias correction, so the restored state also says how many updates each leaf missed.
 """
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from jaxopt_suite.checkpoint.arrays import has_data
 from jaxopt_suite.checkpoint.names import Leaf
 from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import unboxed
-from jaxopt_suite.core.hyperparams import is_a_users
+from jaxopt_suite.core.hyperparams import SCALE, is_a_users, with_scale
+from jaxopt_suite.core.optimizer import Groups
 from jaxopt_suite.core.rule import MISSED, RuleState
-from jaxopt_suite.core.tree import PyTree, Tree, refilled
+from jaxopt_suite.core.tree import PyTree, Tree, refilled, show
 
 
 def with_places(like: PyTree) -> PyTree:
@@ -34,6 +35,18 @@ def with_places(like: PyTree) -> PyTree:
         return rule._replace(slots={**rule.slots, MISSED: places})
 
     return states.rewrite(like, (RuleState,), add)
+
+
+def with_scales(like: PyTree, saved: Iterable[Leaf]) -> PyTree:
+    """`like`, with a place for the factor on a scheduled rate wherever one was saved."""
+    scaled = {x.group for x in saved if (x.kind, x.within) == ("hyperparams", SCALE)}
+
+    def fit(rule: RuleState, groups: Groups) -> RuleState:
+        was_scaled = bool(scaled & {"", show(groups)} if groups else scaled)
+        held = with_scale(rule.hyperparams, was_scaled and rule.hyperparams.has_scheduled_rate)
+        return rule._replace(hyperparams=held)
+
+    return states.rewrite(like, (RuleState,), fit)
 
 
 def without_unused_places(tree: PyTree) -> PyTree:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxopt_suite.arrays.sparse import SparseRows
-from jaxopt_suite.core import states
+from jaxopt_suite.core import modules, states
 from jaxopt_suite.core.hyperparams import Hyperparams, written
 from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
@@ -67,7 +67,7 @@ class _Opaque:
 def named_leaves(tree: PyTree) -> list[Leaf]:
     """The leaves in the order that `rebuild` takes, with `None` where there is no array."""
     leaves, seen = [], collections.Counter[str]()
-    for leaf in _walk(tree, _Place()):
+    for leaf in _walk(_storable(tree)[0], _Place()):
         _check(leaf)
         seen[leaf.name] += 1
         if seen[leaf.name] > 1 and leaf.kind == "plain":
@@ -78,9 +78,15 @@ def named_leaves(tree: PyTree) -> list[Leaf]:
 
 
 def rebuild(like: PyTree, values: Sequence[Any]) -> PyTree:
+    like, objects = _storable(like)
     old, structure = jax.tree.flatten(like, _is_placeholder)
     new = [x if _is_placeholder(x) else value for x, value in zip(old, values, strict=True)]
-    return jax.tree.unflatten(structure, new)
+    return objects.into(jax.tree.unflatten(structure, new))
+
+
+def _storable(tree: PyTree) -> tuple[PyTree, modules.Settings]:
+    """The functions and strings in an Equinox module come from the code. Its numbers are stored."""
+    return modules.split(tree, keep=int | float | complex)
 
 
 def _is_placeholder(node: Any) -> bool:

@@ -23,6 +23,7 @@ class OnDisk(NamedTuple):
     dtype: np.dtype
     key: str | None
     integer: int = 0
+    folder: str = arrays.FOLDER
 
 
 class Saved:
@@ -45,8 +46,10 @@ class Saved:
         return set(self.manifest["trees"][tree]["absent"])
 
     def read(self, wanted: Mapping[str, tuple[OnDisk, Sharding | None]]) -> dict[str, Any]:
-        keys = {s.key: sharding for s, sharding in wanted.values() if s.key is not None}
-        values = arrays.read(self.folder, keys)
+        values: dict[str, Any] = {}
+        for folder in sorted({s.folder for s, _ in wanted.values()}):
+            keys = {s.key: how for s, how in wanted.values() if s.key and s.folder == folder}
+            values |= arrays.read(self.folder / folder, keys)
         return {
             name: np.full(s.shape, s.integer, s.dtype) if s.key is None else values[s.key]
             for name, (s, _) in wanted.items()
@@ -68,6 +71,7 @@ def find(directory: Path, step: int | None) -> Path:
 def _leaf(name: str, record: Mapping[str, Any]) -> Leaf:
     plain = {"role": name, "kind": "plain", "group": "", "owner": "", "within": name}
     integer = int(record.get("integer", "0"), 16)
-    value = OnDisk(tuple(record["shape"]), jnp.dtype(record["dtype"]), record["array"], integer)
+    shape, dtype = tuple(record["shape"]), jnp.dtype(record["dtype"])
+    value = OnDisk(shape, dtype, record["array"], integer, record.get("folder", arrays.FOLDER))
     parts = {k: record.get(k, default) for k, default in plain.items()}
     return Leaf(name, value=value, path=tuple(record.get("path", ())), **parts)

@@ -20,7 +20,8 @@ from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.matching import match
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
-from jaxopt_suite.core.hyperparams import unknown
+from jaxopt_suite.core import modules
+from jaxopt_suite.core.hyperparams import SCALE, unknown
 from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.states import DECLARED, WrapperState
 from jaxopt_suite.core.tree import PyTree, some
@@ -56,9 +57,10 @@ class Restoring:
         follow_like: bool = True,
     ) -> None:
         self._follow_like = follow_like
-        leaves = named_leaves(like := late.with_places(like))
-        self._wanted = {leaf.name: leaf for leaf in leaves if leaf.value is not None}
         self._saved, self._absent = saved.leaves(name), saved.absent(name)
+        like = late.with_places(late.with_scales(like, self._saved.values()))
+        leaves = named_leaves(like)
+        self._wanted = {leaf.name: leaf for leaf in leaves if leaf.value is not None}
         self._sources = match(list(self._wanted.values()), self._saved, self._absent)
         self._stages = settings.stages(opt)
         self._leaves_by_note: dict[str, list[str]] = collections.defaultdict(list)
@@ -67,6 +69,11 @@ class Restoring:
         self._folder = saved.folder
 
         self._keep_window_shapes()
+        self._sources = {
+            k: x
+            for k, x in self._sources.items()
+            if not (_declared(x).resizable and mismatch(self._wanted[k], x))
+        }
         self._check_fit()
         self._read = saved.read(self._needed())
         for leaf in self._wanted.values():
@@ -76,6 +83,7 @@ class Restoring:
         self._values |= late.missed_updates(self._wanted, self._sources, self._read, self._values)
         self._note_dropped()
         self._note_injected()
+        self._note_modules(like)
         self._note_settings(saved.manifest["settings"], settings.settings_of(opt))
         placed = {k: arrays.place(k, x, self._wanted[k].value) for k, x in self._values.items()}
         tree = rebuild(like, [placed.get(leaf.name) for leaf in leaves])
@@ -244,9 +252,11 @@ class Restoring:
         if (rule := self._rule(leaf)) is None or (own := rule.hyperparams.get(leaf.within)) is None:
             return None
         count = self._values[leaf._replace(within="").sibling("count")].max()
-        return np.asarray(
-            own(saturated(jnp.asarray(count))) if callable(own) else own, leaf.value.dtype
-        )
+        value = own(saturated(jnp.asarray(count))) if callable(own) else own
+        scale = self._sources.get(leaf._replace(within=SCALE).sibling("hyperparams"))
+        if scale is not None and leaf.within == "learning_rate":
+            value = value * self._read[scale.name]
+        return np.asarray(value, leaf.value.dtype)
 
     def _weights_for(self, average: Leaf) -> list[Leaf]:
         """A list of the one saved weight that a new average starts from; empty if unclear."""
@@ -302,6 +312,13 @@ class Restoring:
                 saved, ours = np.asarray(self._values[leaf.name]), np.asarray(leaf.value)
                 if not np.array_equal(saved, ours):
                     self._changed(leaf.group, leaf.within, saved, ours, "optax's saved value")
+
+    def _note_modules(self, like: PyTree) -> None:
+        """An Equinox module's numbers, such as a dropout rate, are stored like its arrays."""
+        others = {x.name for x in named_leaves(modules.split(like)[0]) if x.value is not None}
+        for name, leaf in self._wanted.items():
+            if name not in others and leaf.value != self._values[name]:
+                self._changed("", name, self._values[name], leaf.value, "the saved value")
 
     def _note_settings(self, old: settings.Settings, new: settings.Settings) -> None:
         pinned = {

@@ -14,6 +14,7 @@ from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.checkpoint.restoring import like_dtype, mismatch
 from jaxopt_suite.checkpoint.writing import STATE
+from jaxopt_suite.core import variables
 from jaxopt_suite.core.evaluation import OFFSET, shifted
 from jaxopt_suite.core.tree import PyTree, show, some
 
@@ -67,7 +68,7 @@ def shaped_like(
         likes[name] = arrays.place(name, value, likes[name])
     notes = [f"{problem}, so it keeps the value given" for problem in problems]
     notes += [f"converted to the dtype given: {some(converted)}"] if converted else []
-    return rebuild(like, list(likes.values())), notes
+    return variables.tied(rebuild(like, list(likes.values()))), notes
 
 
 def _weights(saved: Saved) -> dict[str, Leaf]:

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxopt_suite.checkpoint import arrays, folders, together
+from jaxopt_suite.checkpoint import arrays, folders, frozen, together
 from jaxopt_suite.checkpoint.names import named_leaves
 from jaxopt_suite.checkpoint.settings import settings_of
 from jaxopt_suite.config import to_config
@@ -47,14 +47,16 @@ class Saving:
         arrays.orbax()
         self._directory, self._step, self._keep = directory, step, keep
         self._by_fit = "loop" in notes
-        values: dict[str, Any] = {}
+        values: dict[str, dict[str, Any]] = {arrays.FOLDER: {}}  # By folder, and then by key.
+        paths = frozen.frozen_paths(trees[STATE], opt)
+        indices = {name: _index(tree, paths, values) for name, tree in trees.items()}
         manifest = {
             "format": folders.FORMAT,
-            "version": folders.VERSION,
+            "version": 2 if frozen.FOLDER in values else 1,  # The oldest that can hold it.
             "step": step,
             "optimizer": _config(opt),
             "settings": settings_of(opt),
-            "trees": {name: _index(tree, values) for name, tree in trees.items()},
+            "trees": indices,
             **notes,
         }
         self._manifest = json.dumps(manifest, default=_array_to_json)
@@ -62,6 +64,8 @@ class Saving:
         self._error: Exception | None = None
         try:
             self._partial = directory / together.on_first(lambda: folders.begin(directory, step))
+            if frozen.FOLDER in values and frozen.link(self._partial, values[frozen.FOLDER]):
+                del values[frozen.FOLDER]
             together.on_each(lambda: self._start(values))
         except OSError as error:
             raise cannot_save(directory, error) from error
@@ -90,19 +94,21 @@ class Saving:
             raise OSError(f"process {jax.process_index()} does not see what process 0 writes there")
         # Each process's marker file is made now and only renamed later, which works on a full disk.
         self._marker(jax.process_index(), "writing").touch()
-        self._writing = arrays.Writing(self._partial, values)
+        self._writings = [arrays.Writing(self._partial / name, x) for name, x in values.items()]
 
     def _finish(self) -> None:
         process = jax.process_index()
-        try:
-            self._writing.wait()
-        except Exception as error:
-            self._error = error
+        for writing in self._writings:
+            try:
+                writing.wait()
+            except Exception as error:
+                self._error = error
         try:
             outcome = "failed" if self.failed else "done"
             self._marker(process, "writing").rename(self._marker(process, outcome))
             if process == 0 and self._all_succeeded():
-                self._writing.finalize()
+                for writing in self._writings:
+                    writing.finalize()
                 folders.commit(self._partial, self._step, self._manifest)
                 folders.prune(self._directory, self._keep, by_fit=self._by_fit)
         except Exception as error:
@@ -136,11 +142,12 @@ def cannot_save(directory: Path, error: Exception) -> OSError:
     )
 
 
-def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
+def _index(tree: PyTree, frozen_paths: set[str], values: dict[str, Any]) -> dict[str, Any]:
     """The manifest's record of a tree. Its arrays go into `values`, under the keys recorded."""
     leaves: dict[str, dict[str, Any]] = {}
     absent = set()
-    for leaf in named_leaves(tree):
+    frozen_keys = frozen.keys_of(found := named_leaves(tree), frozen_paths)
+    for leaf in found:
         if leaf.value is None:
             absent.add(leaf.role)
             continue
@@ -153,9 +160,12 @@ def _index(tree: PyTree, values: dict[str, Any]) -> dict[str, Any]:
         record = leaves[leaf.name] = {"shape": shape, "dtype": dtype.name, "array": None}
         if dtype.hasobject:
             record["integer"] = hex(leaf.value)
+        elif key := frozen_keys.get(leaf.name):
+            record |= {"array": key, "folder": frozen.FOLDER}
+            values.setdefault(frozen.FOLDER, {})[key] = leaf.value
         elif math.prod(shape):  # Orbax refuses an empty array.
-            record["array"] = key = str(len(values))
-            values[key] = leaf.value
+            record["array"] = key = str(len(values[arrays.FOLDER]))
+            values[arrays.FOLDER][key] = leaf.value
         if leaf.kind == "plain":
             record["path"] = leaf.path
         else:

@@ -92,13 +92,18 @@ def hyperparams(state: State, *, group: str | None = None) -> dict[str, jax.Arra
 def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLike) -> S:
     """A state in which these values override the optimizer's own. Nothing is recompiled.
 
+    A scheduled learning rate cannot be set, but `learning_rate_scale=` multiplies it from now on.
+    That adds an array to the state, so the first time the step compiles again.
+
     Example:
         >>> state = js.set_hyperparams(js.sgd(0.1).init(jnp.ones(2)), learning_rate=0.5)
         >>> float(js.hyperparams(state)["learning_rate"])
         0.5
     """
     rule = _one_rule("set_hyperparams", state, group)
-    held, overridden = map(dict, hyper.with_writes(rule).hyperparams)
+    before = hyper.with_writes(rule).hyperparams
+    rescales = hyper.SCALE in values and before.has_scheduled_rate
+    held, overridden = map(dict, hyper.with_scale(before, True) if rescales else before)
     held = jax.tree.map(lambda x: x if is_inexact(x) else jnp.asarray(x, float), held)
     for name, value in values.items():
         if name not in held:
@@ -110,14 +115,24 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
             raise ValueError(
                 f"set_hyperparams: {name} follows a schedule, so it cannot be set. Make the "
                 "optimizer with a number instead, or change the schedule."
+                + f" To scale it, set {hyper.SCALE}."
+                * (name == "learning_rate")
             )
         if jnp.shape(value) == () or jnp.shape(value) != jnp.shape(unboxed(held[name])):
             ranges = hyper.ranges_of(held, rule.slot_names)
             value = hyper.check_number("set_hyperparams", name, value, ranges)
         held[name] = _overwrite(held[name], value)
         overridden[name] = _overwrite(overridden[name], True)
+    if rescales:
+        ratio = unboxed(held[hyper.SCALE]) / unboxed(before.values.get(hyper.SCALE, 1))
+        held["learning_rate"] = jax.tree.map(lambda x: x * ratio, held["learning_rate"])
     new = rule._replace(hyperparams=hyper.Hyperparams(held, overridden))
     return _map_rules(state, group, lambda _: new)
+
+
+def is_scheduled(state: State, group: str | None) -> bool:
+    """Whether the learning rate follows a schedule."""
+    return _one_rule("hyperparams", state, group).hyperparams.has_scheduled_rate
 
 
 def slots(state: State, *, group: str | None = None) -> dict[str, PyTree]:

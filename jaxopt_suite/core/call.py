@@ -40,6 +40,7 @@ class Call:
         applying: Whether the result holds new weights (`apply`) or updates (`update`).
         factor: What `grads` are still to be multiplied by: a scalar, or one value per leaf.
         raw_norms: The norm of each of `grads`, cached once a stage has computed them.
+        unclipped: The call as it was before a `clip` or a `larc` changed its gradient's size.
         live: Whether the gradient may be used. If not, it may hold anything.
         overflow: Whether a non-finite gradient was dropped during this call.
         weight: How much data the gradient is a mean over, if the caller said.
@@ -56,6 +57,7 @@ class Call:
     applying: bool
     factor: jax.Array | None = None
     raw_norms: jax.Array | None = None
+    unclipped: "Call | None" = None
     live: Flag = np.True_
     overflow: Flag = np.False_
     weight: jax.Array | None = None
@@ -97,13 +99,13 @@ class Call:
 
     def restricted(self, keep: Sequence[bool]) -> Self:
         """This call as seen by an optimizer that owns only some of the leaves."""
-        return self.replace(
-            grads=only(self.grads, keep),
-            params=None if self.params is None else only(self.params, keep),
-            raw_norms=None
-            if self.raw_norms is None
-            else jnp.where(np.array(keep), self.raw_norms, 0),
-        )
+        params = None if self.params is None else only(self.params, keep)
+        return self.reading(keep).replace(params=params)
+
+    def reading(self, keep: Sequence[bool]) -> Self:
+        """This call, with the gradients of only some of the leaves."""
+        raw = None if self.raw_norms is None else jnp.where(np.array(keep), self.raw_norms, 0)
+        return self.replace(grads=only(self.grads, keep), raw_norms=raw)
 
     def with_grads(self, grads: Sequence[Gradient | None]) -> Self:
         """This call with another gradient, and without the old one's factor and cached norms."""
@@ -114,6 +116,9 @@ class Call:
         if self.factor is not None:
             factor = self.factor * factor.astype(self.factor.dtype)
         return self.replace(factor=factor)
+
+    def to_be_clipped(self) -> Self:
+        return self.replace(unclipped=self.unclipped or self)
 
     def factor_of(self, leaf: int) -> jax.Array | None:
         return self.factor if self.factor is None or self.factor.ndim == 0 else self.factor[leaf]

@@ -11,7 +11,7 @@ from jaxopt_suite.arrays import rounding, storage
 from jaxopt_suite.arrays.dtypes import widen
 from jaxopt_suite.arrays.explicit import on_auto_axes
 from jaxopt_suite.arrays.storage import Stored
-from jaxopt_suite.core import states
+from jaxopt_suite.core import states, variables
 from jaxopt_suite.core.optimizer import State
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
@@ -68,7 +68,7 @@ def eval_params(state: State, params: PyTree = None) -> PyTree:
                 )
             stored = Stored(offset, scales.get(path))
             weights[path] = shifted(weights[path], stored, residuals.get(path))
-    return tree.unflatten(weights.values())
+    return variables.tied(tree.unflatten(weights.values()))
 
 
 def without_offsets(state: State) -> State:

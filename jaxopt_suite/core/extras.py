@@ -81,7 +81,7 @@ def combined(call: Call, loss: jax.Array | None) -> Call:
     extra = {**call.extra} if loss is None else {**call.extra, "value": loss}
     if "grad" in extra:
         extra["grad"] = call.tree.unflatten(g if g is None else dense(g) for g in call.gradients())
-    return call.replace(extra=extra, spare={})
+    return call.replace(extra=extra, spare={}, unclipped=None)
 
 
 def reads_loss(transformation: optax.GradientTransformation, params: PyTree) -> bool:

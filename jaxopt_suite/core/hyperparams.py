@@ -15,10 +15,14 @@ from jaxopt_suite.core.call import Flag, where
 Hyperparam = ArrayLike | Callable[[Any], ArrayLike]
 """A number, a scalar array (traced too), or a schedule from the step count to a value."""
 
+SCALE = "learning_rate_scale"
+"""A factor on a scheduled learning rate. A state has it only once `set_hyperparams` has set it."""
+
 Ranges = Mapping[str, checks.Interval]
 
 COMMON_RANGES: Ranges = {
     **dict.fromkeys(["b1", "b2"], checks.DECAY),
+    SCALE: checks.POSITIVE,
     **dict.fromkeys(["learning_rate", "weight_decay", "eps", "eps_root"], checks.NON_NEGATIVE),
 }
 """The names that mean the same in every rule. A user's rule may give any other its own meaning."""
@@ -50,6 +54,10 @@ class Hyperparams(NamedTuple):
     values: dict[str, jax.Array]
     overridden: dict[str, jax.Array]
 
+    @property
+    def has_scheduled_rate(self) -> bool:
+        return "learning_rate" in self.values.keys() - self.overridden.keys()
+
 
 def check_number(owner: str, name: str, value: Any, ranges: Ranges) -> Any:
     interval = ranges.get(name, checks.FINITE)
@@ -68,7 +76,7 @@ def declare(names: Iterable[str], slots: Iterable[str], *, built_in: bool) -> Ra
 
 def is_a_users(names: Iterable[str], slots: Iterable[str]) -> bool:
     """Whether a state with these hyperparameters and slots is that of a user's rule."""
-    return (frozenset(names), frozenset(slots)) in _USERS_RULES
+    return (frozenset(names) - {SCALE}, frozenset(slots)) in _USERS_RULES
 
 
 def ranges_of(names: Iterable[str], slots: Iterable[str]) -> Ranges:
@@ -132,6 +140,21 @@ def with_writes(state: Any) -> Any:
     return state._replace(hyperparams=state.hyperparams._replace(overridden=flags))
 
 
+def with_scale(held: Hyperparams, scaled: bool) -> Hyperparams:
+    """`held` without `SCALE`, or with a place for it that is typed like its learning rate."""
+
+    def flag(x: Any) -> Any:
+        return (
+            x.update(dtype=bool) if isinstance(x, jax.ShapeDtypeStruct) else jnp.ones_like(x, bool)
+        )
+
+    values, flags = ({name: x for name, x in part.items() if name != SCALE} for part in held)
+    if scaled:
+        values[SCALE] = values["learning_rate"]
+        flags[SCALE] = jax.tree.map(flag, values[SCALE])
+    return Hyperparams(values, flags)
+
+
 def initial(own: Mapping[str, Hyperparam], count: jax.Array) -> Hyperparams:
     values = resolve(own, Hyperparams({}, {}), count)
     settable = [name for name, value in own.items() if not callable(value)]
@@ -152,6 +175,8 @@ def resolve(
             raise ValueError(f"the schedule for {name} must give a scalar, got {value.shape}")
         if name in held.overridden:
             value = jnp.where(held.overridden[name], _as_float(held.values[name]), value)
+        elif name == "learning_rate" and SCALE in held.values:
+            value *= _as_float(held.values[SCALE])
         if name in held.values:
             value = where(live, value, _as_float(held.values[name]))
         values[name] = value

@@ -273,7 +273,7 @@ def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
         lambda x: with_writes(x) if _is_a_rules(x) else x, state, is_leaf=_is_a_rules
     )
     with jax.numpy_dtype_promotion("standard"):  # Real hyperparameters meet complex leaves.
-        outputs, state = stage.step(call, state)
+        outputs, state = stage.step(call.reading(stage.reads(call.tree)), state)
     unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
     leaves = zip(call.tree.leaves, outputs, strict=True)
     return call.tree.unflatten(unchanged(x) if out is None else out for x, out in leaves), state

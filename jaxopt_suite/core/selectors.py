@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxopt_suite.core import variables
 from jaxopt_suite.core.tree import Path, PyTree, Tree, leaves_with_paths, show, some
 
 Selector = str | re.Pattern[str] | Callable[[PyTree], PyTree] | PyTree
 """A regular expression searched in each leaf's path, a pytree of booleans (or a prefix of
-one), or a function from the parameters to such a pytree."""
+one), a function from the parameters to such a pytree, or a filter of Flax NNX."""
 
 
 def is_function(selector: Selector) -> bool:
@@ -21,6 +22,8 @@ def is_function(selector: Selector) -> bool:
 
 def check_selector(owner: str, name: str, selector: Selector) -> Selector:
     """Check what can be checked without a model, and copy a mask so that it cannot change."""
+    if variables.is_filter(selector):
+        return variables.Filter(selector)
     if isinstance(selector, str):
         try:
             re.compile(selector)

@@ -41,12 +41,15 @@ class WrapperState:
             gradients. Only then does a restore report that it added or dropped arrays.
         not_inside_optax: The error message to raise if the wrapper is found inside an optax
             transformation that one of ours wraps, or `None` if it works there.
+        resizable: Whether the wrapper's arguments set its arrays' shapes. If those have changed,
+            a restore starts the arrays anew.
     """
 
     name: str
     starts_from: Literal["init", "zeros", "weights"] = "init"
     window_weight: str | None = None
     not_inside_optax: str | None = None
+    resizable: bool = False
 
     def __call__(self, state_class: T) -> T:
         others = (

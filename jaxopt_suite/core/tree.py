@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ def is_leaf(x: Any) -> bool:
     return x is None or isinstance(x, SparseRows)
 
 
-def _is_nnx_var(x: Any) -> bool:
+def is_nnx_variable(x: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(x, nnx.Variable)
 
@@ -50,14 +50,20 @@ def leaves_with_paths(tree: PyTree) -> list[tuple[Path, Any]]:
     a variable adds nothing to the path.
     """
     found = []
-    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or _is_nnx_var(x)):
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or is_nnx_variable(x)):
         path = _path_of(keys)
-        if _is_nnx_var(node):
+        if is_nnx_variable(node):
             inside = jax.tree.leaves_with_path(node, is_leaf)
             found += [(path + _path_of(inner[1:]), leaf) for inner, leaf in inside]
         else:
             found.append((path, node))
     return found
+
+
+def lies_in(tree: PyTree, is_node: Callable[[Any], bool]) -> list[bool]:
+    """For each leaf, whether it lies in a node of some kind."""
+    nodes = jax.tree.leaves(tree, lambda x: is_node(x) or is_leaf(x))
+    return [is_node(node) for node in nodes for _ in jax.tree.leaves(node, is_leaf)]
 
 
 def _path_of(keys: Sequence[Any]) -> Path:
@@ -126,8 +132,10 @@ class Tree:
         NNX shards a variable as its metadata says, so that must fit the array that it now holds.
         """
         state = self.unflatten(leaves)
-        variables = (jax.tree.leaves(x, _is_nnx_var) for x in (state, self.example))
-        for new, weight in zip(*([x for x in v if _is_nnx_var(x)] for v in variables), strict=True):
+        variables = (jax.tree.leaves(x, is_nnx_variable) for x in (state, self.example))
+        for new, weight in zip(
+            *([x for x in v if is_nnx_variable(x)] for v in variables), strict=True
+        ):
             _fit_sharding(new, weight)
         return state
 
@@ -137,7 +145,9 @@ class Tree:
         if structure == self._structure:
             return leaves
         ours, theirs = dict.fromkeys(self.names), dict.fromkeys(Tree(other).names)
-        if [*ours] == [*theirs] and any(map(_is_nnx_var, jax.tree.leaves(other, _is_nnx_var))):
+        if [*ours] == [*theirs] and any(
+            map(is_nnx_variable, jax.tree.leaves(other, is_nnx_variable))
+        ):
             return leaves  # Only the variables' metadata differs: see `unflatten_state`.
         problems = []
         if missing := [name for name in ours if name not in theirs]:

@@ -8,15 +8,20 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.accessors import hyperparams, set_hyperparams
-from jaxopt_suite.core.evaluation import eval_params, without_offsets
+from jaxopt_suite.core import checks, modules, states
+from jaxopt_suite.core.accessors import hyperparams, is_scheduled, set_hyperparams
+from jaxopt_suite.core.evaluation import without_offsets
+from jaxopt_suite.core.hyperparams import SCALE
 from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import History
+from jaxopt_suite.step.evaluation import weights_to_evaluate
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Trainer
 
 __all__ = ["Callback", "EarlyStopping", "ReduceOnPlateau", "Run"]
+
+_TINY = float(jnp.finfo(jnp.float32).tiny)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -32,6 +37,7 @@ class Run:
         history: The history so far.
         evaluates: Whether there is evaluation data.
         memory: This callback's own dict, first made by its `init`, and kept in checkpoints.
+        eval_averaged: Whether evaluations are of the averaged weights.
     """
 
     trainer: Trainer
@@ -41,6 +47,7 @@ class Run:
     history: History
     evaluates: bool
     memory: dict[str, Any]
+    eval_averaged: bool = False
     _stopping: Literal["for now", "for good"] | None = dataclasses.field(
         default=None, init=False, repr=False
     )
@@ -79,8 +86,8 @@ class Callback:
     def on_log(self, run: Run, metrics: Mapping[str, Any]) -> None:
         """With each row of `history["train"]`. Overriding it makes each row wait for the device."""
 
-    def on_eval(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        """With each row of `history["eval"]`."""
+    def on_eval(self, run: Run, metrics: dict[str, Any]) -> None:
+        """With each row of `history["eval"]`. A metric that you add to it becomes part of it."""
 
     def on_epoch_end(self, run: Run) -> None:
         """After the last step of an epoch, and its logging and evaluation."""
@@ -158,7 +165,7 @@ class EarlyStopping(_Monitor):
     restore_best: bool = False
 
     def init(self, state: TrainState) -> dict[str, Any]:
-        return super().init(state) | (_model(state) if self.restore_best else {})
+        return super().init(state) | (_model(state, False) if self.restore_best else {})
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
@@ -166,13 +173,13 @@ class EarlyStopping(_Monitor):
 
     def on_eval(self, run: Run, metrics: Mapping[str, Any]) -> None:
         if self._improved(run.memory, metrics) and self.restore_best:
-            run.memory.update(_model(run.state))
+            run.memory.update(_model(run.state, run.eval_averaged))
         self._stop_if_due(run)
 
     def on_end(self, run: Run) -> None:
         if self.restore_best and math.isfinite(run.memory["best"]):
             best = {name: run.memory[name] for name in ("params", "model_state")}
-            run.state = without_offsets(run.state)._replace(**jax.tree.map(jnp.copy, best))
+            run.state = without_offsets(run.state)._replace(**_copy(best))
 
     def _stop_if_due(self, run: Run) -> None:
         if run.memory["waited"] >= self.patience:
@@ -184,7 +191,8 @@ class EarlyStopping(_Monitor):
 class ReduceOnPlateau(_Monitor):
     """Lower the learning rate once `patience` evaluations in a row have brought no improvement.
 
-    It needs one of this library's rules, with a learning rate that is a number, not a schedule.
+    It needs one of this library's rules. If the rate follows a schedule, the whole schedule is
+    scaled down from then on, and may itself go on to fall below `minimum`.
 
     Args:
         monitor: The evaluation metric to watch.
@@ -229,11 +237,21 @@ class ReduceOnPlateau(_Monitor):
     def _reduced(self, state: TrainState) -> TrainState:
         every = ["/".join(groups) or None for _, groups in states.find(state, RuleState)]
         for group in every if every and self.group is None else [self.group]:
-            rate = float(hyperparams(state, group=group)["learning_rate"])
-            rate = min(rate, max(rate * self.factor, self.minimum))
-            state = set_hyperparams(state, group=group, learning_rate=rate)
+            values = hyperparams(state, group=group)
+            rate = float(values["learning_rate"])
+            lower = min(rate, max(rate * self.factor, self.minimum))
+            if is_scheduled(state, group):
+                scale = float(values.get(SCALE, 1)) * (lower / rate if rate > 0 else self.factor)
+                state = set_hyperparams(state, group=group, **{SCALE: max(scale, _TINY)})
+            else:
+                state = set_hyperparams(state, group=group, learning_rate=lower)
         return state
 
 
-def _model(state: TrainState) -> dict[str, Any]:
-    return jax.tree.map(jnp.copy, {"params": eval_params(state), "model_state": state.model_state})
+def _model(state: TrainState, averaged: bool) -> dict[str, Any]:
+    return _copy({"params": weights_to_evaluate(state, averaged), "model_state": state.model_state})
+
+
+def _copy(tree: PyTree) -> PyTree:
+    arrays, settings = modules.split(tree)
+    return settings.into(jax.tree.map(jnp.copy, arrays))

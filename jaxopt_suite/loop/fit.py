@@ -1,13 +1,13 @@
 """`fit`, which checks its arguments and starts the loop."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 
 import jax
 
 from jaxopt_suite.checkpoint.arrays import has_data
 from jaxopt_suite.checkpoint.paths import local_path
-from jaxopt_suite.core import checks
+from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Callback
 from jaxopt_suite.loop.data_stream import DataStream
@@ -16,9 +16,10 @@ from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Interrupts
 from jaxopt_suite.loop.loop import Loop
 from jaxopt_suite.loop.options import FitOptions
-from jaxopt_suite.loop.sources import as_batches
+from jaxopt_suite.loop.sources import as_batches, as_eval_data
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Trainer
+from jaxopt_suite.wrappers.average_weights import AverageState
 
 
 def fit(
@@ -29,7 +30,7 @@ def fit(
     steps: int | None = None,
     epochs: int | None = None,
     steps_per_epoch: int | None = None,
-    eval_data: Iterable[PyTree] | None = None,
+    eval_data: Iterable[PyTree] | Mapping[str, Iterable[PyTree]] | None = None,
     eval_every: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -39,6 +40,7 @@ def fit(
     max_nonfinite: int | None = 50,
     callbacks: Iterable[Callback] = (),
     progress: bool = True,
+    eval_averaged: bool = False,
 ) -> tuple[TrainState, History]:
     """Train, evaluate, log and save. Called again after a crash, it resumes bit for bit.
 
@@ -57,6 +59,7 @@ def fit(
         epochs: The number of epochs to have completed.
         steps_per_epoch: The length of an epoch, if it is not to be one pass over the data.
         eval_data: Batches for `trainer.evaluate`, which are iterated again for each evaluation.
+            A dict of several such sets gives columns such as `valid/loss`.
         eval_every: The steps between evaluations; by default one follows each epoch. The last
             step is always evaluated.
         checkpoint_dir: Where to save, and to resume from. With it, SIGTERM and Ctrl-C save first.
@@ -68,6 +71,7 @@ def fit(
         max_nonfinite: How many non-finite steps in a row raise `FloatingPointError`, or `None`.
         callbacks: Instances of `callbacks.Callback`.
         progress: Whether to show a bar, or plain lines if standard error is not a terminal.
+        eval_averaged: Whether to evaluate the weights that `average_weights` tracks.
 
     Returns:
         The last state, and the history: `{"train": columns, "eval": columns}`, where `columns`
@@ -95,11 +99,13 @@ def fit(
             "use the state that was returned, or a new one from trainer.init."
         )
     if eval_data is not None:
-        eval_data = as_batches("eval_data", eval_data)
-        if isinstance(eval_data, Iterator):
-            raise TypeError("fit: eval_data is an iterator, good for one evaluation; pass a list")
-    elif eval_every is not None:
-        raise ValueError("fit: eval_every needs eval_data")
+        eval_data = as_eval_data(eval_data)
+    elif eval_every is not None or eval_averaged:
+        raise ValueError(
+            f"fit: {'eval_averaged' if eval_averaged else 'eval_every'} needs eval_data"
+        )
+    if checks.flag("fit", "eval_averaged", eval_averaged) and not states.find(state, AverageState):
+        raise ValueError("fit: eval_averaged needs an optimizer inside js.average_weights")
     if checkpoint_dir is None and checkpoint_every is not None:
         raise ValueError("fit: checkpoint_every needs checkpoint_dir")
 
@@ -110,6 +116,7 @@ def fit(
         steps=count("steps", steps, minimum=0),
         epochs=1 if steps is None and epochs is None else count("epochs", epochs, minimum=0),
         eval_data=eval_data,
+        eval_averaged=eval_averaged,
         eval_every=count("eval_every", eval_every),
         checkpoint_dir=None if checkpoint_dir is None else local_path(checkpoint_dir),
         checkpoint_every=count("checkpoint_every", checkpoint_every),

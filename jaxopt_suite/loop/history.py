@@ -15,7 +15,7 @@ Table = dict[str, list[Any]]
 History = dict[str, Table]
 """The tables `"train"` and `"eval"`, each a dict of columns of one length."""
 
-_NOT_AVERAGED = ("learning_rate", "loss_scale")
+_LATEST = ("learning_rate", "loss_scale")
 _FLAGS = ("skipped", "empty")
 
 
@@ -32,43 +32,67 @@ def on_host(metrics: PyTree) -> dict[str, np.ndarray]:
     return {name: np.asarray(x, np.float64) for name, x in metrics.items()}
 
 
+def as_row(metrics: PyTree) -> Row:
+    return {name: x.tolist() for name, x in on_host(metrics).items()}
+
+
 def has_trained(metrics: Mapping[str, np.ndarray]) -> bool:
-    """False for a step that was non-finite, or whose batch had weight 0."""
+    """False for a step that was skipped, or whose batch had weight 0."""
     return not any(metrics.get(flag) for flag in _FLAGS)
 
 
 def append(table: Table, row: Row) -> None:
     """Add a row. Where the table and the row differ in their columns, the gaps are NaN."""
-    length = len(table["step"])
-    for name in row:
+    for column in table.values():
+        column.append(math.nan)
+    amend(table, row)
+
+
+def amend(table: Table, values: Row) -> None:
+    """Write these values into the last row."""
+    for name, value in values.items():
         if name not in table:
-            table[name] = [math.nan] * length
-    for name, column in table.items():
-        column.append(row.get(name, math.nan))
+            table[name] = [math.nan] * len(table["step"])
+        table[name][-1] = value
 
 
 @dataclasses.dataclass
 class Window:
-    """The steps since the last row of the training table. `counted` of them have trained."""
+    """The steps since the last row of the training table. `counted` of them have trained.
+
+    Attributes:
+        sums: For each metric, the sum over the steps that trained, or else the row's value.
+        final: The metrics for which it is the row's value.
+    """
 
     steps: int = 0
     skipped: int = 0
     counted: int = 0
     sums: dict[str, Any] = dataclasses.field(default_factory=dict)
+    final: list[str] = dataclasses.field(default_factory=lambda: [*_LATEST])
 
     def __post_init__(self) -> None:
         self.sums = {name: np.asarray(x) for name, x in self.sums.items()}
 
-    def add(self, metrics: Mapping[str, np.ndarray]) -> None:
+    def add(self, metrics: Mapping[str, np.ndarray], combined: Mapping[str, str]) -> None:
+        """Add a step. `combined` has the metrics whose row is a `"sum"` or a `"max"`."""
         counts = has_trained(metrics)
+        self.final = [*_LATEST, *combined]
         self.steps += 1
         self.skipped += bool(metrics["skipped"])
         self.counted += counts
         for name, value in metrics.items():
-            if name in _NOT_AVERAGED:
+            if name in _LATEST:
                 self.sums[name] = value
+            elif combined.get(name) == "max":  # A spike must show, though its step was skipped.
+                finite = np.where(np.isfinite(value), value, np.nan)
+                self.sums[name] = np.fmax(self.sums.get(name, np.nan), finite)
             elif name not in _FLAGS:
-                part = value if counts else np.zeros_like(value)
+                part = (
+                    value
+                    if counts or (name == "spike" and name in combined)
+                    else np.zeros_like(value)
+                )
                 if (shape := self.sums.get(name, part).shape) != part.shape:
                     raise ValueError(
                         f"fit: the metric {name!r} had shape {shape}, and now has {part.shape}. A "
@@ -79,7 +103,8 @@ class Window:
     def row(self) -> Row:
         """Means over the steps that trained, the latest rate and scale, and the number skipped."""
         count = self.counted or math.nan
-        row = {k: (x if k in _NOT_AVERAGED else x / count).tolist() for k, x in self.sums.items()}
+        final = set(self.final)
+        row = {k: (x if k in final else x / count).tolist() for k, x in self.sums.items()}
         return {"loss": row.pop("loss"), **row, "skipped": self.skipped}
 
     def saved(self) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """Calling a run's callbacks, each with its own memory."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxopt_suite.checkpoint.names import named_leaves
+from jaxopt_suite.core.tree import leaves_with_paths, show
 from jaxopt_suite.loop.callbacks import Callback, Run, _Monitor
-from jaxopt_suite.loop.history import Row
+from jaxopt_suite.loop.history import Row, amend, as_row
 from jaxopt_suite.step.state import TrainState
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
@@ -43,10 +45,12 @@ class Hooks:
         if stopped_by in self._callbacks:
             self.stopped, self.stopped_by = True, stopped_by
 
-    def check_monitors(self, sample: Callable[[], Row]) -> None:
-        """Fail before training if a watched metric is missing from a `sample` evaluation."""
+    def check_monitors(self, known: Collection[str], sample: Callable[[], Row]) -> None:
+        """Fail before training if a watched metric is not `known`, nor in a `sample` evaluation."""
         monitors = [c for c in self._callbacks.values() if isinstance(c, _Monitor)]
-        if all(c.monitor == "loss" for c in monitors):
+        others = (c for c in self._callbacks.values() if not isinstance(c, _Monitor))
+        may_add_metrics = any(_overrides(c, "on_eval") for c in others)
+        if may_add_metrics or all(c.monitor in known for c in monitors):
             return
         try:
             metrics = sample()
@@ -57,22 +61,46 @@ class Hooks:
 
     def call(self, event: str, run: Run, *arguments: Any) -> None:
         for name, callback in self._callbacks.items():
-            if not _overrides(callback, event):
-                continue
-            run.memory, run._stopping, count = self.memories[name], None, run.state.batches_seen
-            result = getattr(callback, event)(run, *arguments)
-            if isinstance(result, TrainState):
-                raise TypeError(f"{name}.{event} returned a state; assign it to run.state instead")
-            if not isinstance(run.state, TrainState):
-                kind = type(run.state).__name__
-                raise TypeError(f"{name}.{event} set run.state to a {kind}, not a TrainState")
-            if run.state.batches_seen is not count:  # Resuming and the steps' keys depend on it.
-                run.state = run.state._replace(batches_seen=0 * run.state.batches_seen + run.step)
-            _check_memory(f"{name}.{event}", run.memory, self._types[name])
-            self.memories[name] = run.memory
-            self.stopped |= run._stopping is not None
-            if run._stopping == "for good":
-                self.stopped_by = name
+            if _overrides(callback, event):
+                self._call(name, event, run, *arguments)
+
+    def evaluated(self, run: Run, row: Row) -> None:
+        """Call `on_eval`, and add the callbacks' own metrics to `row` and to the history."""
+
+        def waits(name: str) -> bool:
+            callback = self._callbacks[name]
+            return isinstance(callback, _Monitor) and callback.monitor not in row
+
+        shown, measured = dict(row), set(row)
+        for name in sorted(self._callbacks, key=waits):
+            self._call(name, "on_eval", run, shown)
+            added = {key: x for key, x in shown.items() if key not in measured}
+            row |= (added := _numbers(added))
+            shown |= added
+            amend(run.history["eval"], added)
+
+    def _call(self, name: str, event: str, run: Run, *arguments: Any) -> None:
+        run.memory, run._stopping, count = self.memories[name], None, run.state.batches_seen
+        result = getattr(self._callbacks[name], event)(run, *arguments)
+        if isinstance(result, TrainState):
+            raise TypeError(f"{name}.{event} returned a state; assign it to run.state instead")
+        if not isinstance(run.state, TrainState):
+            kind = type(run.state).__name__
+            raise TypeError(f"{name}.{event} set run.state to a {kind}, not a TrainState")
+        if run.state.batches_seen is not count:  # Resuming and the steps' keys depend on it.
+            run.state = run.state._replace(batches_seen=0 * run.state.batches_seen + run.step)
+        _check_memory(f"{name}.{event}", run.memory, self._types[name])
+        self.memories[name] = run.memory
+        self.stopped |= run._stopping is not None
+        if run._stopping == "for good":
+            self.stopped_by = name
+
+
+def _numbers(metrics: Row) -> Row:
+    """Those of a callback's metrics that are numbers or arrays, as the history holds them."""
+    numeric = int | float | np.number | np.ndarray | jax.Array
+    found = ((show(path), x) for path, x in leaves_with_paths(metrics) if isinstance(x, numeric))
+    return as_row(dict(found))
 
 
 def _overrides(callback: Callback, event: str) -> bool:

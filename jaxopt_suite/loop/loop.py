@@ -11,17 +11,18 @@ import itertools
 import time
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jaxopt_suite.checkpoint import together
+from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.data_stream import DataStream
-from jaxopt_suite.loop.history import History, Row, Window, append, has_trained, on_host
+from jaxopt_suite.loop.history import History, Row, Window, append, as_row, has_trained, on_host
 from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Interrupts, ReadError, signal_of
 from jaxopt_suite.loop.logs import Logs, Mark
@@ -29,9 +30,12 @@ from jaxopt_suite.loop.nonfinite import diagnose, nonfinite_names
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.progress import Progress
 from jaxopt_suite.loop.run_checkpoints import RunCheckpoints
+from jaxopt_suite.parallel.batches import examples_in
+from jaxopt_suite.parallel.meshes import is_local
 from jaxopt_suite.step.mesh_batches import Part
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Metrics, Trainer
+from jaxopt_suite.wrappers.skip_spikes import SkipSpikes
 
 _AHEAD = 3
 """How many steps, with their batches, stay queued on the device behind the one being read."""
@@ -70,7 +74,18 @@ class Loop:
             name: {"step": [], "epoch": [], "loss": []} for name in ("train", "eval")
         }
         evaluates = options.eval_data is not None
-        self._run = Run(trainer, state, int(state.batches_seen), 0, history, evaluates, {})
+        if isinstance(options.eval_data, Mapping):
+            del history["eval"]["loss"]
+        self._run = Run(
+            trainer,
+            state,
+            int(state.batches_seen),
+            0,
+            history,
+            evaluates,
+            {},
+            options.eval_averaged,
+        )
         self._stream, self._options = stream, options
         self._hooks, self._interrupts = hooks, interrupts
         self._pending: collections.deque[_Pending] = collections.deque()
@@ -79,6 +94,7 @@ class Loop:
         self._announced: Part | None = None
         self._window = Window()
         self._streak = 0  # Non-finite steps in a row.
+        self._skips_spikes = stage_of("fit", trainer.optimizer).contains(SkipSpikes)
         self._agreed_signal = 0  # A signal that some process has received.
         self._save_due = False
         self._due: list[_Task] = []
@@ -112,7 +128,8 @@ class Loop:
         if self._checkpoints is not None:
             self._nonfinite_at_start = nonfinite_names(run.state.params)  # A mask may hold infs.
         if (eval_data := options.eval_data) is not None:
-            self._hooks.check_monitors(lambda: self._measure(itertools.islice(eval_data, 1)))
+            known = () if isinstance(eval_data, Mapping) else ("loss",)
+            self._hooks.check_monitors(known, lambda: self._measure(_first_batches(eval_data)))
         if run.step and not resumed and self._is_over():
             warnings.warn(
                 f"fit: nothing to do, since steps and epochs are totals and this state has seen "
@@ -291,11 +308,14 @@ class Loop:
         while len(self._pending) > leaving:
             done = self._pending.popleft()
             metrics = on_host(done.metrics)
-            self._window.add(metrics)
+            self._window.add(metrics, self._run.trainer._combined)
             self._examples += _examples_in(done.batch)
             self._progress.advance()
             self._agreed_signal = self._agreed_signal or signal_of(done.vote)
-            self._streak = 0 if has_trained(metrics) else self._streak + int(metrics["skipped"])
+            if has_trained(metrics):
+                self._streak = 0
+            elif metrics["skipped"] and not (self._skips_spikes and metrics["spike"]):
+                self._streak += 1
             if done.ends_row:
                 self._log(done.step, done.epoch)
             if (limit := self._options.max_nonfinite) is not None and self._streak >= limit:
@@ -308,7 +328,11 @@ class Loop:
             self._speed = self._examples / (now - self._clock)
             self._clock, self._examples = now, 0
         self._progress.trained(row, self._speed)
-        self._record("train", row, examples_per_second=self._speed)
+        append(self._run.history["train"], row)
+        combined = self._run.trainer._combined
+        layers = {k: x for k, x in row.items() if isinstance(x, list) and combined.get(k) == "max"}
+        each = {f"{name}/{i}": x for name, values in layers.items() for i, x in enumerate(values)}
+        self._write_log("train", row | each | {"examples_per_second": self._speed})
         self._hooks.call("on_log", self._run, row)
 
     def _evaluate(self) -> None:
@@ -319,20 +343,24 @@ class Loop:
         start = time.perf_counter()
         with self._interrupts.reading():
             metrics = self._measure(self._options.eval_data)
+        first = {"loss": None} if "loss" in metrics else {}
+        row = {"step": run.step, "epoch": run.epoch} | first | metrics
+        append(run.history["eval"], row)
+        try:
+            self._hooks.evaluated(run, row)
+        finally:
+            self._progress.evaluated(row)
+            self._write_log("eval", row)
         self._clock += time.perf_counter() - start
-        row = {"step": run.step, "epoch": run.epoch, "loss": None} | metrics
-        self._progress.evaluated(row)
-        self._record("eval", row)
-        self._hooks.call("on_eval", run, row)
 
-    def _measure(self, batches: Iterable[PyTree]) -> Row:
-        metrics = on_host(self._run.trainer.evaluate(self._run.state, batches))
-        return {name: x.tolist() for name, x in metrics.items()}
+    def _measure(self, data: Any) -> Row:
+        run = self._run
+        options = {"averaged": True} if run.eval_averaged else {}  # A subclass may not take it.
+        return as_row(run.trainer.evaluate(run.state, data, **options))
 
-    def _record(self, table: str, row: Row, **only_logged: float) -> None:
-        append(self._run.history[table], row)
+    def _write_log(self, table: str, row: Row) -> None:
         if self._logs is not None:
-            self._logs.write(table, row | only_logged)
+            self._logs.write(table, row)
 
     def _finish(self) -> None:
         """Log and evaluate the last step, if the regular intervals did not.
@@ -359,5 +387,11 @@ class Loop:
 
 def _examples_in(batch: PyTree) -> int:
     """The size of a batch over all processes, if their parts are as large as ours."""
-    leaf = jax.tree.leaves(batch)[0]
-    return len(leaf) * (jax.process_count() if getattr(leaf, "is_fully_addressable", True) else 1)
+    is_part = all(map(is_local, jax.tree.leaves(batch)))
+    return examples_in(batch) * (jax.process_count() if is_part else 1)
+
+
+def _first_batches(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {name: _first_batches(batches) for name, batches in data.items()}
+    return itertools.islice(data, 1)

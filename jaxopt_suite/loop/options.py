@@ -1,7 +1,7 @@
 """The options of `fit`, and the steps at which they call for an evaluation or a checkpoint."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from jaxopt_suite.core.tree import PyTree
@@ -16,7 +16,8 @@ class FitOptions:
 
     steps: int | None
     epochs: int | None
-    eval_data: Iterable[PyTree] | None
+    eval_data: Iterable[PyTree] | Mapping[str, Iterable[PyTree]] | None
+    eval_averaged: bool
     eval_every: int | None
     checkpoint_dir: Path | None
     checkpoint_every: int | None

@@ -20,6 +20,7 @@ from jaxopt_suite.checkpoint.errors import (
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.checkpoint.restoring import Restoring, report
 from jaxopt_suite.checkpoint.writing import STATE, Saving, cannot_save
+from jaxopt_suite.core import modules
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.tree import PyTree
@@ -152,7 +153,7 @@ def _check_order(saved: Saved, given: TrainState, restored: TrainState) -> None:
             f"fit: the given state has seen {given_seen} batches, but the newest checkpoint, "
             f"{saved.folder}, only {seen}. {advice}"
         )
-    if given_seen == seen > 0 and not _equal(given, restored):
+    if given_seen == seen > 0 and not _equal(*modules.split((given, restored))[0]):
         _warn(f"fit: the given state differs from {saved.folder}, which replaces it. {advice}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from jaxopt_suite.core.tree import PyTree
-from jaxopt_suite.parallel.batches import are_arrays, is_one_batch
+from jaxopt_suite.parallel.batches import are_arrays, are_named_sets, is_one_batch
 
 
 def as_batches(name: str, data: Any) -> Iterable[PyTree]:
@@ -22,6 +22,15 @@ def as_batches(name: str, data: Any) -> Iterable[PyTree]:
         data = _Indexed(data)
     if length_of(data) == 0:
         raise ValueError(f"fit: {name} holds no batches")
+    return data
+
+
+def as_eval_data(data: Any, name: str = "eval_data") -> Any:
+    """`data` as batches that can be iterated again, or as a dict of named sets of those."""
+    if are_named_sets(data):
+        return {key: as_eval_data(x, f"{name}[{key!r}]") for key, x in data.items()}
+    if isinstance(data := as_batches(name, data), Iterator):
+        raise TypeError(f"fit: {name} is an iterator, good for one evaluation; pass a list")
     return data
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxopt_suite.arrays.dtypes import is_inexact
-from jaxopt_suite.core.tree import Path, Tree, is_leaf, show
+from jaxopt_suite.core.tree import Path, Tree, is_leaf, lies_in, show
 
 # These are searched in lower-case names whose words are joined by "_".
 _TABLE = re.compile(
@@ -205,12 +205,7 @@ class Layers:
 def _unboxed_paths(tree: Tree) -> list[Path]:
     """The leaves' paths, without the level that Flax's `with_partitioning` adds."""
     box = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
-    marked = jax.tree.map(
-        lambda node: jax.tree.map(lambda _: isinstance(node, box), node, is_leaf=is_leaf),
-        tree.example,
-        is_leaf=lambda x: isinstance(x, box) or is_leaf(x),
-    )
-    pairs = zip(tree.paths, jax.tree.leaves(marked), strict=True)
+    pairs = zip(tree.paths, lies_in(tree.example, lambda x: isinstance(x, box)), strict=True)
     return [path[:-1] if is_boxed else path for path, is_boxed in pairs]
 
 

@@ -40,22 +40,34 @@ def batch_size(batch: PyTree, *, may_be_empty: bool = False) -> int:
     """The length of the leading axis, which every leaf must share."""
     shapes = {show(path): np.shape(x) for path, x in leaves_with_paths(batch) if x is not None}
     if not shapes:
-        raise ValueError("the batch holds no arrays")
+        raise ValueError("the batch holds no arrays, so it cannot be split")
     first = next(iter(shapes))
     for name, shape in shapes.items():
         if not shape:
             raise ValueError(
                 f"the batch's leaf {name!r} is a scalar, but each leaf needs a leading axis with "
-                "one entry per example"
+                "one entry per example for the batch to be split"
             )
         if shape[0] != shapes[first][0]:
             raise ValueError(
                 f"the batch's leaves disagree in length: {first!r} has {shapes[first][0]} "
-                f"examples but {name!r} has {shape[0]}"
+                f"examples but {name!r} has {shape[0]}, so the batch cannot be split"
             )
     if shapes[first][0] == 0 and not may_be_empty:
         raise ValueError("the batch is empty: its leading axis has length 0")
     return shapes[first][0]
+
+
+def is_regular(batch: PyTree) -> bool:
+    """Whether `batch` has leaves, and they share a leading axis along which it could be split."""
+    leading = {np.shape(x)[:1] for x in jax.tree.leaves(batch)}
+    return len(leading) == 1 and () not in leading
+
+
+def examples_in(batch: PyTree) -> int:
+    """The length that the leaves other than scalars share, or else 1."""
+    lengths = {np.shape(x)[0] for x in jax.tree.leaves(batch) if np.ndim(x)}
+    return lengths.pop() if len(lengths) == 1 else 1
 
 
 def check_divides(owner: str, size: int, devices: int) -> None:
@@ -88,6 +100,15 @@ def is_one_batch(data: Any) -> bool:
     """Whether `data` is an array, a tuple of arrays or a mapping, rather than several batches."""
     parts = data if isinstance(data, tuple) and data else (data,)
     return isinstance(data, Mapping) or are_arrays(parts)
+
+
+def are_named_sets(data: Any) -> bool:
+    """Whether `data` maps names to iterables of batches, rather than being one batch."""
+    if not (isinstance(data, Mapping) and data):
+        return False
+    return not any(
+        is_one_batch(x) or isinstance(x, int | float | np.generic | None) for x in data.values()
+    )
 
 
 def are_arrays(parts: Iterable[Any]) -> bool:

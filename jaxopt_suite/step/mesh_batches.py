@@ -63,6 +63,8 @@ def unpadded(batch: Microbatches) -> Microbatches:
 
 def _cut(batch: PyTree, count: int, devices: int) -> Microbatches:
     """The micro-batches that one device would run, since a loss may depend on who shares one."""
+    if devices == 1:
+        return cut(batch, count)
     pieces, size = cut(batch, count), batch_size(batch) // count
     if size % devices == 0:
         return pieces

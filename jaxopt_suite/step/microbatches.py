@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
@@ -13,7 +12,8 @@ from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import SparseRows, map_values
 from jaxopt_suite.autodiff.summing import add_results
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
-from jaxopt_suite.parallel.batches import batch_size
+from jaxopt_suite.parallel.batches import batch_size, is_regular
+from jaxopt_suite.step.carried import Carried
 
 
 class Piece(NamedTuple):
@@ -22,12 +22,20 @@ class Piece(NamedTuple):
     Attributes:
         weight: How much data it holds.
         means: Means over that data: a pytree of arrays and `SparseRows`.
-        model_state: The model state after it.
+        carried: The model's state after it.
+        tallies: Sums over that data, which are added up without a weight.
     """
 
     weight: jax.Array
     means: PyTree
-    model_state: PyTree
+    carried: Carried
+    tallies: PyTree = None
+
+    def counted_tallies(self) -> PyTree:
+        return jax.tree.map(lambda x: jnp.where(self.weight == 0, 0, x), self.tallies)
+
+    def carried_on(self, before: Carried) -> Carried:
+        return self.carried.undone_unless(self.weight != 0, before)
 
 
 class Totals(NamedTuple):
@@ -39,7 +47,14 @@ class Totals(NamedTuple):
     weight: jax.Array
     sums: PyTree
     factor: jax.Array
-    model_state: PyTree
+    carried: Carried
+    tallies: PyTree
+
+    def means(self) -> PyTree:
+        """The means, or zeros if the batch has weight 0."""
+        return jax.tree.map(
+            lambda x: jnp.where(self.weight == 0, 0, times(x, self.factor)), self.sums
+        )
 
 
 class Microbatches(NamedTuple):
@@ -47,19 +62,22 @@ class Microbatches(NamedTuple):
 
     Attributes:
         stacked: Equal micro-batches along a new leading axis, or `None` if the batch is too small.
-        remainder: The examples that are left over, or `None`.
+        remainder: The examples that are left over, or `None`. A batch whose leaves share no
+            leading axis is all remainder.
     """
 
     stacked: PyTree
     remainder: PyTree
 
 
-PieceFn = Callable[[PyTree, PyTree, PyTree, jax.Array], Piece]
-"""`(shared, micro_batch, model_state, index) -> Piece`, where `shared` is the same for all."""
+PieceFn = Callable[[PyTree, PyTree, Carried, jax.Array], Piece]
+"""`(shared, micro_batch, carried, index) -> Piece`, where `shared` is the same for all."""
 
 
 def cut(batch: PyTree, count: int) -> Microbatches:
     """`count` equal micro-batches, and the remainder."""
+    if count == 1 and not is_regular(batch):
+        return Microbatches(None, batch)
     total = batch_size(batch)
     size = total // count
     used = count * size
@@ -71,50 +89,56 @@ def cut(batch: PyTree, count: int) -> Microbatches:
     )
 
 
-def sum_over(fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree) -> Totals:
+def sum_over(fn: PieceFn, shared: PyTree, batch: Microbatches, carried: Carried) -> Totals:
     """Run `fn` on each micro-batch in turn, and then on the remainder."""
-    totals = None if batch.stacked is None else scan_over(fn, shared, batch.stacked, model_state)
-    return with_remainder(totals, fn, shared, batch, model_state)
+    totals = None if batch.stacked is None else scan_over(fn, shared, batch.stacked, carried)
+    return with_remainder(totals, fn, shared, batch, carried)
 
 
-def scan_over(fn: PieceFn, shared: PyTree, stacked: PyTree, model_state: PyTree) -> Totals:
+def scan_over(fn: PieceFn, shared: PyTree, stacked: PyTree, carried: Carried) -> Totals:
     """Run `fn` on each of the stacked micro-batches, in a `lax.scan` if there are several."""
     indices = jnp.arange(batch_size(stacked), dtype=jnp.int32)
-    first = (shared, jax.tree.map(lambda x: x[0], stacked), model_state, indices[0])
+    first = (shared, jax.tree.map(lambda x: x[0], stacked), carried, indices[0])
     if len(indices) == 1:
-        return _totals_of_one(fn(*first), model_state)
+        return _totals_of_one(fn(*first), carried)
 
     like, add_next = _adder(fn, *first)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
-    carry = Piece(jnp.zeros((), like.weight.dtype), zeros, model_state)
+    tallies = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like.tallies)
+    carry = Piece(jnp.zeros((), like.weight.dtype), zeros, carried, tallies)
     carry, stacked_rows = lax.scan(lambda sums, x: add_next(sums, *x), carry, (stacked, indices))
     sums = _map(lambda x, rows: x if rows is None else joined(rows), carry.means, stacked_rows)
-    return from_sums(carry.weight, sums, carry.model_state)
+    return from_sums(carry._replace(means=sums))
 
 
 def with_remainder(
-    totals: Totals | None, fn: PieceFn, shared: PyTree, batch: Microbatches, model_state: PyTree
+    totals: Totals | None, fn: PieceFn, shared: PyTree, batch: Microbatches, carried: Carried
 ) -> Totals:
     """Add the remainder to the `totals` of the stacked micro-batches, if there were any."""
     if totals is None:
-        return _totals_of_one(fn(shared, batch.remainder, model_state, jnp.int32(0)), model_state)
+        return _totals_of_one(fn(shared, batch.remainder, carried, jnp.int32(0)), carried)
     if batch.remainder is None:
         return totals
     index = jnp.int32(batch_size(batch.stacked))
-    like, add_next = _adder(fn, shared, batch.remainder, totals.model_state, index)
-    means = Tree(totals.sums, "the other micro-batches' results")
-    try:
-        means.check_shapes(means.flatten(like.means, "the last one's"), "the last one's")
-    except ValueError as error:
-        raise ValueError(f"{error}. A metric must be a mean over the examples.") from None
+    like, add_next = _adder(fn, shared, batch.remainder, totals.carried, index)
+    for others, last in ((totals.sums, like.means), (totals.tallies, like.tallies)):
+        results = Tree(others, "the other micro-batches' results")
+        try:
+            results.check_shapes(results.flatten(last, "the last one's"), "the last one's")
+        except ValueError as error:
+            advice = "A metric must be a mean over the examples, or a sum."
+            raise ValueError(f"{error}. {advice}") from None
     dense, rows = _split(weighted(totals.sums, totals.factor * totals.weight))
-    whole, last = add_next(Piece(totals.weight, dense, totals.model_state), batch.remainder, index)
+    so_far = Piece(totals.weight, dense, totals.carried, totals.tallies)
+    whole, last = add_next(so_far, batch.remainder, index)
     sums = _map(lambda x, *rows: x if rows[0] is None else joined(*rows), whole.means, rows, last)
-    return from_sums(whole.weight, sums, whole.model_state)
+    return from_sums(whole._replace(means=sums))
 
 
-def from_sums(weight: jax.Array, sums: PyTree, model_state: PyTree) -> Totals:
-    return Totals(weight, sums, 1 / jnp.where(weight > 0, weight, 1), model_state)
+def from_sums(sums: Piece) -> Totals:
+    """The totals, given a piece that holds weighted sums in place of its means."""
+    factor = 1 / jnp.where(sums.weight > 0, sums.weight, 1)
+    return Totals(sums.weight, sums.means, factor, sums.carried, sums.tallies)
 
 
 def weighted(means: PyTree, weight: jax.Array) -> PyTree:
@@ -143,7 +167,7 @@ def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[Piece, Callab
     jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(shared, *example)
 
     def add_next(before: Piece, micro_batch: PyTree, index: jax.Array) -> tuple[Piece, PyTree]:
-        args = jax.tree.leaves((shared, micro_batch, before.model_state, index))
+        args = jax.tree.leaves((shared, micro_batch, before.carried, index))
         sums = dict(jax.tree.leaves_with_path(before.means))
         targets = [
             sums.get(tuple(path)) if field.name == "means" else None
@@ -152,7 +176,10 @@ def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[Piece, Callab
         results = add_results(jaxpr, args, targets, _add)
         piece = jax.tree.unflatten(jax.tree.structure(like), results)
         dense, rows = _split(piece.means)
-        after = Piece(before.weight + piece.weight, dense, _next_state(piece, before.model_state))
+        tallies = jax.tree.map(jnp.add, before.tallies, piece.counted_tallies())
+        after = Piece(
+            before.weight + piece.weight, dense, piece.carried_on(before.carried), tallies
+        )
         return after, weighted(rows, piece.weight)
 
     return like, add_next
@@ -162,11 +189,10 @@ def _add(total: jax.Array, mean: jax.Array, weight: jax.Array) -> jax.Array:
     return total + weighted(mean, weight)
 
 
-def _totals_of_one(piece: Piece, before: PyTree) -> Totals:
+def _totals_of_one(piece: Piece, before: Carried) -> Totals:
     """No sum is needed for one micro-batch, so a 16-bit gradient stays that small."""
-    return Totals(
-        piece.weight, piece.means, jnp.ones_like(piece.weight), _next_state(piece, before)
-    )
+    one = jnp.ones_like(piece.weight)
+    return Totals(piece.weight, piece.means, one, piece.carried_on(before), piece.counted_tallies())
 
 
 def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
@@ -179,8 +205,3 @@ def _split(tree: PyTree) -> tuple[PyTree, PyTree]:
         _map(lambda x: None if isinstance(x, SparseRows) else x, tree),
         _map(lambda x: x if isinstance(x, SparseRows) else None, tree),
     )
-
-
-def _next_state(piece: Piece, before: PyTree) -> PyTree:
-    """The model state after a micro-batch. One of weight 0 leaves it as it was."""
-    return optax.tree.where(piece.weight == 0, before, piece.model_state)

@@ -1,4 +1,4 @@
-"""A user's loss function, called in the compute dtype and checked."""
+"""A user's function of the model, called in the compute dtype and checked."""
 
 import collections
 import dataclasses
@@ -11,11 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxopt_suite.arrays.dtypes import is_inexact, widen
+from jaxopt_suite.arrays import counts
+from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
+from jaxopt_suite.core import modules, variables
+from jaxopt_suite.core.modules import Settings
+from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
-from jaxopt_suite.parallel.batches import batch_size
+from jaxopt_suite.parallel.batches import examples_in
+from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Piece
-from jaxopt_suite.step.state import Loss
+from jaxopt_suite.step.state import Loss, TrainState
 
 LossFn = Callable[..., ArrayLike | Loss]
 
@@ -23,20 +28,44 @@ _OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped", "
 
 
 class Inputs(NamedTuple):
-    """What all the micro-batches of a step share: the weights, the loss scale and a key."""
+    """What all the micro-batches of a step share: the model, the loss scale and a key."""
 
     params: PyTree
+    settings: Settings
     scale: jax.Array | None = None
     key: jax.Array | None = None
 
 
+def step_key(state: TrainState) -> jax.Array | None:
+    if state.key is None:
+        return None
+    key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
+    return jax.random.fold_in(key, state.batches_seen)
+
+
+def counted(state: TrainState) -> TrainState:
+    """`state` after one more batch. Once it can count no further, the root key changes instead."""
+    is_full = state.batches_seen == counts.LAST
+    key = None if state.key is None else state.key + is_full.astype(jnp.uint32)
+    return state._replace(key=key, batches_seen=counts.plus(state.batches_seen, True))
+
+
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """`fn` as a function from one micro-batch to a `Piece` whose means are its metrics."""
+    """`fn` as a function from one micro-batch to a `Piece` whose means are its metrics.
+
+    Attributes:
+        training: Whether a module stays in the mode that it has, and `fn` gets a key.
+        per_device: Whether each device runs it, and so needs random streams of its own.
+    """
 
     name: str
-    fn: LossFn
+    fn: Callable[..., Any]
     compute_dtype: str | None
+    keep_dtype: Selector = dataclasses.field(compare=False)
+    training: bool
+    per_device: bool
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -51,35 +80,75 @@ class Objective:
             pass
         return True
 
-    def __call__(
-        self, params: PyTree, batch: PyTree, model_state: PyTree, **keywords: Any
-    ) -> Piece:
-        if model_state is not None and self.accepts("model_state"):
-            keywords["model_state"] = model_state
-        result = self.fn(jax.tree.map(self._cast, params), batch, **keywords)
+    def __call__(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> Piece:
+        given = self._arrays(inputs.params, carried, index)
+        model = self._model(given, inputs.settings)
+        result = self.fn(model, batch, **self._keywords(inputs, carried, index))
         loss = result if isinstance(result, Loss) else Loss(result)
-        metrics = {"loss": self._scalar("the loss", loss.value), **self._metrics(loss)}
+        metrics = {"loss": self._scalar("the loss", loss.value), **self._named(loss, "metrics")}
+        metrics = {name: jax.tree.map(_as_float, x) for name, x in metrics.items()}
         if not all(isinstance(name, str) for name in metrics):
             metrics = collections.OrderedDict(metrics)  # JAX would sort a plain dict's keys.
-        weight = batch_size(batch) if loss.weight is None else loss.weight
+        sums = jax.tree.map(_summable, self._named(loss, "sums"))
+        if both := [name for name in sums if name in metrics]:
+            raise ValueError(f"{self.name}: {both[0]!r} is among both the metrics and the sums")
+        weight = examples_in(batch) if loss.weight is None else loss.weight
         weight = self._scalar("the weight", weight).astype(float)
         weight = jnp.where(weight < 0, jnp.nan, weight)  # Or a sum of weights would hide it.
-        return Piece(weight, metrics, self._model_state(loss, model_state))
+        if self.training:
+            carried = carried.collected(given, model, self._model_state(loss, carried.model_state))
+        return Piece(weight, metrics, carried, sums)
 
-    def ascent_direction(self, grad: jax.Array) -> jax.Array:
+    def outputs(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> PyTree:
+        """What `fn` returns, unchecked."""
+        model = self._model(self._arrays(inputs.params, carried, index), inputs.settings)
+        return self.fn(model, batch, **self._keywords(inputs, carried, index))
+
+    def casts(self, tree: Tree) -> list[bool]:
+        """For each leaf, whether `fn` sees it in the compute dtype."""
+        kept = select(self.keep_dtype, tree, "Trainer: keep_dtype")
+        if self.compute_dtype is None:
+            return [False] * len(kept)
+        leaves = zip(tree.leaves, modules.weights(tree.example), kept, strict=True)
+        return [w and not k and is_inexact(x) and not jnp.iscomplexobj(x) for x, w, k in leaves]
+
+    def ascent_direction(self, grad: jax.Array, *, was_cast: bool) -> jax.Array:
         """The direction of steepest ascent, given JAX's gradient for one of the weights."""
         if jnp.iscomplexobj(grad):
             return jnp.conj(grad)
-        if self.compute_dtype != "float16" or grad.dtype == jnp.float16:
+        if not was_cast or self.compute_dtype != "float16" or grad.dtype == jnp.float16:
             return grad
         # It was computed in float16, and must overflow even if XLA drops that cast.
         if grad.dtype == jnp.float32:
             return grad.astype(jnp.float16)
         return jnp.where(jnp.abs(grad) > 2.0**16, jnp.inf, grad)
 
-    def _cast(self, leaf: Any) -> Any:
-        floating = is_inexact(leaf) and not jnp.iscomplexobj(leaf)
-        return leaf.astype(self.compute_dtype) if floating and self.compute_dtype else leaf
+    def _arrays(self, params: PyTree, carried: Carried, index: jax.Array) -> Tree:
+        """The model's arrays, as `fn` is to see them."""
+        tree = Tree(carried.into(params))
+        pairs = zip(tree.leaves, self.casts(tree), strict=True)
+        leaves = [x.astype(self.compute_dtype) if is_cast else x for x, is_cast in pairs]
+        for i in carried.streams if self.per_device else ():
+            if is_key(keys := leaves[i]):
+                folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), index)
+                leaves[i] = folded.reshape(keys.shape)
+        return Tree(tree.unflatten(leaves))
+
+    def _model(self, arrays: Tree, settings: Settings) -> PyTree:
+        """A model of new nodes, which `fn` may change in place."""
+        model = variables.tied(settings.into(arrays.unflatten(arrays.leaves)), share=True)
+        return model if self.training else modules.for_evaluation(model)
+
+    def _keywords(self, inputs: Inputs, carried: Carried, index: jax.Array) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        if self.training and inputs.key is not None:
+            keywords["key"] = jax.random.fold_in(inputs.key, index)
+        elif not self.training and self.accepts("key"):
+            keywords["key"] = None
+        if carried.model_state is not None and self.accepts("model_state"):
+            # A copy, since an Equinox state is spent once it has been used.
+            keywords["model_state"] = jax.tree.map(lambda x: x, carried.model_state)
+        return keywords
 
     def _scalar(self, what: str, value: Any) -> jax.Array:
         if value is None or isinstance(value, tuple | list | dict):
@@ -94,15 +163,15 @@ class Objective:
             )
         return _as_float(value)
 
-    def _metrics(self, loss: Loss) -> dict[str, jax.Array]:
-        if not isinstance(loss.metrics, Mapping | None):
-            raise TypeError(f"{self.name}: metrics must be a dict by name, got {loss.metrics!r}")
-        metrics = dict(sorted((loss.metrics or {}).items(), key=lambda item: str(item[0])))
-        if taken := [name for name in metrics if name in _OWN_METRICS]:
+    def _named(self, loss: Loss, field: str) -> dict[str, Any]:
+        if not isinstance(values := getattr(loss, field), Mapping | None):
+            raise TypeError(f"{self.name}: {field} must be a dict by name, got {values!r}")
+        named = dict(sorted((values or {}).items(), key=lambda item: str(item[0])))
+        if taken := [name for name in named if name in _OWN_METRICS]:
             raise ValueError(
                 f"{self.name}: Trainer reports {taken[0]!r} itself; rename your metric"
             )
-        return {name: jax.tree.map(_as_float, x) for name, x in metrics.items()}
+        return named
 
     def _model_state(self, loss: Loss, before: PyTree) -> PyTree:
         if loss.model_state is None:
@@ -128,3 +197,8 @@ def _as_float(x: ArrayLike) -> jax.Array:
     if isinstance(x, int | np.integer | np.ndarray) and not is_inexact(x):
         x = np.asarray(x, float)  # JAX would cut an integer to 32 bits.
     return widen(x) if is_inexact(x) else jnp.asarray(x).astype(float)
+
+
+def _summable(x: ArrayLike) -> jax.Array:
+    """`x` in a dtype that can hold its sums. A count stays an integer, and so exact."""
+    return widen(x) if is_inexact(x) else jnp.asarray(x).astype(int)

@@ -16,6 +16,7 @@ from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.layout import spec_over_data
 from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.step import microbatches
+from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, Piece, PieceFn, Totals
 
 DeviceFn = Callable[[PyTree, PyTree], PyTree]
@@ -26,7 +27,7 @@ def sum_over(
     fn: PieceFn,
     shared: PyTree,
     batch: Microbatches,
-    model_state: PyTree,
+    carried: Carried,
     *,
     whole_weights: bool,
     scatter: bool,
@@ -38,12 +39,13 @@ def sum_over(
     """
     devices = jax.sharding.get_abstract_mesh().shape[AXIS]
 
-    def numbered(shared: PyTree, examples: PyTree, state: PyTree, index: jax.Array) -> Piece:
+    def numbered(shared: PyTree, examples: PyTree, state: Carried, index: jax.Array) -> Piece:
         return fn(shared, examples, state, index * devices + lax.axis_index(AXIS))
 
-    def share(common: PyTree, stacked: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
+    def share(common: PyTree, stacked: PyTree) -> Piece:
         own = microbatches.scan_over(numbered, common[0], stacked, common[1])
-        return own.weight, microbatches.weighted(own.sums, own.factor * own.weight), own.model_state
+        sums = microbatches.weighted(own.sums, own.factor * own.weight)
+        return Piece(own.weight, sums, own.carried, own.tallies)
 
     def as_one_device(*args: Any) -> Piece:
         def on_copies(count: int) -> Piece:
@@ -56,15 +58,17 @@ def sum_over(
 
     if batch.stacked is None or jax.tree.leaves(batch.stacked)[0].shape[1] % devices:
         # Leftover examples would have statistics of their own. The compiler splits these instead.
-        return microbatches.sum_over(as_one_device, shared, batch, model_state)
+        return microbatches.sum_over(as_one_device, shared, batch, carried)
     on_each = _with_shard_map if whole_weights else _with_vmap
-    weights, sums, states = on_each(share, (shared, model_state), batch.stacked)
-    totals = microbatches.from_sums(
+    weights, sums, states, tallies = on_each(share, (shared, carried), batch.stacked)
+    whole = Piece(
         weights.sum(),
         jax.tree.map(functools.partial(_summed, scatter), sums, is_leaf=is_leaf),
         jax.tree.map(functools.partial(_merge_state, weights), states),
+        jax.tree.map(lambda x: x.sum(0), tallies),
     )
-    return microbatches.with_remainder(totals, as_one_device, shared, batch, model_state)
+    totals = microbatches.from_sums(whole)
+    return microbatches.with_remainder(totals, as_one_device, shared, batch, carried)
 
 
 def communicates(fn: Callable[[], Any]) -> bool:

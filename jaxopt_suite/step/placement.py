@@ -20,6 +20,7 @@ from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
 from jaxopt_suite.step import microbatches, per_device
+from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
 from jaxopt_suite.step.microbatches import Microbatches, PieceFn, Totals
 from jaxopt_suite.step.objective import Inputs
@@ -35,7 +36,7 @@ Program = Callable[..., Any]
 class StepLayout:
     """The sharding constraints inside a step. This base class, for one device, adds none."""
 
-    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: PyTree) -> Totals:
+    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: Carried) -> Totals:
         """The totals of `fn` over the whole batch."""
         return microbatches.sum_over(fn, inputs, batch, state)
 
@@ -68,7 +69,8 @@ class OneDevice:
         return start(params, jax.tree.map(jnp.array, model_state), key)
 
     def place(self, batch: PyTree) -> PyTree:
-        batches.batch_size(batch)
+        if self._count > 1 or batches.is_regular(batch):
+            batches.batch_size(batch)
         return jax.device_put(snapshot(batch))
 
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
@@ -107,7 +109,7 @@ class MeshLayout(StepLayout):
     per_device: bool
     whole_weights: bool
 
-    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: PyTree) -> Totals:
+    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: Carried) -> Totals:
         if not self.per_device:
             return super().sum_over(fn, inputs, batch, state)
         inputs = inputs._replace(params=lax.with_sharding_constraint(inputs.params, self.gathered))

@@ -15,7 +15,7 @@ class TrainState(NamedTuple):
     """Everything that changes during training, as a pytree of plain arrays.
 
     Attributes:
-        params: The weights.
+        params: The weights, or the module that holds them.
         opt_state: The state of `Trainer.optimizer`.
         model_state: What the model carries from batch to batch, such as batch-norm statistics.
         key: The raw data of the key from which every step's keys are derived, or `None`.
@@ -40,6 +40,7 @@ class Loss:
             examples. With weight 0 the batch is ignored, so `value` may then be NaN.
         metrics: Other means over the same weight, by name.
         model_state: The new model state, if it changed.
+        sums: Metrics that are added up rather than averaged, such as counts, by name.
     """
 
     value: ArrayLike
@@ -47,3 +48,4 @@ class Loss:
     weight: ArrayLike | None = None
     metrics: Mapping[str, ArrayLike] | None = None
     model_state: PyTree = None
+    sums: Mapping[str, ArrayLike] | None = None

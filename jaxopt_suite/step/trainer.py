@@ -1,38 +1,42 @@
 """`Trainer`: the whole training step as one compiled program."""
 
-import functools
-from collections.abc import Callable, Iterable
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 from jax.typing import DTypeLike
 
-from jaxopt_suite.arrays import counts, norms
-from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times, widen
-from jaxopt_suite.arrays.sparse import dense, map_values
-from jaxopt_suite.autodiff.gradient import evaluate, value_and_grad
-from jaxopt_suite.autodiff.views import DenseUseError
-from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.call import Call, only
-from jaxopt_suite.core.evaluation import eval_params
+from jaxopt_suite.arrays import norms
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_key, times
+from jaxopt_suite.autodiff.scanned import scanned_leaves
+from jaxopt_suite.core import checks, modules, states, variables
+from jaxopt_suite.core.call import Call
+from jaxopt_suite.core.evaluation import without_offsets
 from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
-from jaxopt_suite.parallel.batches import is_one_batch
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, check_mesh
-from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
-from jaxopt_suite.step.objective import Inputs, LossFn, Objective
-from jaxopt_suite.step.per_device import communicates
+from jaxopt_suite.parallel.batches import are_named_sets
+from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
+from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.diagnostics import leaf_norms
+from jaxopt_suite.step.evaluation import Evaluator, check_batches, weights_to_evaluate
+from jaxopt_suite.step.gradient import BatchLoss
+from jaxopt_suite.step.microbatches import Microbatches
+from jaxopt_suite.step.objective import LossFn, Objective, counted
 from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
+from jaxopt_suite.wrappers.freeze import OnlyWeights
 from jaxopt_suite.wrappers.loss_scale import LossScale, current_loss_scale, loss_scale
-from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite, skipped_count
+from jaxopt_suite.wrappers.skip_spikes import SkipSpikes
 
 Metrics = dict[str, jax.Array]
 
@@ -45,9 +49,10 @@ class Trainer:
     state.
 
     Args:
-        loss_fn: `(params, batch) -> loss`, the batch's mean loss or a `Loss`. A batch is any pytree
-            with a common leading axis. If `init` is given a `key` or a `model_state`, `loss_fn`
-            receives it by that keyword, with a fresh key for each micro-batch.
+        loss_fn: `(params, batch) -> loss`, the batch's mean loss or a `Loss`. A batch is any
+            pytree; to be split, its leaves need a common leading axis. If `init` is given a `key`
+            or a `model_state`, `loss_fn` receives it by that keyword, with a fresh key for each
+            micro-batch.
         opt: Our optimizer, or any optax transformation.
         eval_fn: What `evaluate` calls in place of `loss_fn`. It gets `key=None` and `model_state`
             only if it takes them.
@@ -62,6 +67,11 @@ class Trainer:
             the weights too.
         per_device: Whether `loss_fn` gets one device's share of a micro-batch, under the axis name
             `"data"`. Gradients are then reduced once per step, not once per micro-batch.
+        keep_dtype: A selector of the weights that `compute_dtype` does not cast.
+        diagnostics: Whether the metrics include the norms of each trained leaf's gradient, update
+            and weights, as in `grad_norm/encoder/kernel`.
+        stacked: A selector of the leaves whose norms are to be given for each index of their first
+            axis. By default they are those that the loss scans over.
 
     Attributes:
         optimizer: `opt`, inside a `loss_scale` or a `skip_nonfinite` if it lacked one.
@@ -85,16 +95,28 @@ class Trainer:
         mesh: AnyMesh | None = None,
         shard: Literal["optimizer", "parameters"] | None = None,
         per_device: bool = False,
+        keep_dtype: Selector | None = None,
+        diagnostics: bool = False,
+        stacked: Selector | None = None,
     ) -> None:
         dtype = checks.dtype_name("Trainer", "compute_dtype", compute_dtype, FLOAT_NAMES)
-        self._loss = Objective("loss_fn", loss_fn, dtype)
-        self._eval = self._loss if eval_fn is None else Objective("eval_fn", eval_fn, dtype)
+        keep_dtype = False if keep_dtype is None else keep_dtype
+        kept = check_selector("Trainer", "keep_dtype", keep_dtype)
+        per_device = checks.flag("Trainer", "per_device", per_device)
+        self._loss = Objective("loss_fn", loss_fn, dtype, kept, True, per_device)
+        self._eval = dataclasses.replace(self._loss, training=False)
+        if eval_fn is not None:
+            self._eval = dataclasses.replace(self._eval, name="eval_fn", fn=eval_fn)
+        self._diagnostics = checks.flag("Trainer", "diagnostics", diagnostics)
+        self._stacked = None if stacked is None else check_selector("Trainer", "stacked", stacked)
+        if stacked is not None and not diagnostics:
+            raise ValueError("Trainer: stacked= only shapes the metrics of diagnostics=True")
+        self._combined: dict[Any, Literal["sum", "max"]] = {}
         count = checks.count("Trainer", "microbatches", microbatches)
         self._sparse = None if sparse is None else check_selector("Trainer", "sparse", sparse)
         self.optimizer = _guarded(stage_of("Trainer", opt), needs_scale=dtype == "float16")
-        self._stage = stage_of("Trainer", self.optimizer)
+        self._stage = OnlyWeights(stage_of("Trainer", self.optimizer))
         shard = checks.choice("Trainer", "shard", shard, (None, "optimizer", "parameters"))
-        self._per_device = checks.flag("Trainer", "per_device", per_device)
         if mesh is None and (shard or per_device):
             given = f"shard={shard!r}" if shard else "per_device=True"
             raise ValueError(f"Trainer: {given} needs a mesh; pass mesh=js.parallel.data_mesh()")
@@ -102,8 +124,9 @@ class Trainer:
         self._placement = (
             OneDevice(count)
             if mesh is None
-            else OnMesh(self._stage, mesh, shard, self._per_device, count, self._sparse)
+            else OnMesh(self._stage, mesh, shard, per_device, count, self._sparse)
         )
+        self._evaluator = Evaluator(self._placement, self._sparse)
 
     @property
     def mesh(self) -> AnyMesh | None:
@@ -120,8 +143,9 @@ class Trainer:
         """The initial state. It holds copies, so the caller's arrays stay usable.
 
         Args:
-            params: The weights, or a function of no arguments that makes them. On a mesh the
-                function runs already sharded, and `jax.ShapeDtypeStruct`s give a state of those.
+            params: The weights, which may be an NNX or an Equinox module, or a function of no
+                arguments that makes them. On a mesh the function runs already sharded, and
+                `jax.ShapeDtypeStruct`s give a state of those.
             key: The root key, from which the keys that `loss_fn` receives are derived.
             model_state: The initial model state.
         """
@@ -129,12 +153,21 @@ class Trainer:
             if value is not None and not self._loss.accepts(keyword):
                 raise TypeError(f"init was given {keyword}, so loss_fn must take {keyword}= too")
         check_arrays(model_state, "the model state")
-        if not is_function(params):
-            check_arrays(params, "the parameters")
-        _check_integers({"params": params, "model_state": model_state})
+        settings = modules.NO_SETTINGS
+
+        def arrays(model: PyTree) -> PyTree:
+            nonlocal settings
+            model, settings = modules.split(variables.marking_ties(model))
+            check_arrays(model, "the parameters")
+            return model
+
+        makes_model = is_function(params) and not variables.is_module(params)
+        given = (lambda: arrays(params())) if makes_model else arrays(params)
+        _check_integers({"params": given, "model_state": model_state})
         key = None if key is None else _key_data(key)
         # Wait, since the weights may be NumPy arrays that the caller goes on to change.
-        return jax.block_until_ready(self._placement.init(self._start, params, model_state, key))
+        state = jax.block_until_ready(self._placement.init(self._start, given, model_state, key))
+        return state._replace(params=settings.into(state.params))
 
     def place(self, batch: PyTree) -> Any:
         """Start to move a batch to the devices, without waiting. Pass the result to `step`.
@@ -149,31 +182,100 @@ class Trainer:
         Extra arguments, such as `flush=True`, go to the optimizer. The metrics are `loss`,
         `grad_norm` (unscaled, before clipping), the `learning_rate` (if there is a single known
         one) and `loss_scale` that this step used, `skipped`, `empty` (whether the batch's weight
-        was 0), and those of the `Loss`.
+        was 0), and those of the `Loss`. Under `skip_spikes`, `spike` says whether the step was
+        skipped for being one.
 
         With several processes, each passes its own part of the batch, of any length.
         """
-        return self._placement.run(self._step, _checked(state), batch, extra, updates=True)
+        state, settings = _split(state)
+        state, metrics = self._placement.run(
+            self._step, state, batch, settings, extra, updates=True
+        )
+        return state._replace(params=settings.into(state.params)), metrics
 
-    def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
-        """The loss and the metrics of `eval_fn` at `eval_params`, as weighted means."""
-        if is_one_batch(batches):
-            raise TypeError("evaluate takes a list or iterator of batches; for one, pass [batch]")
-        state = _checked(state)._replace(params=eval_params(state))
-        run, each = self._placement.run, self._placement.each("Trainer.evaluate", batches)
-        results = jax.device_get([run(self._evaluate, state, batch) for batch in each])
-        weights = np.array([weight for weight, _ in results], np.float64)
-        if weights.sum() == 0:
-            raise ValueError("evaluate: there are no batches, or all have weight 0")
+    def evaluate(
+        self,
+        state: TrainState,
+        batches: Iterable[PyTree] | Mapping[str, Iterable[PyTree]],
+        *,
+        averaged: bool = False,
+    ) -> dict[str, Any]:
+        """The loss and the metrics of `eval_fn` as weighted means, and its sums.
 
-        def mean(*values: np.ndarray) -> Any:
-            return np.average(values, axis=0, weights=weights)
+        Args:
+            state: Its `eval_params` are evaluated, a module in its framework's evaluation mode.
+            batches: An iterable of batches, or a dict of named ones, which gives a dict of results.
+            averaged: Whether to evaluate the weights that `average_weights` tracks instead.
+        """
+        state = _checked(state)._replace(params=weights_to_evaluate(state, averaged))
+        if isinstance(batches, Mapping) and are_named_sets(batches):
+            return {k: self._evaluator.metrics(self._eval, state, x) for k, x in batches.items()}
+        return self._evaluator.metrics(self._eval, state, batches)
 
-        return jax.tree.map(mean, *(metrics for _, metrics in results))
+    def predict(
+        self,
+        state: TrainState,
+        batches: Iterable[PyTree],
+        fn: Callable[..., PyTree],
+        *,
+        averaged: bool = False,
+    ) -> PyTree:
+        """The outputs of `fn` for all the examples in `batches`, as NumPy arrays.
+
+        `fn(params, batch)` is called as `eval_fn` is, and returns arrays with one entry per
+        example. It compiles once for each function object. With several processes, each gets the
+        outputs of all, so have `fn` return the labels too.
+
+        Example:
+            >>> trainer = js.Trainer(lambda w, x: jnp.mean(w * x), js.sgd(0.5))
+            >>> batches = js.batches(np.arange(3.0), 2)
+            >>> trainer.predict(trainer.init(2.0), batches, lambda w, x: w * x).tolist()
+            [0.0, 2.0, 4.0]
+        """
+        state = _checked(state)._replace(params=weights_to_evaluate(state, averaged))
+        objective = dataclasses.replace(self._eval, name="predict's fn", fn=fn)
+        return self._evaluator.outputs(objective, state, batches)
+
+    def reestimate(
+        self,
+        state: TrainState,
+        batches: Iterable[PyTree],
+        *,
+        averaged: bool = True,
+        steps: int = 500,
+    ) -> TrainState:
+        """A state for evaluation and export, with the averaged weights and statistics to match.
+
+        It runs `loss_fn` as in training, but changes only the model state and an NNX module's
+        variables. The result shares arrays with `state`, so use it before the next step.
+
+        Args:
+            state: The state of a run. It is not donated.
+            batches: Training batches, which are iterated again until `steps` have been run.
+            averaged: If false, the weights are the `eval_params`, as Schedule-Free needs.
+            steps: A moving average keeps momentum^steps of its old value: by default 0.7% at 0.99.
+        """
+        check_batches("reestimate", batches)
+        steps = checks.count("reestimate", "steps", steps)
+        params = weights_to_evaluate(_checked(state), averaged)
+        running, settings = _split(without_offsets(state)._replace(params=params))
+        done = 0
+        while (before := done) < steps:
+            rest = itertools.islice(batches, steps - done)
+            for batch in self._placement.each("Trainer.reestimate", rest):
+                carried = self._placement.run(self._reestimate, running, batch, settings, done)
+                running, done = jax.block_until_ready(carried).stored(running), done + 1
+            if done == before:
+                raise ValueError(
+                    f"reestimate: the batches ran out after {done} of {steps} steps. Pass "
+                    "something that can be iterated again, or lower steps=."
+                )
+        return running._replace(params=settings.into(running.params))
 
     def nonfinite_leaves(self, state: TrainState, batch: PyTree) -> list[str]:
         """The paths of the leaves whose gradient on `batch` holds an inf or a NaN."""
-        finite = np.isfinite(self._placement.run(self._nonfinite_leaves, _checked(state), batch))
+        state, settings = _split(state)
+        finite = np.isfinite(self._placement.run(self._nonfinite_leaves, state, batch, settings))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
     def _place_ahead(self, batch: PyTree, following: Callable[[], PyTree | None]) -> Any:
@@ -183,150 +285,76 @@ class Trainer:
 
     def _start(self, params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
         params, model_state = jax.tree.map(_strongly_typed, (params, model_state))
-        if self._sparse is not None:
-            select(self._sparse, Tree(params), "Trainer: sparse")
-        opt_state = self.optimizer.init(params)
+        tree = Tree(params)  # A wrong selector should fail here, not at the first step.
+        self._loss.casts(tree)
+        for name, selector in {"sparse": self._sparse, "stacked": self._stacked}.items():
+            select(False if selector is None else selector, tree, f"Trainer: {name}")
+        opt_state = optimizer_of(self._stage).init(params)
         return TrainState(params, opt_state, model_state, key, jnp.zeros((), jnp.int32))
 
+    def _on(self, layout: StepLayout, batch: Microbatches, settings: Settings) -> BatchLoss:
+        return BatchLoss(self._loss, self._stage, self._sparse, layout, batch, settings)
+
     def _step(
-        self, layout: StepLayout, state: TrainState, batch: Microbatches, extra: dict[str, Any]
-    ) -> tuple[TrainState, Metrics]:
-        call, metrics, model_state = self._gradient(layout, state, batch, extra)
-        call, leaf_norms = call.measured()
-        scale = current_loss_scale(state.opt_state)
-        metrics["grad_norm"] = jnp.where(call.live, times(norms.norm(leaf_norms), 1 / scale), 0)
-
-        finite = jnp.isfinite(metrics["loss"]) & _stays_finite(state.model_state, model_state)
-        gain = self._stage.gain(call)
-        call = call.checked(None if gain is None else jnp.maximum(times(gain, 1 / scale), 1))
-        call = call.dropped_unless(finite).replace(spare=self._spare(layout, state, batch, call))
-        params, opt_state = run(self._stage, call, state.opt_state)
-        metrics |= {"loss_scale": scale, "skipped": jnp.asarray(call.overflow)}
-        metrics["empty"] = jnp.asarray(call.weight == 0)
-        if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
-            metrics["learning_rate"] = rate
-        state = state._replace(
-            params=layout.updated(params, call.tree.unflatten(call.grads)),
-            opt_state=opt_state,
-            model_state=optax.tree.where(call.live, model_state, state.model_state),
-            key=_next_root_key(state),
-            batches_seen=optax.safe_increment(state.batches_seen),
-        )
-        return state, metrics
-
-    def _spare(
-        self, layout: StepLayout, state: TrainState, batch: Microbatches, call: Call
-    ) -> dict[str, Any]:
-        """What line searches and `optax.contrib.sam` ask for. None of it is scaled."""
-        if not self._stage.wraps_optax():
-            return {}
-
-        def unscaled(call: Call) -> PyTree:
-            grads = call.scaled(1 / current_loss_scale(state.opt_state).astype(float)).gradients()
-            return call.tree.unflatten(g if g is None else dense(g) for g in grads)
-
-        def value_fn(params: PyTree) -> jax.Array:
-            def measure(inputs: Inputs, batch: PyTree, model_state: PyTree, index: Any) -> Piece:
-                return self._loss(inputs.params, batch, model_state, **_keywords(inputs, index))
-
-            inputs = Inputs(params, key=_step_key(state))
-            return _means(layout.sum_over(measure, inputs, batch, state.model_state))["loss"]
-
-        def grad_fn(params: PyTree, _: int = 0) -> PyTree:
-            other = self._gradient(layout, state._replace(params=params), batch, {})[0].checked()
-            return optax.tree.where(other.live, unscaled(other), grad)  # No guard will see it.
-
-        grad = unscaled(call)
-        return {"grad": grad, "value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
-
-    def _nonfinite_leaves(
-        self, layout: StepLayout, state: TrainState, batch: Microbatches
-    ) -> jax.Array:
-        return self._gradient(layout, state, batch, {})[0].measured()[1]
-
-    def _gradient(
-        self, layout: StepLayout, state: TrainState, batch: Microbatches, extra: dict[str, Any]
-    ) -> tuple[Call, Metrics, PyTree]:
-        """The optimizer's `Call` with the scaled gradient, the metrics, and the model state."""
-        if "weight" in extra:
-            raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
-        inputs = Inputs(state.params, current_loss_scale(state.opt_state), _step_key(state))
-        piece = functools.partial(self._differentiate, layout)
-        totals = layout.sum_over(piece, inputs, batch, state.model_state)
-        sums, grads = totals.sums
-        metrics = _means(totals._replace(sums=sums))
-        grads, params = layout.for_update(grads, state.params)
-        extra = {"value": metrics["loss"], **extra, "weight": totals.weight}
-        call = Call.begin(grads, params, extra, applying=True).replace(specs=layout.specs())
-        # A negative or non-finite weight is a fault to report, not a batch of padding.
-        call = call.replace(overflow=~call.live & (totals.weight != 0)).scaled(totals.factor)
-        return call, metrics, totals.model_state
-
-    def _differentiate(
         self,
         layout: StepLayout,
-        inputs: Inputs,
-        batch: PyTree,
-        model_state: PyTree,
-        index: jax.Array,
-    ) -> Piece:
-        """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
-        model = Tree(inputs.params)
-        needed = self._stage.reads(model)
+        state: TrainState,
+        batch: Microbatches,
+        settings: Settings,
+        extra: dict[str, Any],
+    ) -> tuple[TrainState, Metrics]:
+        loss, before = self._on(layout, batch, settings), Carried.of(state)
+        call, totals = loss.gradient(state, extra)
+        call, measured = call.measured()
+        scale = current_loss_scale(state.opt_state)
+        metrics = totals.means() | self._noted("sum", totals.tallies)
+        own = {"grad_norm": jnp.where(call.live, times(norms.norm(measured), 1 / scale), 0)}
 
-        def loss(params: PyTree) -> Piece:
-            pairs = zip(Tree(params).leaves, needed, strict=True)
-            params = model.unflatten(
-                x if is_needed else lax.stop_gradient(x) for x, is_needed in pairs
-            )
-            return self._loss(params, batch, model_state, **_keywords(inputs, index))
+        gain = self._stage.gain(call)
+        call = call.checked(None if gain is None else jnp.maximum(times(gain, 1 / scale), 1))
+        finite = jnp.isfinite(metrics["loss"]) & totals.carried.stays_finite(before)
+        call = call.dropped_unless(finite).replace(spare=loss.spare(state, call))
+        params, opt_state = run(self._stage, call, state.opt_state)
+        live, skipped = call.live, jnp.asarray(call.overflow)
+        if self._stage.contains(SkipSpikes):
+            spike = ~skipped & (skipped_count(opt_state) > skipped_count(state.opt_state))
+            live, skipped = live & ~spike, skipped | spike
+            own |= self._noted("sum", {"spike": spike})
+        own |= {"loss_scale": scale, "skipped": skipped, "empty": jnp.asarray(call.weight == 0)}
+        if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
+            own["learning_rate"] = rate
+        if self._diagnostics:
+            own |= self._noted("max", self._leaf_norms(loss, state, call.scaled(1 / scale), params))
+        if taken := [name for name in own if name in metrics]:
+            raise ValueError(f"loss_fn: Trainer reports {taken[0]!r} itself; rename your metric")
+        params = layout.updated(params, call.tree.unflatten(call.grads))
+        state = counted(state._replace(params=params, opt_state=opt_state))
+        return totals.carried.undone_unless(live, before).stored(state), metrics | own
 
-        # Where devices exchange activations, each one's gradient holds terms of the others' losses.
-        # Those must be weighted before they mix, which happens in the backward pass.
-        coupled = self._per_device and communicates(lambda: loss(inputs.params))
+    def _noted(self, how: Literal["sum", "max"], metrics: Metrics) -> Metrics:
+        """Note for `fit`, while a step is traced, that a row is not the mean of these metrics."""
+        self._combined |= {show(path): how for path, _ in leaves_with_paths(metrics)}
+        return metrics
 
-        def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
-            piece = loss(params)
-            scaled = times(piece.means["loss"], inputs.scale)
-            if coupled:
-                own = lax.stop_gradient(piece.weight)
-                mean = lax.pmean(own, AXIS)
-                share = own / jnp.where(mean == 0, 1, mean)
-                means = weighted(piece.means, share)
-                scaled, piece = times(scaled, share), piece._replace(weight=mean, means=means)
-            return scaled, piece
+    def _leaf_norms(self, loss: BatchLoss, state: TrainState, call: Call, new: PyTree) -> Metrics:
+        if self._stacked is None:
+            stacked = scanned_leaves(lambda x: loss.totals(state._replace(params=x)), state.params)
+        else:
+            stacked = select(self._stacked, call.tree, "Trainer: stacked")
+        trained = [stage is not None for stage in self._stage.trainers(call.tree)]
+        return leaf_norms(call, Tree(new).leaves, trained, stacked)
 
-        def differentiate(sparse: Selector | None) -> Any:
-            return value_and_grad(scaled_loss, sparse=sparse, has_aux=True)(inputs.params)
+    def _reestimate(
+        self, layout: StepLayout, state: TrainState, batch: Microbatches, settings: Settings, i: Any
+    ) -> Carried:
+        before, state = Carried.of(state), state._replace(batches_seen=state.batches_seen + i)
+        after = self._on(layout, batch, settings).totals(state).carried
+        return after.undone_unless(after.stays_finite(before), before)
 
-        try:
-            (_, piece), grads = differentiate(self._sparse)
-        except DenseUseError:  # A `clip` outside `freeze` needs a frozen table's whole gradient.
-            tables = select(self._sparse, model, "Trainer: sparse")
-            trained = model.unflatten(map(bool, only(self._stage.trainers(model), tables)))
-            (_, piece), grads = differentiate(trained)
-        tree = Tree(grads)
-        directions = (
-            map_values(self._loss.ascent_direction, g) if g is not None and is_needed else None
-            for g, is_needed in zip(tree.leaves, needed, strict=True)
-        )
-        return piece._replace(
-            means=(piece.means, layout.micro_gradient(tree.unflatten(directions)))
-        )
-
-    def _evaluate(
-        self, layout: StepLayout, state: TrainState, batch: Microbatches
-    ) -> tuple[jax.Array, Metrics]:
-        keywords = {"key": None} if self._eval.accepts("key") else {}
-
-        def measure(inputs: Inputs, micro_batch: PyTree, model_state: PyTree, _: Any) -> Piece:
-            def loss(params: PyTree) -> Piece:
-                return self._eval(params, micro_batch, model_state, **keywords)
-
-            return evaluate(loss, inputs.params, self._sparse)._replace(model_state=model_state)
-
-        totals = layout.sum_over(measure, Inputs(state.params), batch, state.model_state)
-        return totals.weight, _means(totals)
+    def _nonfinite_leaves(
+        self, layout: StepLayout, state: TrainState, batch: Microbatches, settings: Settings
+    ) -> jax.Array:
+        return self._on(layout, batch, settings).gradient(state, {})[0].measured()[1]
 
 
 def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:
@@ -342,17 +370,10 @@ def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:
     return opt if stage.is_guarded() else skip_nonfinite(opt)
 
 
-def _stays_finite(before: PyTree, after: PyTree) -> jax.Array:
-    """Whether no entry has become an inf or a NaN. A running minimum may start at inf."""
-    pairs = zip(*map(jax.tree.leaves, (before, after)), strict=True)
-    kept = [(jnp.isfinite(widen(y)) | ~jnp.isfinite(x)).all() for x, y in pairs if is_inexact(x)]
-    return jnp.array(kept, bool).all()
-
-
-def _means(totals: Totals) -> Metrics:
-    return jax.tree.map(
-        lambda x: jnp.where(totals.weight == 0, 0, times(x, totals.factor)), totals.sums
-    )
+def _split(state: TrainState) -> tuple[TrainState, Settings]:
+    """The state as the compiled programs take it, with only arrays as leaves, and the rest."""
+    params, settings = modules.split(_checked(state).params)
+    return state._replace(params=params), settings
 
 
 def _checked(state: TrainState) -> TrainState:
@@ -383,21 +404,3 @@ def _key_data(key: jax.Array) -> jax.Array:
     if not isinstance(key, jax.Array | np.ndarray) or not (key.dtype == np.uint32 or is_key(key)):
         raise TypeError(f"Trainer.init: key must come from jax.random.key(seed), got {key!r}")
     return jax.random.bits(key, (2,), jnp.uint32)
-
-
-def _keywords(inputs: Inputs, index: jax.Array) -> dict[str, jax.Array]:
-    return {} if inputs.key is None else {"key": jax.random.fold_in(inputs.key, index)}
-
-
-def _next_root_key(state: TrainState) -> jax.Array | None:
-    """The root key. Once `batches_seen` can count no further, it changes instead."""
-    if state.key is None:
-        return None
-    return state.key + (state.batches_seen == counts.LAST).astype(jnp.uint32)
-
-
-def _step_key(state: TrainState) -> jax.Array | None:
-    if state.key is None:
-        return None
-    key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-    return jax.random.fold_in(key, state.batches_seen)

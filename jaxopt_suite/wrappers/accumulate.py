@@ -13,7 +13,7 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import checks, extras
-from jaxopt_suite.core.call import Call, Flag, Result
+from jaxopt_suite.core.call import Call, Flag, Result, only
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.states import WrapperState
@@ -48,21 +48,22 @@ class Accumulate(Wrapper):
     steps: int
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> AccumulateState:
+        summed = only(params, self.reads(tree))
         return AccumulateState(
             calls=jnp.zeros((), jnp.int32),
             weight=jnp.zeros((2,) if self.reads_loss(tree, params) else (), float),
             total=tree.unflatten(
-                None if p is None else jnp.zeros_like(p, wide_dtype(p.dtype)) for p in params
+                None if p is None else jnp.zeros_like(p, wide_dtype(p.dtype)) for p in summed
             ),
             touched=tree.unflatten_state(
-                None if p is None or not p.ndim else jnp.zeros(p.shape[0], bool) for p in params
+                None if p is None or not p.ndim else jnp.zeros(p.shape[0], bool) for p in summed
             ),
             inner=self.inner.init(tree, params),
         )
 
     def step(self, call: Call, state: AccumulateState) -> Result:
         self.expect(state, AccumulateState)
-        tree = call.tree
+        tree, call = call.tree, call.reading(self.reads(call.tree))
         totals, touched = (tree.flatten(x, "the state") for x in (state.total, state.touched))
         tree.check_shapes(totals, "the state")
 

@@ -34,6 +34,8 @@ class Clip(Wrapper):
     adaptive: float | None
 
     def step(self, call: Call, state: State) -> Result:
+        by_norm = self.value is None and (self.norm or self.global_norm)
+        call = (call.measured()[0] if by_norm else call).to_be_clipped()
         if self.value is not None:
             clip: Callable[..., jax.Array] = functools.partial(
                 _clip_entries, self.value, keep_inf=self.inner.is_guarded()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import optax
 
+from jaxopt_suite.core import modules
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
@@ -35,12 +36,22 @@ class Freeze(Wrapper):
         return [not frozen for frozen in select(self.selector, tree, "freeze: the selector")]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnlyWeights(Freeze):
+    """Freezes what a module's framework does not train, such as its batch statistics."""
+
+    selector: Selector = None
+
+    def trained(self, tree: Tree) -> list[bool]:
+        return modules.weights(tree.example)
+
+
 @config_type(Freeze.name)
 def freeze(opt: optax.GradientTransformation, selector: Selector) -> Optimizer:
-    """Give the selected leaves no update, no decay and no state.
+    """Give the selected leaves no update, no decay and no state, and leave their gradients unread.
 
-    Wrappers outside this one still see their gradients, so put it outside `clip` to leave them
-    out of the norm, and outside `accumulate` to hold no sum for them.
+    Two wrappers still count them from outside: `clip` in its norm, and `average_weights` in what
+    it returns. Put `freeze` outermost to avoid both.
 
     Example:
         >>> opt = js.freeze(js.sgd(0.5), "^encoder")

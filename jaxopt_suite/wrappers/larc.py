@@ -36,7 +36,7 @@ class Larc(Wrapper):
             rate = states.learning_rate(self.inner, state)
             assert rate is not None
             ratio = jnp.where(ratio < rate, ratio / rate, 1)  # This form allows a rate of 0.
-        return self.inner.step(call.scaled(jnp.maximum(ratio, self.minimum)), state)
+        return self.inner.step(call.to_be_clipped().scaled(jnp.maximum(ratio, self.minimum)), state)
 
 
 def _touched_weights(grad: Gradient | None, param: jax.Array | None) -> jax.Array | None:

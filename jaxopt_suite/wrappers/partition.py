@@ -84,6 +84,11 @@ class Partition(Stage):
             outputs = [old if new is None else new for old, new in zip(outputs, part, strict=True)]
         return outputs, PartitionState(states)
 
+    def reads(self, tree: Tree) -> list[bool]:
+        members = self._members(tree)
+        by_group = (only(stage.reads(tree), members[name]) for name, _, stage in self.groups)
+        return [any(flags) for flags in zip(*by_group, strict=True)]
+
     def trainers(self, tree: Tree) -> list[Stage | None]:
         members = self._members(tree)
         by_group = (only(stage.trainers(tree), members[name]) for name, _, stage in self.groups)

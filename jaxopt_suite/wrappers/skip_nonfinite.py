@@ -70,7 +70,7 @@ def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
 
 
 def skipped_count(state: State, *, group: str | None = None) -> jax.Array:
-    """How many gradients were dropped for holding an inf or a NaN."""
+    """How many gradients were dropped for holding an inf or a NaN, or for being a spike."""
     guards = (kind for kind in states.DECLARED if hasattr(kind, "skipped"))
     found = states.find(state, *guards, nested=True)
     # An inner guard also counts what an outer one dropped, so the largest count is the total.

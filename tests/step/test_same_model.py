@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxopt_suite as js
+from jaxopt_suite.core.modules import NO_SETTINGS
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu
@@ -137,7 +138,8 @@ def test_evaluation_casts_only_the_rows_that_it_reads():
     trainer = js.Trainer(loss, js.sgd(1.0), sparse=True, compute_dtype="bfloat16")
     state, ids = trainer.init(np.full((1234, 2), 1.001, np.float32)), np.arange(3)
     assert trainer.evaluate(state, [ids]) == {"loss": 1}
-    program = jax.make_jaxpr(lambda s: trainer._placement.run(trainer._evaluate, s, ids))(state)
+    arguments = trainer._evaluator._evaluate, state, ids, NO_SETTINGS, trainer._eval
+    program = jax.make_jaxpr(lambda: trainer._placement.run(*arguments))()
     assert "bf16[3,2]" in str(program)
     assert "bf16[1234,2]" not in str(program)
 

@@ -1,0 +1,157 @@
+"""The variables of Flax NNX models: their kinds, their ties, and the filters that pick them.
+
+Flax is never imported. If the user has not imported it, no tree holds a variable.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxopt_suite.arrays.dtypes import is_key
+from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, is_nnx_variable, show
+
+_TIE = "tied_to"
+"""The metadata by which a copy of a shared variable names the first place that holds it."""
+
+
+class Place(NamedTuple):
+    """Where a leaf lies.
+
+    Attributes:
+        keys: Its path as NNX spells it, with integers for positions.
+        holder: Its variable, or else the leaf itself.
+        in_module: Whether an NNX module holds it.
+    """
+
+    keys: tuple[Any, ...]
+    holder: Any
+    in_module: bool
+
+    @property
+    def name(self) -> str:
+        return show(tuple(map(str, self.keys)))
+
+    def is_carried(self) -> bool:
+        """Whether the model itself may change the leaf, and no optimizer does."""
+        return self.in_module and not isinstance(self.holder, _nnx("Param"))
+
+    def is_stream(self) -> bool:
+        return isinstance(self.holder, _nnx("RngState")) or any(
+            map(is_key, jax.tree.leaves(self.holder))
+        )
+
+
+def is_module(node: Any) -> bool:
+    return isinstance(node, _nnx("Module"))
+
+
+def places(model: PyTree) -> list[Place]:
+    """The place of each of the leaves that `Tree(model)` lists."""
+    return [place for place in _holders(model) for _ in jax.tree.leaves(place.holder, is_leaf)]
+
+
+def marking_ties(model: PyTree) -> PyTree:
+    """A copy of `model` that remembers its shared variables, which any pytree operation parts."""
+    first: dict[int, str] = {}
+
+    def marked(place: Place) -> Any:
+        if not (place.in_module and is_nnx_variable(place.holder)):
+            return place.holder
+        copy = jax.tree.map(lambda x: x, place.holder)
+        if (source := first.setdefault(id(place.holder), place.name)) != place.name:
+            copy.set_metadata(_TIE, source)
+        return copy
+
+    return _with_holders(model, map(marked, _holders(model)))
+
+
+def copies(model: PyTree) -> list[bool]:
+    """For each leaf, whether it only repeats a shared variable."""
+    found = places(model)
+    names = {place.name for place in found}
+    return [_source(place) in names for place in found]
+
+
+def tied(model: PyTree, *, share: bool = False) -> PyTree:
+    """`model`, with each copy of a shared variable up to date, or with `share` that variable."""
+    if "flax.nnx" not in sys.modules or not any(map(_source, found := [*_holders(model)])):
+        return model
+    by_name = {place.name: place.holder for place in found}
+
+    def current(place: Place) -> Any:
+        source = by_name.get(_source(place), place.holder)
+        return source if share else _with_holders(place.holder, _leaves(source), is_leaf)
+
+    return _with_holders(model, map(current, found))
+
+
+def is_filter(selector: Any) -> bool:
+    """Whether `selector` is a filter of NNX's, other than a string or a boolean."""
+    if "flax.nnx" not in sys.modules:
+        return False
+    if isinstance(selector, tuple | list):
+        return any(map(is_filter, selector))
+    if isinstance(selector, type):
+        return issubclass(selector, _nnx("Variable"))
+    if inspect.isfunction(selector):  # A filter's function takes a path and a variable.
+        return selector.__code__.co_argcount - len(selector.__defaults__ or ()) == 2
+    return selector is ... or type(selector).__module__ == "flax.nnx.filterlib"
+
+
+class Filter:
+    """An NNX filter as a selector: a function from the weights to a tree of booleans.
+
+    `nnx.Optimizer` shows its variables to `init`, but only their arrays to `update`. So a filter
+    remembers what it picked among each list of paths.
+    """
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self._picked: dict[tuple[str, ...], list[bool]] = {}
+
+    def __call__(self, params: PyTree) -> PyTree:
+        tree, found = Tree(params), places(params)
+        names, predicate = tuple(tree.names), _nnx("filterlib").to_predicate(self._given)
+        if any(is_nnx_variable(x.holder) for x in found) or names not in self._picked:
+            picked = [bool(predicate(place.keys, place.holder)) for place in found]
+            if not any(picked) and tree.is_whole_model and self._given != _nnx("Nothing")():
+                raise ValueError(f"the NNX filter {self!r} picks no leaf of these weights")
+            self._picked[names] = picked
+        return tree.unflatten(self._picked[names])
+
+    def __repr__(self) -> str:
+        return getattr(self._given, "__name__", repr(self._given))
+
+
+def _nnx(name: str) -> Any:
+    """Something that NNX exports, or `()`, of which nothing is an instance."""
+    return getattr(sys.modules.get("flax.nnx"), name, ())
+
+
+def _is_holder(node: Any) -> bool:
+    return is_leaf(node) or is_nnx_variable(node)
+
+
+def _leaves(holder: Any) -> list[Any]:
+    return jax.tree.leaves(holder, is_leaf)
+
+
+def _holders(model: PyTree) -> Iterator[Place]:
+    for outer, node in jax.tree.leaves_with_path(model, lambda x: is_module(x) or _is_holder(x)):
+        for inner, holder in jax.tree.leaves_with_path(node, _is_holder):
+            yield Place(tuple(map(_key, (*outer, *inner))), holder, is_module(node))
+
+
+def _with_holders(model: PyTree, holders: Any, is_holder: Any = _is_holder) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(model, is_holder), holders)
+
+
+def _key(entry: Any) -> Any:
+    return next(getattr(entry, name) for name in ("name", "idx", "key") if hasattr(entry, name))
+
+
+def _source(place: Place) -> Any:
+    return place.holder.get_metadata().get(_TIE) if is_nnx_variable(place.holder) else None

@@ -1,0 +1,147 @@
+"""Running a model over batches without training it."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_suite.arrays.dtypes import is_inexact
+from jaxopt_suite.autodiff.gradient import evaluate
+from jaxopt_suite.core import modules
+from jaxopt_suite.core.evaluation import eval_params
+from jaxopt_suite.core.modules import Settings
+from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
+from jaxopt_suite.parallel.batches import batch_size, is_one_batch, is_regular
+from jaxopt_suite.parallel.meshes import AXIS
+from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.microbatches import Microbatches, Piece
+from jaxopt_suite.step.objective import Inputs, Objective
+from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.wrappers.average_weights import averaged_params
+
+
+def weights_to_evaluate(state: TrainState, averaged: bool) -> PyTree:
+    """`eval_params`, or the averaged weights in the dtypes of those being trained."""
+    if not averaged:
+        return eval_params(state)
+
+    def like(average: Any, weight: Any) -> Any:
+        return (
+            average.astype(weight.dtype) if is_inexact(weight) and average is not weight else weight
+        )
+
+    return jax.tree.map(like, averaged_params(state), state.params)
+
+
+def check_batches(owner: str, batches: Iterable[PyTree]) -> None:
+    if is_one_batch(batches):
+        raise TypeError(f"{owner} takes a list or iterator of batches; for one, pass [batch]")
+
+
+class Evaluator:
+    """The programs that run a model in its evaluation mode."""
+
+    def __init__(self, placement: OneDevice | OnMesh, sparse: Selector | None) -> None:
+        self._placement, self._sparse = placement, sparse
+
+    def metrics(self, fn: Objective, state: TrainState, batches: Iterable[PyTree]) -> Any:
+        """The weighted means and the sums over all `batches`."""
+        results = self._each(self._evaluate, fn, state, batches)
+        weights = np.array([weight for weight, _, _ in results], np.float64)
+        if weights.sum() == 0:
+            raise ValueError("evaluate: there are no batches, or all have weight 0")
+
+        def mean(*values: np.ndarray) -> Any:
+            return np.average(values, axis=0, weights=weights)
+
+        def total(*values: np.ndarray) -> Any:
+            return np.sum(values, axis=0, dtype=np.promote_types(values[0].dtype, np.int64))
+
+        _, means, sums = zip(*results, strict=True)
+        return jax.tree.map(mean, *means) | jax.tree.map(total, *sums)
+
+    def outputs(self, fn: Objective, state: TrainState, batches: Iterable[PyTree]) -> PyTree:
+        """The results of `fn` for all `batches`, joined along their first axis."""
+        if not (results := self._each(self._predict, fn, state, batches)):
+            raise ValueError("predict: there are no batches")
+
+        def joined(path: Any, *parts: np.ndarray) -> np.ndarray:
+            if len(shapes := {part.shape[1:] for part in parts}) > 1:
+                raise ValueError(
+                    f"predict: an example's output{jax.tree_util.keystr(path)} has the shapes "
+                    f"{sorted(shapes)} in different batches. Pad them, or predict each batch alone."
+                )
+            return np.concatenate(parts)
+
+        return jax.tree.map_with_path(joined, *results)
+
+    def _each(self, program: Any, fn: Objective, state: TrainState, batches: Any) -> list[Any]:
+        """The program's result for each batch. The device keeps no more than two of them."""
+        check_batches(owner := program.__name__.lstrip("_"), batches)
+        params, settings = modules.split(state.params)
+        state, results = state._replace(params=params), list[Any]()
+        for batch in self._placement.each(f"Trainer.{owner}", batches):
+            results.append(self._placement.run(program, state, batch, settings, fn))
+            results[-2:-1] = jax.device_get(results[-2:-1])
+        return jax.device_get(results)
+
+    def _evaluate(
+        self,
+        layout: StepLayout,
+        state: TrainState,
+        batch: Microbatches,
+        settings: Settings,
+        fn: Objective,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        def measure(inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> Piece:
+            return self._run(fn, inputs, batch, carried, index)._replace(carried=carried)
+
+        totals = layout.sum_over(measure, Inputs(state.params, settings), batch, Carried.of(state))
+        return totals.weight, totals.means(), totals.tallies
+
+    def _predict(
+        self,
+        layout: StepLayout,
+        state: TrainState,
+        batch: Microbatches,
+        settings: Settings,
+        fn: Objective,
+    ) -> PyTree:
+        inputs, carried = Inputs(state.params, settings), Carried.of(state)
+
+        def predict(examples: PyTree) -> PyTree:
+            run = functools.partial(self._run, fn.outputs, inputs, examples, carried, jnp.int32(0))
+            if not fn.per_device:
+                return _one_per_example(run(), examples)
+            alone = jax.vmap(run, axis_name=AXIS, axis_size=1)()
+            return _one_per_example(jax.tree.map(lambda x: x[0], alone), examples)
+
+        parts = []
+        if batch.stacked is not None:
+            parts.append(
+                jax.tree.map(lambda x: lax.collapse(x, 0, 2), lax.map(predict, batch.stacked))
+            )
+        if batch.stacked is None or batch.remainder is not None:
+            parts.append(predict(batch.remainder))
+        return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+
+    def _run(self, fn: Any, inputs: Inputs, *rest: Any) -> Any:
+        return evaluate(lambda x: fn(inputs._replace(params=x), *rest), inputs.params, self._sparse)
+
+
+def _one_per_example(outputs: PyTree, examples: PyTree) -> PyTree:
+    size = batch_size(examples) if is_regular(examples) else None
+    for path, x in leaves_with_paths(outputs):
+        if x is not None and (not jnp.ndim(x) or size not in (None, len(x))):
+            which = f"the output {show(path)!r}" if path else "the output"
+            raise ValueError(
+                f"predict: {which} has shape {jnp.shape(x)}, but needs a leading axis with one "
+                "entry per example. For a mean or a sum, use evaluate."
+            )
+    return outputs

@@ -1,0 +1,129 @@
+"""The gradient of a whole batch, as the call that an optimizer receives."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxopt_suite.arrays.dtypes import times
+from jaxopt_suite.arrays.sparse import dense, map_values
+from jaxopt_suite.autodiff.gradient import value_and_grad
+from jaxopt_suite.autodiff.views import DenseUseError
+from jaxopt_suite.core.call import Call, only
+from jaxopt_suite.core.modules import Settings
+from jaxopt_suite.core.optimizer import Stage
+from jaxopt_suite.core.selectors import Selector, select
+from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.parallel.meshes import AXIS
+from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
+from jaxopt_suite.step.objective import Inputs, Objective, step_key
+from jaxopt_suite.step.per_device import communicates
+from jaxopt_suite.step.placement import StepLayout
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.wrappers.loss_scale import current_loss_scale
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BatchLoss:
+    """The loss on one batch, within a traced step, as a function of the state."""
+
+    objective: Objective
+    stage: Stage
+    sparse: Selector | None
+    layout: StepLayout
+    batch: Microbatches
+    settings: Settings
+
+    def totals(self, state: TrainState) -> Totals:
+        """The result of the forward pass alone."""
+        inputs = Inputs(state.params, self.settings, key=step_key(state))
+        return self.layout.sum_over(self.objective, inputs, self.batch, Carried.of(state))
+
+    def gradient(self, state: TrainState, extra: dict[str, Any]) -> tuple[Call, Totals]:
+        """The optimizer's `Call` with the scaled gradient, and the forward pass's result."""
+        if "weight" in extra:
+            raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
+        scale = current_loss_scale(state.opt_state)
+        inputs = Inputs(state.params, self.settings, scale, step_key(state))
+        totals = self.layout.sum_over(self._differentiate, inputs, self.batch, Carried.of(state))
+        sums, grads = totals.sums
+        totals = totals._replace(sums=sums)
+        grads, params = self.layout.for_update(grads, state.params)
+        extra = {"value": totals.means()["loss"], **extra, "weight": totals.weight}
+        call = Call.begin(grads, params, extra, applying=True).replace(specs=self.layout.specs())
+        # A negative or non-finite weight is a fault to report, not a batch of padding.
+        call = call.replace(overflow=~call.live & (totals.weight != 0)).scaled(totals.factor)
+        return call, totals
+
+    def spare(self, state: TrainState, call: Call) -> dict[str, Any]:
+        """What line searches and `optax.contrib.sam` ask for. None of it is scaled."""
+        if not self.stage.wraps_optax():
+            return {}
+
+        def unscaled(call: Call) -> PyTree:
+            grads = call.scaled(1 / current_loss_scale(state.opt_state).astype(float)).gradients()
+            return call.tree.unflatten(g if g is None else dense(g) for g in grads)
+
+        def value_fn(params: PyTree) -> jax.Array:
+            return self.totals(state._replace(params=params)).means()["loss"]
+
+        def grad_fn(params: PyTree, _: int = 0) -> PyTree:
+            other = self.gradient(state._replace(params=params), {})[0].checked()
+            return optax.tree.where(other.live, unscaled(other), grad)  # No guard will see it.
+
+        grad = unscaled(call)
+        return {"grad": grad, "value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
+
+    def _differentiate(
+        self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array
+    ) -> Piece:
+        """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
+        model = Tree(inputs.params)
+        needed = self.stage.reads(model)
+
+        def loss(params: PyTree) -> Piece:
+            pairs = zip(Tree(params).leaves, needed, strict=True)
+            params = model.unflatten(
+                x if is_needed else lax.stop_gradient(x) for x, is_needed in pairs
+            )
+            return self.objective(inputs._replace(params=params), batch, carried, index)
+
+        # Where devices exchange activations, each one's gradient holds terms of the others' losses.
+        # Those must be weighted before they mix, which happens in the backward pass.
+        coupled = self.objective.per_device and communicates(lambda: loss(inputs.params))
+
+        def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
+            piece = loss(params)
+            scaled = times(piece.means["loss"], inputs.scale)
+            if coupled:
+                own = lax.stop_gradient(piece.weight)
+                mean = lax.pmean(own, AXIS)
+                share = own / jnp.where(mean == 0, 1, mean)
+                means = weighted(piece.means, share)
+                tallies = piece.counted_tallies()
+                piece = piece._replace(weight=mean, means=means, tallies=tallies)
+                scaled = times(scaled, share)
+            return scaled, piece
+
+        def differentiate(sparse: Selector | None) -> Any:
+            return value_and_grad(scaled_loss, sparse=sparse, has_aux=True)(inputs.params)
+
+        try:
+            (_, piece), grads = differentiate(self.sparse)
+        except DenseUseError:  # A `clip` outside `freeze` needs a frozen table's whole gradient.
+            tables = select(self.sparse, model, "Trainer: sparse")
+            trained = model.unflatten(map(bool, only(self.stage.trainers(model), tables)))
+            (_, piece), grads = differentiate(trained)
+
+        def direction(grad: Any, was_cast: bool) -> Any:
+            ascent = functools.partial(self.objective.ascent_direction, was_cast=was_cast)
+            return None if grad is None else map_values(ascent, grad)
+
+        directions = map(direction, only(Tree(grads).leaves, needed), self.objective.casts(model))
+        gradient = self.layout.micro_gradient(model.unflatten(directions))
+        return piece._replace(means=(piece.means, gradient))

@@ -1,0 +1,137 @@
+"""Frozen weights cost no gradient and no state, and a run's checkpoints store them once."""
+
+import errno
+import os
+import pickle
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from tests.fit_support import On
+from tests.support import assert_close, assert_equal, train
+
+RNG = np.random.default_rng(0)
+PARAMS = {"base": RNG.normal(size=(500, 500)), "adapter": RNG.normal(size=(5, 500))}
+PARAMS = {name: x.astype("f4") for name, x in PARAMS.items()}
+BATCHES = [RNG.normal(size=(4, 500)).astype("f4")]
+OPT = js.freeze(js.adam(0.1), "base")
+
+
+def loss(params, x):
+    return jnp.mean((x @ params["base"] @ params["adapter"].T) ** 2)
+
+
+def nbytes(tree):
+    return sum(x.nbytes for x in jax.tree.leaves(tree))
+
+
+def on_disk(folder):
+    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    return sum({file.st_ino: file.st_size for file in files}.values())
+
+
+def run(folder, steps, opt=OPT, mesh=None, **options):
+    trainer = js.Trainer(loss, opt, mesh=mesh, shard=mesh and "parameters")
+    saving = dict(checkpoint_dir=folder, checkpoint_every=1, keep=5, progress=False)
+    return js.fit(trainer, trainer.init(PARAMS), BATCHES, steps=steps, **saving, **options)[0]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda opt: js.freeze(js.accumulate(opt, 2), "base"),
+        lambda opt: js.loss_scale(js.accumulate(js.freeze(opt, "base"), 2), initial=1),
+        lambda opt: js.accumulate(js.partition({"all": (True, js.freeze(opt, "base"))}), 2),
+    ],
+)
+def test_no_state_and_no_gradient_on_either_side(wrap):
+    opt, plain = wrap(js.adam(0.1)), js.accumulate(js.adam(0.1), 2)
+    alone = {"adapter": PARAMS["adapter"]}
+    assert nbytes(opt.init(PARAMS)) <= 1.01 * nbytes(plain.init(alone))
+    new, _ = train(opt, PARAMS, [PARAMS | {"base": np.nan * PARAMS["base"]}] * 2)
+    assert_close(new, PARAMS | train(plain, alone, [alone] * 2)[0])
+    trainer = js.Trainer(loss, opt, microbatches=2)
+    program = jax.jit(trainer.step, donate_argnums=0).lower(trainer.init(PARAMS), *BATCHES)
+    assert "dot_general" in (text := program.as_text())
+    assert not [x for x in text.splitlines() if "dot_general" in x and x.endswith("500x500xf32>")]
+
+
+def test_a_released_state_with_sums_for_frozen_leaves_trains_on(tmp_path):
+    opt = js.accumulate(OPT, 2)
+    params, state = train(opt, PARAMS, [PARAMS])
+    whole = train(js.accumulate(js.adam(0.1), 2), PARAMS, [PARAMS])[1]
+    old = pickle.loads(pickle.dumps(whole._replace(inner=state.inner)))
+    expected = train(opt, params, [PARAMS], state)[0]
+    assert_equal(train(opt, params, [PARAMS], old)[0], expected)
+    js.checkpoint.save(tmp_path, old)
+    with pytest.warns(js.checkpoint.CheckpointWarning, match="accumulate/total/base"):
+        restored = js.checkpoint.restore(tmp_path, opt.init(PARAMS))
+    assert_equal(train(opt, params, [PARAMS], restored)[0], expected)
+
+
+@pytest.mark.parametrize("on_mesh", [False, pytest.param(True, marks=pytest.mark.cpu)])
+def test_five_checkpoints_take_little_more_than_the_model(tmp_path, on_mesh):
+    folder, mesh = tmp_path / "run", js.parallel.data_mesh() if on_mesh else None
+    best = dict(
+        eval_data=BATCHES, callbacks=[js.callbacks.EarlyStopping(patience=99, restore_best=True)]
+    )
+    run(folder, 3, **best)
+    state = run(folder, 7, mesh=mesh, **best)
+    assert js.checkpoint.steps(folder) == [3, 4, 5, 6, 7]
+    assert on_disk(folder) < 1.3 * nbytes(PARAMS)
+    shutil.copytree(folder / "step_00000004", tmp_path / "copy" / "step_00000004")
+    for step in js.checkpoint.steps(folder):
+        assert_equal(js.checkpoint.restore(folder, state, step=step).params["base"], PARAMS["base"])
+    shutil.rmtree(folder)
+    assert_equal(js.checkpoint.restore_params(tmp_path / "copy")["base"], PARAMS["base"])
+    assert js.checkpoint.metadata(tmp_path / "copy")["version"] == 2
+
+
+def test_saving_by_hand_without_the_optimizer(tmp_path):
+    trainer = js.Trainer(loss, js.average_weights(OPT, 0.5))
+    state = trainer.init(PARAMS)
+    for _ in range(3):
+        state, _ = trainer.step(state, *BATCHES)
+        js.checkpoint.save(tmp_path, state)
+    assert on_disk(tmp_path) < 2.2 * nbytes(PARAMS)  # The average holds the frozen weights too.
+    assert_equal(js.checkpoint.restore(tmp_path, state), state)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w.at[7, 9].add(1e-6), lambda w: w[::-1], lambda w: -w]
+)
+def test_frozen_weights_that_were_changed_are_written_again(tmp_path, change):
+    def changing(run):
+        run.state = run.state._replace(
+            params=run.state.params | {"base": change(run.state.params["base"])}
+        )
+
+    state = run(
+        tmp_path, 2, callbacks=[On(epoch_end=lambda r: changing(r) if r.step == 2 else None)]
+    )
+    assert_equal(js.checkpoint.restore_params(tmp_path), state.params)
+    assert_equal(js.checkpoint.restore_params(tmp_path, step=1)["base"], PARAMS["base"])
+
+
+def test_damage_is_not_passed_on(tmp_path):
+    state = run(tmp_path, 1)
+    largest = max((tmp_path / "step_00000001" / "frozen").rglob("*"), key=os.path.getsize)
+    largest.write_bytes(largest.read_bytes()[::-1])
+    js.checkpoint.save(tmp_path, state, step=2)
+    assert_equal(js.checkpoint.restore(tmp_path, state), state)
+    with pytest.raises(js.checkpoint.DamagedCheckpointError):
+        js.checkpoint.restore(tmp_path, state, step=1)
+
+
+def test_without_hard_links_each_checkpoint_has_a_copy(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    state = run(tmp_path, 2)
+    assert_equal(js.checkpoint.restore(tmp_path, state), state)
+    assert on_disk(tmp_path) > 1.7 * nbytes(PARAMS)

@@ -1,0 +1,144 @@
+"""`skip_spikes`: which steps it drops, and what that does for a run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_suite as js
+from tests.support import assert_equal
+from tests.test_errors import raises
+
+USUAL = 1 + 0.1 * np.random.default_rng(0).uniform(-1, 1, 200)
+
+
+def skipped(opt, norms, losses=None):
+    """The positions of the calls that leave the weight as it was."""
+
+    def call(state, inputs):
+        grad, extra = inputs
+        w, state = opt.apply(grad, state, jnp.zeros(()), **extra)
+        return state, w == 0
+
+    extra = {} if losses is None else {"value": jnp.array(losses)}
+    state, flags = jax.lax.scan(call, opt.init(jnp.zeros(())), (jnp.array(norms), extra))
+    assert js.skipped_count(state) == flags.sum()
+    return np.flatnonzero(flags).tolist()
+
+
+def replaced(values, changes):
+    values = values.copy()
+    values[[*changes]] = [*changes.values()]
+    return values
+
+
+@pytest.mark.parametrize("size", [1e-20, 1, 1e25])
+@pytest.mark.parametrize(("sigmas", "expected"), [(5.98, []), (6.02, [150])])
+def test_the_threshold(sigmas, expected, size, each_platform):
+    window = USUAL[150 - 128 : 150]
+    norms = replaced(USUAL, {150: window.mean() + sigmas * window.std(ddof=1)})
+    assert skipped(js.skip_spikes(js.sgd(1.0)), size * norms) == expected
+
+
+def test_it_waits_for_half_a_window():
+    opt = js.skip_spikes(js.sgd(1.0))
+    assert skipped(opt, replaced(USUAL, {63: 9})) == []
+    assert skipped(opt, replaced(USUAL, {64: 9})) == [64]
+
+
+def test_neither_a_nan_nor_a_large_spike_hides_or_invents_others():
+    norms = replaced(USUAL, {3: np.nan, 100: np.inf, 110: 1e9, 120: 3})
+    assert skipped(js.skip_spikes(js.sgd(1.0)), norms) == [3, 100, 110, 120]
+
+
+def test_the_loss_counts_if_it_is_given():
+    losses = replaced(USUAL - 5, {90: 0, 95: -50, 99: np.nan})
+    assert skipped(js.skip_spikes(js.sgd(1.0)), USUAL, losses) == [90, 99]
+
+
+def test_a_lasting_shift_is_accepted():
+    norms = np.concatenate([USUAL, 1000 * USUAL])
+    assert skipped(js.skip_spikes(js.sgd(1.0)), norms) == [*range(200, 217)]
+
+
+def test_a_constant_norm_may_wobble():
+    norms = replaced(np.ones(20), {15: 1.001, 18: 2})
+    assert skipped(js.skip_spikes(js.sgd(1.0), 8), norms) == [18]
+
+
+@pytest.mark.parametrize("limit", [dict(global_norm=0.5), dict(value=0.5), dict(norm=0.5)])
+def test_it_sees_the_norm_before_clipping_on_either_side(limit):
+    norms, sgd = replaced(USUAL, {100: 9}), js.sgd(1.0)
+    assert skipped(js.skip_spikes(js.clip(sgd, **limit)), norms) == [100]
+    assert skipped(js.clip(js.skip_spikes(sgd), **limit), norms) == [100]
+
+
+def test_a_spike_changes_no_state_and_no_loss_scale():
+    opt, w = js.loss_scale(js.skip_spikes(js.adamw(0.1), 4), initial=1), jnp.ones(())
+    state = opt.init(w)
+    for grad in (1.0, 1.1, 0.9):
+        w, state = opt.apply(jnp.array(grad), state, w)
+    after, new = opt.apply(jnp.array(50.0), state, w)
+    assert_equal((after, new.inner.inner, new.scale), (w, state.inner.inner, state.scale))
+
+
+@pytest.mark.cpu
+def test_devices_decide_alike():
+    opt = js.all_reduce(js.skip_spikes(js.sgd(1.0), 4), "i")
+    step = jax.pmap(lambda s, w, loss: opt.apply(jnp.ones(()), s, w, value=loss), "i")
+    w = jnp.zeros(4)
+    state = jax.pmap(opt.init)(w)
+    for losses in ([1, 1, 1, 1], [2, 1, 1, 1], [1, 1, 99, 1]):
+        w, state = step(state, w, np.float32(losses))
+    assert w.tolist() == [-2] * 4
+
+
+def test_a_run_with_bad_batches():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(401, 64, 8)).astype("f4")
+    y = np.sin(x.sum(-1) / 2) + 0.3 * rng.normal(size=(401, 64)).astype("f4")
+    spoiled = y.copy()
+    spoiled[100:400:37] += 30
+
+    def loss(params, batch):
+        return jnp.mean((jnp.tanh(batch[0] @ params["a"]) @ params["b"] - batch[1]) ** 2)
+
+    def final_loss(opt, targets):
+        trainer = js.Trainer(loss, opt)
+        weights = {"a": 0.3 * x[0, :16].T, "b": np.zeros(16, "f4")}
+        batches = [*zip(x, targets, strict=True)]
+        options = dict(progress=False, max_nonfinite=1)
+        state, history = js.fit(trainer, trainer.init(weights), batches[:400], **options)
+        held_out = [*zip(x, y, strict=True)][::10]
+        return trainer.evaluate(state, held_out)["loss"], history["train"]
+
+    adam = js.adam(optax.linear_schedule(0.03, 0.0, 400))
+    clean, (guarded, history) = final_loss(adam, y)[0], final_loss(js.skip_spikes(adam), spoiled)
+    assert guarded == pytest.approx(clean, rel=0.02)
+    assert final_loss(adam, spoiled)[0] > 1.2 * clean
+    assert sum(history["spike"]) == sum(history["skipped"]) == 9
+
+
+def test_configs_and_a_changed_window(tmp_path):
+    opt, w = js.skip_spikes(js.adam(0.1), 8, 3), jnp.ones(2)
+    assert js.from_config(js.to_config(opt)) == opt
+    js.checkpoint.save(tmp_path, state := opt.apply(w, opt.init(w), w)[1])
+    assert_equal(js.checkpoint.restore(tmp_path, opt.init(w)), state)
+    with pytest.warns(js.checkpoint.CheckpointWarning, match="dropped.*skip_spikes/recent"):
+        longer = js.checkpoint.restore(tmp_path, js.skip_spikes(js.adam(0.1)).init(w))
+    assert_equal(longer.inner, state.inner)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((js.loss_scale(js.sgd(1)),), "Write loss_scale(skip_spikes(opt, ...))"),
+        ((js.all_reduce(js.sgd(1), "i"),), "Write all_reduce(skip_spikes(opt), axis_name)"),
+        ((js.sgd(1), 3), "window must be a whole number of at least 4"),
+        ((js.sgd(1), 8, 0), "sigmas must be in (0, inf)"),
+    ],
+)
+def test_errors(arguments, message):
+    with raises(message):
+        js.skip_spikes(*arguments)
