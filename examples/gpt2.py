@@ -1,23 +1,20 @@
 """GPT-2 in plain JAX, read from and written to a folder in Hugging Face's layout."""
 
 import dataclasses
-import json
 import math
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pretrained
 import safetensors.numpy
 import tokenizers
 from jax.typing import DTypeLike
 
 Params = dict[str, jax.Array]
-
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
 
 _ARCHITECTURE = {
     "model_type": "gpt2",
@@ -45,44 +42,23 @@ class GPT2:
     @classmethod
     def open(cls, name: str) -> "GPT2":
         """The model in a local folder, or else the one of that name on the Hugging Face Hub."""
-        folder = Path(name).expanduser()
-        if not folder.is_dir():
-            try:
-                folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
-            except Exception as error:  # Its HTTP client's errors share no base with its own.
-                message = f"{name!r} is not a folder, and could not be downloaded: {error}"
-                raise OSError(message) from error
-        if missing := [file for file in FILES if not (folder / file).is_file()]:
-            raise FileNotFoundError(f"{name} lacks {', '.join(missing)}")
-        try:
-            config = _ARCHITECTURE | json.loads((folder / "config.json").read_bytes())
-            for key, value in _ARCHITECTURE.items():
-                if config[key] != value:
-                    raise ValueError(f"{key} must be {value!r}, got {config[key]!r}")
+        folder = pretrained.folder_of(name)
+        with pretrained.config(folder, "GPT-2", _ARCHITECTURE) as config:
             sizes = config["n_layer"], config["n_head"], config["n_positions"]
             return cls(folder, *sizes, config["layer_norm_epsilon"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{name}/config.json does not describe a GPT-2: {error}") from error
 
     def tokenizer(self) -> tokenizers.CompiledTokenizer:
-        tokenizer = tokenizers.Tokenizer.from_file(self.folder / "tokenizer.json")
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
+        return pretrained.tokenizer(self.folder)
 
     def load(self, dtype: DTypeLike) -> Params:
         """The weights, cast one at a time. The stored causal masks and tied head are left out."""
         path, unused = self.folder / "model.safetensors", (".attn.bias", ".masked_bias")
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                params = {
-                    name.removeprefix("transformer."): jnp.array(
-                        file.get_tensor(name).astype(dtype)
-                    )
-                    for name in file.keys()  # noqa: SIM118
-                    if not name.endswith(unused) and name != "lm_head.weight"
-                }
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
+        with pretrained.weights(self.folder) as file:
+            params = {
+                name.removeprefix("transformer."): jnp.array(file.get_tensor(name).astype(dtype))
+                for name in file.keys()  # noqa: SIM118
+                if not name.endswith(unused) and name != "lm_head.weight"
+            }
         try:
             jax.eval_shape(self.logits, params, np.zeros((1, 1), np.int32))
         except KeyError as error:

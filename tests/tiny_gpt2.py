@@ -32,8 +32,11 @@ def write(folder, layers=2):
     config = dict(model_type="gpt2", vocab_size=256, n_positions=POSITIONS, n_embd=WIDTH)
     config |= dict(n_layer=layers, n_head=2, layer_norm_epsilon=1e-2)
     (folder / "config.json").write_text(json.dumps(config))
+    return write_tokenizer(folder)
 
-    # A byte-level vocabulary spells each byte as a visible character.
+
+def write_tokenizer(folder):
+    """A byte-level vocabulary spells each byte as a visible character."""
     letters = [*range(33, 127), *range(161, 173), *range(174, 324)]
     level = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=True)
     model = dict(type="BPE", vocab={chr(x): i for i, x in enumerate(letters)}, merges=[])

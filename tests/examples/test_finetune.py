@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import text_file
+import tuning
 from gpt2 import GPT2
 
 import jaxopt_suite as js
@@ -92,7 +93,7 @@ def test_the_compilers_figure_needs_no_training(file, tiny, capsys):
 def test_only_the_same_text_weights_and_settings_share_checkpoints():
     def folder(*flags, token=0, weight=0.0):
         args = finetune.parse_arguments(["notes.txt", *flags])
-        return finetune.run_folder(args, np.array([token]), {"w": np.array([weight])})
+        return tuning.run_folder(args, np.array([token]), {"w": np.array([weight])})
 
     assert folder() == folder("--steps=500", "--microbatches=2")
     others = folder(token=1), folder(weight=1.0), folder("--context=9"), folder("--baseline")
@@ -107,7 +108,7 @@ def test_muon_takes_the_blocks_matrices_and_no_table(tiny):
 
 @pytest.mark.parametrize("length", [18, 19, 100, 1001, 100_000])
 def test_rows_fill_whole_batches_and_no_held_out_token_is_trained_on(length):
-    train, held_out = finetune.split(np.arange(length), context=8, batch_size=4)
+    train, held_out = tuning.split(np.arange(length), context=8, batch_size=4)
     assert len(train) % 4 == 0
     assert (np.diff(np.concatenate([train, held_out])) == 1).all()
     assert np.unique(train[:, 1:]).tolist() == list(range(1, held_out.min()))
