@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from gpt2 import GPT2
+from llama import Llama
 
 import jaxopt_suite as js
-from tests import reference, takeover, tiny_gpt2
+from tests import reference, takeover, tiny_gpt2, tiny_llama
 from tests.pages import BLOCK, ROOT, run
 from tests.support import assert_close
 
@@ -38,7 +40,10 @@ def test_code_blocks(page):
 def test_finetuning_on_a_tiny_model(tmp_path):
     model = GPT2.open(str(tiny_gpt2.write(tmp_path, layers=0)))
     rows = np.arange(800 * 4).reshape(800, 4) % 256
-    page = run(ROOT / "docs/finetuning.md", js=js, jnp=jnp, model=model, rows=rows, folder="run")
+    (source := tmp_path / "llama").mkdir()
+    names = dict(js=js, jnp=jnp, nnx=nnx, Llama=Llama, source=tiny_llama.write(source))
+    page = run(ROOT / "docs/finetuning.md", **names, model=model, rows=rows, folder="run")
+    assert js.checkpoint.steps("run") == [100]
     assert js.step_count(page.state) == 100
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import optax
 from jax.sharding import Mesh
+from optax.projections import projection_non_negative
 
 import jaxopt_suite as js
 from benchmarks.accelerators import steps
@@ -99,6 +100,9 @@ def _wrappers() -> Iterator[tuple[str, Case]]:
         yield f"clip by {limit}", Case(steps.update, clipped)
     yield "skip, lamb", Case(steps.update, js.skip_nonfinite(js.lamb(1e-3)))
     yield "average_weights", Case(steps.update, js.average_weights(ours, 0.999))
+    yield "skip_spikes", Case(steps.update, js.skip_spikes(_clipped(js.adamw(1e-3))))
+    yield "skip_spikes inside clip", Case(steps.update, _clipped(js.skip_spikes(js.adamw(1e-3))))
+    yield "constrain", Case(steps.update, js.constrain(ours, projection_non_negative))
     yield "larc", Case(steps.update, js.larc(js.sgd(1e-3, momentum=0.9), eta=0.01))
     groups = {"tables": ("embedding|head", js.adamw(1e-3)), "rest": (True, js.adamw(1e-4))}
     yield "partition", Case(steps.update, js.skip_nonfinite(_clipped(js.partition(groups))))

@@ -48,6 +48,9 @@ def test_update_costs_no_more_than_apply(chip, name):
         ("clip by norm", 32),
         ("partition", 32),
         ("average_weights", 40),
+        ("skip_spikes", 32),
+        ("skip_spikes inside clip", 32),
+        ("constrain", 32),
         ("larc", 28),
     ],
 )
