@@ -40,7 +40,7 @@ def config(folder: Path, kind: str, required: Mapping[str, Any]) -> Iterator[dic
         raise ValueError(f"{folder}/config.json does not describe a {kind}: {error}") from error
 
 
-def tokenizer(folder: Path) -> tokenizers.CompiledTokenizer:
+def tokenizer(folder: Path) -> Any:
     loaded = tokenizers.Tokenizer.from_file(folder / "tokenizer.json")
     loaded.truncation = loaded.padding = None
     return loaded.compile()
