@@ -89,11 +89,12 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
     held: dict[str, list[Leaf]] = {name: [] for name in tree.names}
     for leaf in state:
         held.get(_weight_of(leaf), []).append(leaf)
-    rows = {}
+    rows, copies = {}, variables.copies(params)
     for i, (rule, decay) in _treatments(stage, tree).items():
         weight, leaves = tree.leaves[i], held[tree.names[i]]
         main = [x.value for x in leaves if x.kind != "scales" and (x.value.ndim or not weight.ndim)]
         dtypes = tuple(dict.fromkeys(x.dtype.name.replace("uint8", "int8") for x in main))
+        rule = "shared" if copies[i] else rule
         rows[tree.names[i]] = Row(
             weight.shape, weight.dtype.name, rule, decay, dtypes, _bytes(leaves)
         )

@@ -11,7 +11,7 @@ import os
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,45 @@ FOLDER = "frozen"
 _SEEDS = np.array([0x243F6A88, 0x85A308D3], np.uint32)
 
 
+class Plan(NamedTuple):
+    """Which leaves go into the folder for frozen weights.
+
+    Attributes:
+        keys: For each tree, by a leaf's name, its key there.
+        source: The checkpoint whose folder already holds them all, if there is one.
+    """
+
+    keys: dict[str, dict[str, str]]
+    source: Path | None
+
+
+def plan(directory: Path, leaves: Mapping[str, list[Leaf]], paths: Collection[str]) -> Plan:
+    """The plan for trees with these leaves, in which the weights at `paths` are frozen."""
+    keys = {tree: _keys_of(found, paths) for tree, found in leaves.items()}
+    frozen = ((keys[tree].get(x.name), x.value) for tree, found in leaves.items() for x in found)
+    if not (sizes := {key: value.nbytes for key, value in frozen if key}):
+        return Plan(keys, None)
+    name, held = together.on_first(lambda: _newest(directory))
+    unchanged = sizes.keys() & held
+    is_most = 2 * sum(sizes[key] for key in unchanged) > sum(sizes.values())
+    if not (is_most and all(together.on_each(lambda: _is_intact(directory / name)))):
+        return Plan(keys, None)
+    kept = {tree: {k: x for k, x in own.items() if x in unchanged} for tree, own in keys.items()}
+    return Plan(kept, directory / name)
+
+
+def link(source: Path, partial: Path) -> bool:
+    """Give one checkpoint the frozen arrays of another, if the file system has hard links."""
+    try:
+        shutil.copytree(source / FOLDER, partial / FOLDER, copy_function=os.link)
+    except OSError:
+        shutil.rmtree(partial / FOLDER, ignore_errors=True)
+        return False
+    return True
+
+
 def frozen_paths(state: PyTree, opt: optax.GradientTransformation | None) -> set[str]:
-    """The paths, within `state.params`, of the weights that neither `opt` nor the model changes."""
+    """The paths, within `state.params`, of the leaves that are not expected to change."""
     params = state.get("params") if isinstance(state, dict) else getattr(state, "params", None)
     tree = Tree(params := modules.split(params)[0])
     try:
@@ -44,11 +81,15 @@ def frozen_paths(state: PyTree, opt: optax.GradientTransformation | None) -> set
         untrained = _without_slots(state)
     else:
         untrained = {name for name, stage in zip(tree.names, trainers, strict=True) if not stage}
-    places = zip(tree.names, variables.places(params), strict=True)
-    return untrained & {name for name, place in places if not place.is_carried()}
+    leaves = zip(tree.names, variables.places(params), variables.sources(params), strict=True)
+    return {
+        name
+        for name, place, source in leaves
+        if (place.is_carried() or tree.names[source] in untrained) and not place.always_changes()
+    }
 
 
-def keys_of(leaves: list[Leaf], paths: Collection[str]) -> dict[str, str]:
+def _keys_of(leaves: list[Leaf], paths: Collection[str]) -> dict[str, str]:
     """By name, a key for each leaf that is one of those weights, or a wrapper's copy of one."""
     copying = {x.name for x in DECLARED.values() if x.starts_from == "weights"}
 
@@ -61,17 +102,6 @@ def keys_of(leaves: list[Leaf], paths: Collection[str]) -> dict[str, str]:
     sums = jax.device_get({name: _checksum(x, _SEEDS) for name, x in arrays.items()})
     described = {k: (k, x.shape, x.dtype.name, sums[k].tolist()) for k, x in arrays.items()}
     return {k: hashlib.sha256(repr(x).encode()).hexdigest()[:32] for k, x in described.items()}
-
-
-def link(partial: Path, keys: Collection[str]) -> bool:
-    """Give `partial` the newest checkpoint's frozen arrays, if they are intact and these."""
-    source = together.on_first(lambda: _holder_of(partial.parent, keys))
-    if source is None:
-        return False
-    folder = partial.parent / source
-    if not all(together.on_each(lambda: _is_intact(folder))):
-        return False
-    return together.on_first(lambda: _linked(folder / FOLDER, partial / FOLDER))
 
 
 def _without_slots(state: PyTree) -> set[str]:
@@ -99,28 +129,18 @@ def _checksum(x: jax.Array, seeds: jax.Array) -> jax.Array:
     return jnp.stack([part.sum(dtype=jnp.uint32) for part in mixed])
 
 
-def _holder_of(directory: Path, keys: Collection[str]) -> str | None:
-    """The name of the newest checkpoint, if its frozen arrays are these."""
+def _newest(directory: Path) -> tuple[str, list[str]]:
+    """The name of the newest checkpoint, and the keys of its frozen arrays."""
     for _, name in folders.listing(directory)[-1:]:
-        trees: Mapping[str, Any] = folders.peek(directory / name).get("trees", {})
+        trees = folders.peek(directory / name).get("trees", {})
         records = (x for tree in trees.values() for x in tree["leaves"].values())
-        if {x["array"] for x in records if x.get("folder") == FOLDER} == set(keys):
-            return name
-    return None
+        return name, [x["array"] for x in records if x.get("folder") == FOLDER]
+    return "", []
 
 
 def _is_intact(folder: Path) -> bool:
     try:
         folders.verify(folder, slice(jax.process_index(), None, jax.process_count()))
     except (CheckpointError, OSError):
-        return False
-    return True
-
-
-def _linked(source: Path, target: Path) -> bool:
-    try:
-        shutil.copytree(source, target, copy_function=os.link)
-    except OSError:  # This file system has no hard links.
-        shutil.rmtree(target, ignore_errors=True)
         return False
     return True

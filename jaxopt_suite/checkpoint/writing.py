@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 from jaxopt_suite.checkpoint import arrays, folders, frozen, together
-from jaxopt_suite.checkpoint.names import named_leaves
+from jaxopt_suite.checkpoint.names import Leaf, named_leaves
 from jaxopt_suite.checkpoint.settings import settings_of
 from jaxopt_suite.config import to_config
 from jaxopt_suite.core.tree import PyTree
@@ -48,8 +48,9 @@ class Saving:
         self._directory, self._step, self._keep = directory, step, keep
         self._by_fit = "loop" in notes
         values: dict[str, dict[str, Any]] = {arrays.FOLDER: {}}  # By folder, and then by key.
-        paths = frozen.frozen_paths(trees[STATE], opt)
-        indices = {name: _index(tree, paths, values) for name, tree in trees.items()}
+        leaves = {name: named_leaves(tree) for name, tree in trees.items()}
+        keys, source = frozen.plan(directory, leaves, frozen.frozen_paths(trees[STATE], opt))
+        indices = {name: _index(found, keys[name], values) for name, found in leaves.items()}
         manifest = {
             "format": folders.FORMAT,
             "version": 2 if frozen.FOLDER in values else 1,  # The oldest that can hold it.
@@ -64,7 +65,7 @@ class Saving:
         self._error: Exception | None = None
         try:
             self._partial = directory / together.on_first(lambda: folders.begin(directory, step))
-            if frozen.FOLDER in values and frozen.link(self._partial, values[frozen.FOLDER]):
+            if source and together.on_first(lambda: frozen.link(source, self._partial)):
                 del values[frozen.FOLDER]
             together.on_each(lambda: self._start(values))
         except OSError as error:
@@ -142,11 +143,12 @@ def cannot_save(directory: Path, error: Exception) -> OSError:
     )
 
 
-def _index(tree: PyTree, frozen_paths: set[str], values: dict[str, Any]) -> dict[str, Any]:
+def _index(
+    found: list[Leaf], frozen_keys: dict[str, str], values: dict[str, Any]
+) -> dict[str, Any]:
     """The manifest's record of a tree. Its arrays go into `values`, under the keys recorded."""
     leaves: dict[str, dict[str, Any]] = {}
     absent = set()
-    frozen_keys = frozen.keys_of(found := named_leaves(tree), frozen_paths)
     for leaf in found:
         if leaf.value is None:
             absent.add(leaf.role)

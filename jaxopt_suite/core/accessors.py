@@ -112,11 +112,10 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
                 f"{', '.join(held)}. One that was None when it was made cannot be set."
             )
         if name not in overridden:
+            other = f" To scale it, set {hyper.SCALE}." if name == "learning_rate" else ""
             raise ValueError(
                 f"set_hyperparams: {name} follows a schedule, so it cannot be set. Make the "
-                "optimizer with a number instead, or change the schedule."
-                + f" To scale it, set {hyper.SCALE}."
-                * (name == "learning_rate")
+                f"optimizer with a number instead, or change the schedule.{other}"
             )
         if jnp.shape(value) == () or jnp.shape(value) != jnp.shape(unboxed(held[name])):
             ranges = hyper.ranges_of(held, rule.slot_names)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_suite.core import variables
+from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.tree import Path, PyTree, Tree, leaves_with_paths, show, some
 
 Selector = str | re.Pattern[str] | Callable[[PyTree], PyTree] | PyTree
@@ -53,9 +53,11 @@ def select(selector: Selector, tree: Tree, what: str) -> list[bool]:
         with jax.ensure_compile_time_eval():
             selector = selector(tree.example)
     flags, used, picked = _flags(what, selector), set(), []
-    for path, leaf in zip(tree.paths, tree.leaves, strict=True):
+    for path, leaf, is_weight in zip(
+        tree.paths, tree.leaves, modules.weights(tree.example), strict=True
+    ):
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in flags), None)
-        if prefix is None and leaf is not None:
+        if prefix is None and leaf is not None and is_weight:
             raise ValueError(f"{what} says nothing about the leaf {show(path)!r}")
         used.add(prefix)
         picked.append(prefix is not None and flags[prefix])

@@ -4,17 +4,20 @@ Flax is never imported. If the user has not imported it, no tree holds a variabl
 """
 
 import inspect
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxopt_suite.arrays.dtypes import is_key
-from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, is_nnx_variable, show
+from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, is_nnx_variable, refilled
 
 _TIE = "tied_to"
-"""The metadata by which a copy of a shared variable names the first place that holds it."""
+"""The metadata that leads from a copy of a shared variable to the first place that holds it: how
+many levels up, and which keys down. So it stays true when the model becomes part of another."""
 
 
 class Place(NamedTuple):
@@ -23,20 +26,19 @@ class Place(NamedTuple):
     Attributes:
         keys: Its path as NNX spells it, with integers for positions.
         holder: Its variable, or else the leaf itself.
-        in_module: Whether an NNX module holds it.
+        in_module: Whether an NNX module or an `nnx.Rngs` holds it.
     """
 
     keys: tuple[Any, ...]
     holder: Any
     in_module: bool
 
-    @property
-    def name(self) -> str:
-        return show(tuple(map(str, self.keys)))
-
     def is_carried(self) -> bool:
         """Whether the model itself may change the leaf, and no optimizer does."""
         return self.in_module and not isinstance(self.holder, _nnx("Param"))
+
+    def always_changes(self) -> bool:
+        return self.is_stream() or isinstance(self.holder, _nnx("BatchStat"))
 
     def is_stream(self) -> bool:
         return isinstance(self.holder, _nnx("RngState")) or any(
@@ -54,36 +56,50 @@ def places(model: PyTree) -> list[Place]:
 
 
 def marking_ties(model: PyTree) -> PyTree:
-    """A copy of `model` that remembers its shared variables, which any pytree operation parts."""
-    first: dict[int, str] = {}
+    """A copy of `model` that remembers its shared variables, which any pytree operation parts.
+
+    Ties that were marked before are kept, unless the model has since been rearranged or changed.
+    """
+    found = [*_holders(model)]
+    by_keys, first = {place.keys: place.holder for place in found}, dict[int, Any]()
 
     def marked(place: Place) -> Any:
-        if not (place.in_module and is_nnx_variable(place.holder)):
+        if not (place.in_module and is_nnx_variable(holder := place.holder)):
             return place.holder
-        copy = jax.tree.map(lambda x: x, place.holder)
-        if (source := first.setdefault(id(place.holder), place.name)) != place.name:
-            copy.set_metadata(_TIE, source)
+        earlier = by_keys.get(_source(place))
+        original = earlier if earlier is not None and _are_equal(earlier, holder) else holder
+        source = first.setdefault(id(holder), first.get(id(original), place.keys))
+        copy = jax.tree.map(lambda x: x, holder)
+        if source != place.keys:
+            shared = [*map(operator.eq, source, place.keys)].index(False)
+            copy.set_metadata(_TIE, (len(place.keys) - shared, source[shared:]))
+        elif _source(place):
+            copy.set_metadata(_TIE, None)
         return copy
 
-    return _with_holders(model, map(marked, _holders(model)))
+    return _with_holders(model, map(marked, found))
+
+
+def sources(model: PyTree) -> list[int]:
+    """For each leaf its own position or, if it repeats a shared variable, that of the first."""
+    found = places(model)
+    positions = {place.keys: i for i, place in enumerate(found)}
+    return [positions.get(_source(place), i) for i, place in enumerate(found)]
 
 
 def copies(model: PyTree) -> list[bool]:
-    """For each leaf, whether it only repeats a shared variable."""
-    found = places(model)
-    names = {place.name for place in found}
-    return [_source(place) in names for place in found]
+    return [source != i for i, source in enumerate(sources(model))]
 
 
 def tied(model: PyTree, *, share: bool = False) -> PyTree:
     """`model`, with each copy of a shared variable up to date, or with `share` that variable."""
     if "flax.nnx" not in sys.modules or not any(map(_source, found := [*_holders(model)])):
         return model
-    by_name = {place.name: place.holder for place in found}
+    by_keys = {place.keys: place.holder for place in found}
 
     def current(place: Place) -> Any:
-        source = by_name.get(_source(place), place.holder)
-        return source if share else _with_holders(place.holder, _leaves(source), is_leaf)
+        source = by_keys.get(_source(place), place.holder)
+        return source if share else refilled(place.holder, jax.tree.leaves(source, is_leaf))
 
     return _with_holders(model, map(current, found))
 
@@ -135,18 +151,17 @@ def _is_holder(node: Any) -> bool:
     return is_leaf(node) or is_nnx_variable(node)
 
 
-def _leaves(holder: Any) -> list[Any]:
-    return jax.tree.leaves(holder, is_leaf)
-
-
 def _holders(model: PyTree) -> Iterator[Place]:
-    for outer, node in jax.tree.leaves_with_path(model, lambda x: is_module(x) or _is_holder(x)):
+    def is_object(node: Any) -> bool:
+        return isinstance(node, (_nnx("Module"), _nnx("Rngs"), _nnx("RngStream")))
+
+    for outer, node in jax.tree.leaves_with_path(model, lambda x: is_object(x) or _is_holder(x)):
         for inner, holder in jax.tree.leaves_with_path(node, _is_holder):
-            yield Place(tuple(map(_key, (*outer, *inner))), holder, is_module(node))
+            yield Place(tuple(map(_key, (*outer, *inner))), holder, is_object(node))
 
 
-def _with_holders(model: PyTree, holders: Any, is_holder: Any = _is_holder) -> PyTree:
-    return jax.tree.unflatten(jax.tree.structure(model, is_holder), holders)
+def _with_holders(model: PyTree, holders: Any) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(model, _is_holder), holders)
 
 
 def _key(entry: Any) -> Any:
@@ -154,4 +169,16 @@ def _key(entry: Any) -> Any:
 
 
 def _source(place: Place) -> Any:
-    return place.holder.get_metadata().get(_TIE) if is_nnx_variable(place.holder) else None
+    """The keys of the variable that this one is marked as a copy of, or `None`."""
+    tie = place.holder.get_metadata().get(_TIE) if is_nnx_variable(place.holder) else None
+    return place.keys[: -tie[0]] + tie[1] if tie and tie[0] <= len(place.keys) else None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Whether two variables hold one value, as far as can be seen."""
+    x, y = (jax.tree.leaves(holder)[0] for holder in (first, second))
+    if np.shape(x) != np.shape(y) or not isinstance(x, jax.Array | np.ndarray):
+        return np.shape(x) == np.shape(y)
+    with jax.ensure_compile_time_eval():
+        equal = (x == y).all()
+    return isinstance(equal, jax.core.Tracer) or bool(equal)

@@ -65,9 +65,8 @@ def is_regular(batch: PyTree) -> bool:
 
 
 def examples_in(batch: PyTree) -> int:
-    """The length that the leaves other than scalars share, or else 1."""
-    lengths = {np.shape(x)[0] for x in jax.tree.leaves(batch) if np.ndim(x)}
-    return lengths.pop() if len(lengths) == 1 else 1
+    """The length of the longest leaf, or 1 if there are only scalars."""
+    return max((np.shape(x)[0] for x in jax.tree.leaves(batch) if np.ndim(x)), default=1)
 
 
 def check_divides(owner: str, size: int, devices: int) -> None:

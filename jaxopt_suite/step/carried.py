@@ -55,6 +55,7 @@ class Carried(NamedTuple):
             if new is None or new is given.leaves[i]:
                 return old
             given.check_shape(i, new, "the model after the loss function")
+            check_not_truncated(f"the model's variable {given.names[i]!r}", old, new)
             return jnp.asarray(_raw(new), old.dtype)
 
         parts = ({i: current(i, x) for i, x in part.items()} for part in self[1:])
@@ -75,6 +76,14 @@ class Carried(NamedTuple):
         """`state`, holding these values."""
         params = variables.tied(self.into(state.params))
         return state._replace(params=params, model_state=self.model_state)
+
+
+def check_not_truncated(what: str, old: Any, new: Any) -> None:
+    if is_inexact(new) and old is not None and not is_inexact(old):
+        raise TypeError(
+            f"loss_fn returns floats for {what}, which began as {old.dtype} and would truncate "
+            "them. Give init a float, such as 0.0."
+        )
 
 
 def _raw(leaf: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxopt_suite.core.evaluation import eval_params
 from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.parallel.batches import batch_size, is_one_batch, is_regular
+from jaxopt_suite.parallel.batches import are_named_sets, batch_size, is_one_batch, is_regular
 from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, Piece
@@ -40,6 +40,8 @@ def weights_to_evaluate(state: TrainState, averaged: bool) -> PyTree:
 
 
 def check_batches(owner: str, batches: Iterable[PyTree]) -> None:
+    if are_named_sets(batches):
+        raise TypeError(f"{owner} takes one set of batches; call it for each of these")
     if is_one_batch(batches):
         raise TypeError(f"{owner} takes a list or iterator of batches; for one, pass [batch]")
 
@@ -50,12 +52,14 @@ class Evaluator:
     def __init__(self, placement: OneDevice | OnMesh, sparse: Selector | None) -> None:
         self._placement, self._sparse = placement, sparse
 
-    def metrics(self, fn: Objective, state: TrainState, batches: Iterable[PyTree]) -> Any:
-        """The weighted means and the sums over all `batches`."""
+    def metrics(self, fn: Objective, state: TrainState, batches: Any, of: str = "") -> Any:
+        """The weighted means and the sums over all `batches`, or over each named set of them."""
+        if are_named_sets(batches):
+            return {k: self.metrics(fn, state, x, f" in {k!r}") for k, x in batches.items()}
         results = self._each(self._evaluate, fn, state, batches)
         weights = np.array([weight for weight, _, _ in results], np.float64)
         if weights.sum() == 0:
-            raise ValueError("evaluate: there are no batches, or all have weight 0")
+            raise ValueError(f"evaluate: there are no batches{of}, or all have weight 0")
 
         def mean(*values: np.ndarray) -> Any:
             return np.average(values, axis=0, weights=weights)
@@ -87,7 +91,7 @@ class Evaluator:
         params, settings = modules.split(state.params)
         state, results = state._replace(params=params), list[Any]()
         for batch in self._placement.each(f"Trainer.{owner}", batches):
-            results.append(self._placement.run(program, state, batch, settings, fn))
+            results.append(self._placement.run(program, state, batch, settings, fn, len(results)))
             results[-2:-1] = jax.device_get(results[-2:-1])
         return jax.device_get(results)
 
@@ -98,11 +102,14 @@ class Evaluator:
         batch: Microbatches,
         settings: Settings,
         fn: Objective,
+        number: jax.Array,
     ) -> tuple[jax.Array, PyTree, PyTree]:
         def measure(inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> Piece:
             return self._run(fn, inputs, batch, carried, index)._replace(carried=carried)
 
-        totals = layout.sum_over(measure, Inputs(state.params, settings), batch, Carried.of(state))
+        totals = layout.sum_over(
+            measure, Inputs(state.params, settings, number=number), batch, Carried.of(state)
+        )
         return totals.weight, totals.means(), totals.tallies
 
     def _predict(
@@ -112,23 +119,23 @@ class Evaluator:
         batch: Microbatches,
         settings: Settings,
         fn: Objective,
+        number: jax.Array,
     ) -> PyTree:
-        inputs, carried = Inputs(state.params, settings), Carried.of(state)
+        inputs, carried = Inputs(state.params, settings, number=number), Carried.of(state)
 
-        def predict(examples: PyTree) -> PyTree:
-            run = functools.partial(self._run, fn.outputs, inputs, examples, carried, jnp.int32(0))
+        def predict(examples: PyTree, index: jax.Array) -> PyTree:
+            run = functools.partial(self._run, fn.outputs, inputs, examples, carried, index)
             if not fn.per_device:
                 return _one_per_example(run(), examples)
             alone = jax.vmap(run, axis_name=AXIS, axis_size=1)()
             return _one_per_example(jax.tree.map(lambda x: x[0], alone), examples)
 
-        parts = []
-        if batch.stacked is not None:
-            parts.append(
-                jax.tree.map(lambda x: lax.collapse(x, 0, 2), lax.map(predict, batch.stacked))
-            )
-        if batch.stacked is None or batch.remainder is not None:
-            parts.append(predict(batch.remainder))
+        parts, count = [], 0 if batch.stacked is None else batch_size(batch.stacked)
+        if count:
+            stacked = lax.map(lambda x: predict(*x), (batch.stacked, jnp.arange(count)))
+            parts.append(jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked))
+        if not count or batch.remainder is not None:
+            parts.append(predict(batch.remainder, jnp.int32(count)))
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
     def _run(self, fn: Any, inputs: Inputs, *rest: Any) -> Any:

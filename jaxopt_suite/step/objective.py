@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.parallel.batches import examples_in
-from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.carried import Carried, check_not_truncated
 from jaxopt_suite.step.microbatches import Piece
 from jaxopt_suite.step.state import Loss, TrainState
 
@@ -28,12 +29,16 @@ _OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped", "
 
 
 class Inputs(NamedTuple):
-    """What all the micro-batches of a step share: the model, the loss scale and a key."""
+    """What all the micro-batches of a step share: the model, the loss scale and a key.
+
+    In an evaluation, which keeps no random streams, `number` counts the batches instead.
+    """
 
     params: PyTree
     settings: Settings
     scale: jax.Array | None = None
     key: jax.Array | None = None
+    number: jax.Array | None = None
 
 
 def step_key(state: TrainState) -> jax.Array | None:
@@ -81,7 +86,7 @@ class Objective:
         return True
 
     def __call__(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> Piece:
-        given = self._arrays(inputs.params, carried, index)
+        given = self._arrays(inputs, carried, index)
         model = self._model(given, inputs.settings)
         result = self.fn(model, batch, **self._keywords(inputs, carried, index))
         loss = result if isinstance(result, Loss) else Loss(result)
@@ -101,7 +106,7 @@ class Objective:
 
     def outputs(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> PyTree:
         """What `fn` returns, unchecked."""
-        model = self._model(self._arrays(inputs.params, carried, index), inputs.settings)
+        model = self._model(self._arrays(inputs, carried, index), inputs.settings)
         return self.fn(model, batch, **self._keywords(inputs, carried, index))
 
     def casts(self, tree: Tree) -> list[bool]:
@@ -123,14 +128,15 @@ class Objective:
             return grad.astype(jnp.float16)
         return jnp.where(jnp.abs(grad) > 2.0**16, jnp.inf, grad)
 
-    def _arrays(self, params: PyTree, carried: Carried, index: jax.Array) -> Tree:
+    def _arrays(self, inputs: Inputs, carried: Carried, index: jax.Array) -> Tree:
         """The model's arrays, as `fn` is to see them."""
-        tree = Tree(carried.into(params))
+        tree = Tree(carried.into(inputs.params))
         pairs = zip(tree.leaves, self.casts(tree), strict=True)
         leaves = [x.astype(self.compute_dtype) if is_cast else x for x, is_cast in pairs]
-        for i in carried.streams if self.per_device else ():
+        counters = [index] * self.per_device if inputs.number is None else [inputs.number, index]
+        for i, counter in itertools.product(carried.streams, counters):
             if is_key(keys := leaves[i]):
-                folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), index)
+                folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), counter)
                 leaves[i] = folded.reshape(keys.shape)
         return Tree(tree.unflatten(leaves))
 
@@ -185,11 +191,7 @@ class Objective:
         after = tree.flatten(loss.model_state, "the arrays of the new model state")
         tree.check_shapes(after, "the new model state")
         for name, old, new in zip(tree.names, tree.leaves, after, strict=True):
-            if is_inexact(new) and old is not None and not is_inexact(old):
-                raise TypeError(
-                    f"{self.name} returns floats for the model state's leaf {name!r}, which began "
-                    f"as {old.dtype} and would truncate them. Give init a float, such as 0.0."
-                )
+            check_not_truncated(f"the model state's leaf {name!r}", old, new)
         return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, loss.model_state)
 
 

@@ -12,17 +12,16 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays import norms
-from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_key, times
+from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times
 from jaxopt_suite.autodiff.scanned import scanned_leaves
 from jaxopt_suite.core import checks, modules, states, variables
-from jaxopt_suite.core.call import Call
+from jaxopt_suite.core.call import Call, only
 from jaxopt_suite.core.evaluation import without_offsets
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
-from jaxopt_suite.parallel.batches import are_named_sets
 from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.diagnostics import leaf_norms
@@ -159,6 +158,12 @@ class Trainer:
             nonlocal settings
             model, settings = modules.split(variables.marking_ties(model))
             check_arrays(model, "the parameters")
+            weights = only(Tree(model).leaves, flags := modules.weights(model))
+            if (settings.values or not all(flags)) and not any(map(is_inexact, weights)):
+                raise ValueError(
+                    "Trainer.init: this model has no weights. In NNX they are its nnx.Params, and "
+                    "in Equinox its floating arrays."
+                )
             return model
 
         makes_model = is_function(params) and not variables.is_module(params)
@@ -208,8 +213,6 @@ class Trainer:
             averaged: Whether to evaluate the weights that `average_weights` tracks instead.
         """
         state = _checked(state)._replace(params=weights_to_evaluate(state, averaged))
-        if isinstance(batches, Mapping) and are_named_sets(batches):
-            return {k: self._evaluator.metrics(self._eval, state, x) for k, x in batches.items()}
         return self._evaluator.metrics(self._eval, state, batches)
 
     def predict(

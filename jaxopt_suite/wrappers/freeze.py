@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import optax
 
-from jaxopt_suite.core import modules
+from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
@@ -33,7 +33,14 @@ class Freeze(Wrapper):
         return only(self.inner.trainers(tree), self.trained(tree))
 
     def trained(self, tree: Tree) -> list[bool]:
-        return [not frozen for frozen in select(self.selector, tree, "freeze: the selector")]
+        frozen = select(self.selector, tree, "freeze: the selector")
+        for copy, source in enumerate(variables.sources(tree.example)):
+            if frozen[copy] and not frozen[source]:
+                raise ValueError(
+                    f"freeze: the selector picks {tree.names[copy]!r} but not "
+                    f"{tree.names[source]!r}, which is the same variable. Pick both or neither."
+                )
+        return [not x for x in frozen]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

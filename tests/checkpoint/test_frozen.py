@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxopt_suite as js
 from tests.fit_support import On
@@ -135,3 +136,16 @@ def test_without_hard_links_each_checkpoint_has_a_copy(tmp_path, monkeypatch):
     state = run(tmp_path, 2)
     assert_equal(js.checkpoint.restore(tmp_path, state), state)
     assert on_disk(tmp_path) > 1.7 * nbytes(PARAMS)
+
+
+def test_a_modules_constants_are_stored_once_beside_variables_that_change(tmp_path):
+    def counting(model, x):
+        model.calls[...] += 1
+        return loss({name: model[name][...] for name in PARAMS}, x)
+
+    base, adapter = nnx.Variable(PARAMS["base"]), nnx.Param(PARAMS["adapter"])
+    trainer = js.Trainer(counting, js.adam(0.1))
+    state = trainer.init(nnx.Dict(base=base, adapter=adapter, calls=nnx.Variable(0)))
+    state, _ = js.fit(trainer, state, BATCHES, steps=3, checkpoint_dir=tmp_path, progress=False)
+    assert on_disk(tmp_path) < 1.3 * nbytes(PARAMS)
+    assert [js.checkpoint.restore_params(tmp_path, step=i)["calls"] for i in (1, 2, 3)] == [1, 2, 3]

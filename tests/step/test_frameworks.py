@@ -277,3 +277,54 @@ def test_statistics_for_the_averaged_weights():
     assert_equal(values(average.last), values(js.averaged_params(state).last))
     with raises("the batches ran out after 4 of 500 steps"):
         trainer.reestimate(state, iter(BATCHES))
+
+
+def test_ties_survive_nesting_but_not_rearranging():
+    def linear(seed):
+        return nnx.Linear(3, 3, rngs=nnx.Rngs(seed))
+
+    def trained(model):
+        return trainer.step(trainer.init(model), BATCHES[0])[0].params
+
+    trainer = js.Trainer(nnx_loss, js.sgd(0.1))
+    pair = trained(nnx.Sequential(*[linear(0)] * 2))
+    first, second = trained(nnx.Sequential(linear(1), pair)).layers[1].layers
+    assert_equal(values(first), values(second))
+    first, second = trained(nnx.Sequential(linear(1), pair.layers[1])).layers
+    assert (first.kernel[...] != second.kernel[...]).all()
+
+
+def test_freezing_half_a_tie_is_refused():
+    with raises("picks 'last/bias' but not 'first/bias', which is the same variable"):
+        js.Trainer(nnx_loss, js.freeze(js.sgd(0.1), "last")).init(Tied())
+
+
+def test_streams_beside_a_module_and_in_evaluation():
+    def noise(params, x):
+        return params["rngs"].normal(x.shape) + 0 * params["w"]
+
+    trainer = js.Trainer(lambda *args: noise(*args).mean(), js.sgd(0.1), microbatches=2)
+    state, x = trainer.init({"w": 0.0, "rngs": nnx.Rngs(0)}), np.ones(3)
+    state, first = trainer.step(state, x)
+    state, second = trainer.step(state, x)
+    assert first["loss"] != second["loss"]
+    assert len(set(trainer.predict(state, [x, x], noise))) == 6
+    assert trainer.evaluate(state, [x]) != trainer.evaluate(state, [x, x])
+
+
+def test_a_mask_need_only_cover_the_params():
+    mask = jax.tree.map(lambda x: x.ndim > 1, nnx.state(Net(), nnx.Param))
+    rows = js.describe(js.adamw(0.1, mask=mask), Net()).rows
+    assert [name for name, row in rows.items() if row.decay] == ["first/kernel", "last/kernel"]
+
+
+def test_variables_that_cannot_be_meant():
+    def loss(model, _):
+        model.total.set_value(model.total[...] + 0.5)
+        return model.w[...]
+
+    trainer = js.Trainer(loss, js.sgd(0.1))
+    with raises("this model has no weights"):
+        trainer.init(nnx.Dict(w=jnp.ones(())))
+    with raises("floats for the model's variable 'total', which began as int32"):
+        trainer.step(trainer.init(nnx.Dict(w=nnx.Param(1.0), total=nnx.Variable(0))), None)

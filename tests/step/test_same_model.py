@@ -138,7 +138,7 @@ def test_evaluation_casts_only_the_rows_that_it_reads():
     trainer = js.Trainer(loss, js.sgd(1.0), sparse=True, compute_dtype="bfloat16")
     state, ids = trainer.init(np.full((1234, 2), 1.001, np.float32)), np.arange(3)
     assert trainer.evaluate(state, [ids]) == {"loss": 1}
-    arguments = trainer._evaluator._evaluate, state, ids, NO_SETTINGS, trainer._eval
+    arguments = trainer._evaluator._evaluate, state, ids, NO_SETTINGS, trainer._eval, 0
     program = jax.make_jaxpr(lambda: trainer._placement.run(*arguments))()
     assert "bf16[3,2]" in str(program)
     assert "bf16[1234,2]" not in str(program)
