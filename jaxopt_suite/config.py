@@ -154,7 +154,8 @@ def _encode(value: Any, path: str, literal: bool = False) -> Any:
             return _encode_arguments(value, path, literal)
     if callable(value) and jax.tree.leaves(value) == [value]:
         instead = "a regular expression or a dict of booleans" if literal else "js.schedules"
-        raise _unstorable(path, "a function", f"; use {instead} instead")
+        advice = "" if path.endswith(".fn") else f"; use {instead} instead"
+        raise _unstorable(path, "a function", advice)
     raise _unstorable(
         path, f"of type {type(value).__name__}", "; use plain dicts, lists and tuples"
     )

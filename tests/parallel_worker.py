@@ -1,7 +1,9 @@
 """One of the two processes that `test_parallel_processes.py` starts."""
 
+import os
 import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -89,6 +91,27 @@ def sizes_are_exchanged_a_step_ahead(mesh):
     unequal = data[: 2 + jax.process_index()]
     with pytest.raises(RuntimeError, match="out of step"):
         js.fit(trainer, trainer.init(PARAMS), unequal, eval_data=data, progress=False)
+
+
+def a_module_with_frozen_weights(mesh):
+    from tests.step.test_frameworks import BATCHES, Net, nnx_loss, values
+
+    opt, folder = js.freeze(js.average_weights(SGD, 0.5), "first"), Path(os.environ["RUN_FOLDER"])
+    alone = js.Trainer(nnx_loss, opt)
+    expected, _ = alone.step(alone.step(alone.init(Net()), BATCHES[0])[0], BATCHES[1])
+    trainer, data = js.Trainer(nnx_loss, opt, mesh=mesh, shard="parameters"), [*map(own, BATCHES)]
+    for steps in (1, 2):
+        saving = dict(checkpoint_dir=folder, progress=False)
+        state, _ = js.fit(trainer, trainer.init(Net()), data, steps=steps, **saving)
+    assert_close(values(parallel.replicate(state.params, mesh)), values(expected.params))
+    assert {path.stat().st_nlink for path in folder.glob("*/frozen/manifest.ocdbt")} == {2}
+    outputs = trainer.predict(trainer.reestimate(state, data, steps=2), data[:1], _outputs)
+    expected = alone.reestimate(expected, BATCHES, steps=2)
+    assert_close(outputs, alone.predict(expected, BATCHES[:1], _outputs))
+
+
+def _outputs(model, batch):
+    return model(batch["x"])
 
 
 def different_lines(mesh):

@@ -43,6 +43,7 @@ WRAPPED = {
     "loss_scale": js.loss_scale(js.clip(ADAM, norm=1), period=7, maximum=math.inf),
     "partition": js.partition({"z": ("1", js.ftrl(0.1)), "1": (True, js.accumulate(ADAM, 2))}),
     "skip_nonfinite": js.skip_nonfinite(ADAM),
+    "skip_spikes": js.skip_spikes(js.average_weights(ADAM, s.constant(0.5), debias=True), 8, 2.5),
 }
 
 
@@ -99,7 +100,10 @@ def test_every_schedule_and_wrapper_is_covered():
     assert {schedule.name for schedule in SCHEDULES} == set(s.__all__) - {"Schedule"}
     homes = {name: getattr(getattr(js, name), "__module__", "") for name in js.__all__}
     accessors = {"averaged_params", "current_loss_scale", "scale_loss", "skipped_count"}
-    assert set(WRAPPED) == {name for name, at in homes.items() if ".wrappers." in at} - accessors
+    wrappers = {name for name, at in homes.items() if ".wrappers." in at} - accessors
+    assert set(WRAPPED) == wrappers - {"constrain"}
+    with pytest.raises(TypeError, match=r"optimizer\.fn is a function, so it cannot be stored$"):
+        to_config(js.constrain(ADAM, abs))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule.name)

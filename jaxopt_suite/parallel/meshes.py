@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.arrays.explicit import explaining
 from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree
@@ -79,6 +80,8 @@ def put(tree: PyTree, shardings: PyTree, *, copy: bool = False) -> PyTree:
     """
 
     def place(sharding: NamedSharding, x: Any) -> jax.Array:
+        if is_key(x) and not is_local(x):  # JAX cannot move typed keys that span processes.
+            return jax.random.wrap_key_data(place(sharding, jax.random.key_data(x)), dtype=x.dtype)
         if copy and isinstance(x, jax.Array) and not is_traced(x):
             # Copy first: JAX ignores `may_alias` when it spreads one device's array over several.
             x = jax.device_put(x, x.sharding, may_alias=False)

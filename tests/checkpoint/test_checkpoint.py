@@ -185,8 +185,8 @@ def test_the_checksums_are_plain_and_cannot_be_cut_short(saved, tmp_path):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(saved, tmp_path):
     shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
     newer = shutil.copytree(tmp_path / "step_00000003", tmp_path / "step_00000004")
-    (newer / "manifest.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(checkpoint.CheckpointError, match=r"format version 2.*Upgrade"):
+    (newer / "manifest.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(checkpoint.CheckpointError, match=r"format version 3.*Upgrade"):
         js.fit(TRAINER, fresh(), WHOLE, checkpoint_dir=tmp_path)
     assert checkpoint.steps(tmp_path) == [3, 4]
 

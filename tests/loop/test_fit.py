@@ -10,6 +10,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxopt_suite as js
@@ -240,9 +241,9 @@ def test_stock_callbacks_say_what_they_lack():
         stock.EarlyStopping("error")
     with pytest.raises(ValueError, match="factor must be in"):
         stock.ReduceOnPlateau(factor=2)
-    scheduled = js.Trainer(loss_fn, js.sgd(js.schedules.cosine(0.1, 9)))
-    with pytest.raises(ValueError, match=r"cannot lower this rate.*follows a schedule"):
-        fit(trainer=scheduled, eval_data=WHOLE, callbacks=[stock.ReduceOnPlateau()])
+    foreign = js.Trainer(loss_fn, optax.sgd(0.1))
+    with pytest.raises(ValueError, match=r"cannot lower this rate.*An optax transformation"):
+        fit(trainer=foreign, eval_data=WHOLE, callbacks=[stock.ReduceOnPlateau()])
 
 
 def test_scattered_nonfinite_steps_are_counted_and_left_out_of_the_means():

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cpu
     ("devices", "checks"),
     [
         ("2", "different_lines parts mistakes sizes_are_exchanged_a_step_ahead"),
-        ("1", "combinations"),
+        ("1", "combinations a_module_with_frozen_weights"),
         ("1", "guards_and_state microbatches_are_those_of_one_device"),
     ],
 )
@@ -30,7 +30,7 @@ def test_two_processes(devices, checks, tmp_path):
             worker = subprocess.Popen(
                 [*command, str(index), devices, *checks.split()],
                 cwd=Path(__file__).parents[2],
-                env={**os.environ, "JAX_PLATFORMS": "cpu"},
+                env={**os.environ, "JAX_PLATFORMS": "cpu", "RUN_FOLDER": str(tmp_path / "run")},
                 stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
             )

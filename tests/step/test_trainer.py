@@ -250,8 +250,7 @@ def test_evaluate_passes_no_key_and_prefers_eval_fn():
         (lambda w, x: js.Loss(w, weight=x), np.ones(4), "the weight must be a real scalar"),
         (lambda w, x: js.Loss(w, metrics={"loss": w}), np.ones(4), "reports 'loss' itself"),
         (lambda w, x: js.Loss(w, model_state=w), np.ones(4), "there is none to replace"),
-        (lambda w, x: w, {"x": np.ones(4), "y": np.ones(3)}, "'x' has 4 examples but 'y' has 3"),
-        (lambda w, x: w, {"x": np.ones(4), "rate": 0.1}, "'rate' is a scalar"),
+        (lambda w, x: js.Loss(w, metrics={"n": w}, sums={"n": 1}), None, "'n' is among both"),
         (lambda w, x: w, np.ones(0), "the batch is empty"),
     ],
 )

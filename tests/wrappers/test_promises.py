@@ -29,7 +29,7 @@ def stepping_by(read):
         lambda x: js.accumulate(SGD, x),
         lambda x: js.loss_scale(SGD, initial=x),
         lambda x: js.larc(SGD, eta=x),
-        lambda x: js.average_weights(SGD, x),
+        lambda x: js.skip_spikes(SGD, sigmas=x),
     ],
 )
 def test_a_wrappers_arguments_cannot_be_traced_or_scheduled(wrap):
