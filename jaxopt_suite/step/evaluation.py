@@ -19,7 +19,7 @@ from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel.batches import are_named_sets, batch_size, is_one_batch, is_regular
 from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.step.carried import Carried
-from jaxopt_suite.step.microbatches import Microbatches, Piece
+from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import Inputs, Objective
 from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
 from jaxopt_suite.step.state import TrainState
@@ -104,12 +104,8 @@ class Evaluator:
         fn: Objective,
         number: jax.Array,
     ) -> tuple[jax.Array, PyTree, PyTree]:
-        def measure(inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> Piece:
-            return self._run(fn, inputs, batch, carried, index)._replace(carried=carried)
-
-        totals = layout.sum_over(
-            measure, Inputs(state.params, settings, number=number), batch, Carried.of(state)
-        )
+        inputs = Inputs(state.params, settings, number=number)
+        totals = layout.sum_over(functools.partial(self._run, fn), inputs, batch, Carried.of(state))
         return totals.weight, totals.means(), totals.tallies
 
     def _predict(
