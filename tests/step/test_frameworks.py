@@ -328,3 +328,26 @@ def test_variables_that_cannot_be_meant():
         trainer.init(nnx.Dict(w=jnp.ones(())))
     with raises("floats for the model's variable 'total', which began as int32"):
         trainer.step(trainer.init(nnx.Dict(w=nnx.Param(1.0), total=nnx.Variable(0))), None)
+
+
+def test_what_the_loss_adds_or_writes_into_a_param_is_discarded():
+    def loss(model, _):
+        value = model.w[...]
+        model.seen = nnx.Intermediate(value)
+        model.w[...] = 100.0
+        return value
+
+    trainer = js.Trainer(loss, js.sgd(0.25))
+    state, _ = trainer.step(trainer.init(nnx.Dict(w=nnx.Param(jnp.ones(())))), None)
+    assert jax.tree.leaves(state.params) == [0.75]
+
+
+def test_statistics_for_schedule_free_weights():
+    trainer = js.Trainer(
+        lambda w, _, model_state: js.Loss(w, model_state=w), js.schedule_free_adamw(0.5)
+    )
+    state = trainer.init(0.0, model_state=0.0)
+    for _ in range(2):
+        state, _ = trainer.step(state, None)
+    final = trainer.reestimate(state, [None], averaged=False, steps=1)
+    assert_close((final.params, js.eval_params(final), final.model_state), (-0.75,) * 3)
