@@ -41,6 +41,7 @@ from jaxopt_suite.optimizers.sgd import sgd
 from jaxopt_suite.optimizers.sgld import sgld
 from jaxopt_suite.optimizers.soap import soap
 from jaxopt_suite.optimizers.yogi import yogi
+from jaxopt_suite.resizing import resize_state
 from jaxopt_suite.step.state import Loss, TrainState
 from jaxopt_suite.step.trainer import Trainer
 from jaxopt_suite.wrappers.accumulate import accumulate
@@ -106,6 +107,7 @@ __all__ = [
     "parallel",
     "partition",
     "radam",
+    "resize_state",
     "rmsprop",
     "scale_loss",
     "schedule_free_adamw",

@@ -40,3 +40,9 @@ def _snapshot(x: Any) -> Any:
     copy[...] = x
     copy.flags.writeable = False
     return copy
+
+
+def has_data(value: Any) -> bool:
+    """False for a `jax.ShapeDtypeStruct`, and for an array that was donated or deleted."""
+    deleted = isinstance(value, jax.Array) and value.is_deleted()
+    return not (deleted or isinstance(value, jax.ShapeDtypeStruct))

@@ -1,7 +1,7 @@
 """Reading and writing some rows of a table in place.
 
-Indices here are strictly increasing, and those past the table's end are padding. The compiler is
-told so, which spares an accelerator atomic writes and a sort of its own.
+Indices here are strictly increasing, and those outside the table are padding. The compiler is told
+so, which spares an accelerator atomic writes and a sort of its own.
 """
 
 from typing import Any
@@ -16,7 +16,11 @@ from jaxopt_suite.arrays.platforms import by_platform
 
 _LARGE_TABLE = 2**20
 _LONGEST_TPU_COLUMN = 32
-_INCREASING: dict[str, Any] = {"indices_are_sorted": True, "unique_indices": True}
+_INCREASING: dict[str, Any] = {
+    "indices_are_sorted": True,
+    "unique_indices": True,
+    "wrap_negative_indices": False,
+}
 
 
 def cpu_upcasts(table: jax.Array) -> bool:

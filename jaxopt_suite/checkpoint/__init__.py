@@ -12,7 +12,8 @@ import numpy as np
 import optax
 
 from jaxopt_suite.arrays.counts import LAST
-from jaxopt_suite.checkpoint import arrays, claims, folders, together, weights
+from jaxopt_suite.arrays.host import has_data
+from jaxopt_suite.checkpoint import claims, folders, together, weights
 from jaxopt_suite.checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
@@ -166,7 +167,7 @@ def _step_of(state: PyTree, directory: Path) -> int:
         counts = [state.batches_seen]
     else:
         counts = [count for count, _ in states.counts(state)]
-    if counts and all(map(arrays.has_data, counts)):
+    if counts and all(map(has_data, counts)):
         return max(LAST if np.min(count) < 0 else int(np.max(count)) for count in counts)
     return together.on_first(lambda: max(steps(directory), default=-1) + 1)
 

@@ -25,12 +25,6 @@ def orbax() -> Any:
     return require("orbax.checkpoint", "checkpoints")
 
 
-def has_data(value: Any) -> bool:
-    """False for a `jax.ShapeDtypeStruct`, and for an array that was donated or deleted."""
-    deleted = isinstance(value, jax.Array) and value.is_deleted()
-    return not (deleted or isinstance(value, jax.ShapeDtypeStruct))
-
-
 def describe(value: Any) -> tuple[tuple[int, ...], np.dtype]:
     """The shape and dtype with which a leaf is stored."""
     if is_key(value):
@@ -95,7 +89,7 @@ def place(name: str, value: Any, like: Any) -> Any:
         value = converted(name, value, dtype)
     if uncommitted:
         return jnp.array(value)
-    return jax.make_array_from_callback(like.shape, like.sharding, lambda i: np.array(value[i]))
+    return jax.make_array_from_callback(value.shape, like.sharding, lambda i: np.array(value[i]))
 
 
 class Writing:

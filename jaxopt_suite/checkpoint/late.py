@@ -12,11 +12,10 @@ import jax
 import numpy as np
 
 from jaxopt_suite.arrays.counts import LAST
-from jaxopt_suite.checkpoint.arrays import has_data
 from jaxopt_suite.checkpoint.names import Leaf
 from jaxopt_suite.core import states
-from jaxopt_suite.core.accessors import unboxed
-from jaxopt_suite.core.hyperparams import SCALE, is_a_users, with_scale
+from jaxopt_suite.core.accessors import may_read_the_step, unboxed
+from jaxopt_suite.core.hyperparams import SCALE, with_scale
 from jaxopt_suite.core.optimizer import Groups
 from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import PyTree, Tree, refilled, show
@@ -26,7 +25,7 @@ def with_places(like: PyTree) -> PyTree:
     """`like`, with a place for each leaf's missed updates, typed like its rule's count."""
 
     def add(rule: RuleState, _: Any) -> RuleState:
-        if not _may_read_the_step(rule):
+        if not may_read_the_step(rule):
             return rule
         trees = [rule.slots[name] for name in rule.slot_names]
         by_leaf = zip(*(Tree(tree).leaves for tree in trees), strict=True)
@@ -79,16 +78,6 @@ def missed_updates(
         by_rule[leaf.owner][leaf.name] = np.asarray(count - age, np.int32)
     used = (values for values in by_rule.values() if any(x.any() for x in values.values()))
     return {name: x for values in used for name, x in values.items()}
-
-
-def _may_read_the_step(rule: RuleState) -> bool:
-    """False for the built-in rules that never do, whose states therefore keep their structure."""
-    slots, values = set(rule.slot_names), rule.hyperparams.values
-    if not slots or is_a_users(values, slots):
-        return bool(slots)
-    if (dampening := values.get("dampening")) is not None:  # It spares SGD's first step.
-        return not has_data(unboxed(dampening)) or bool(np.any(unboxed(dampening)))
-    return slots != {"momentum"} and not slots & {"sum_of_squares", "update_second_moment"}
 
 
 def _weight(leaf: Leaf) -> str:

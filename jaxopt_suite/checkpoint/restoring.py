@@ -15,6 +15,7 @@ import optax
 from jaxopt_suite.arrays import storage
 from jaxopt_suite.arrays.counts import saturated
 from jaxopt_suite.arrays.dtypes import is_key, widen
+from jaxopt_suite.arrays.host import has_data
 from jaxopt_suite.checkpoint import arrays, late, settings
 from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.matching import match
@@ -72,7 +73,7 @@ class Restoring:
         self._sources = {
             k: x
             for k, x in self._sources.items()
-            if not (_declared(x).resizable and mismatch(self._wanted[k], x))
+            if x.kind != "missed" and not (_declared(x).resizable and mismatch(self._wanted[k], x))
         }
         self._check_fit()
         self._read = saved.read(self._needed())
@@ -118,7 +119,8 @@ class Restoring:
         if problems := problems + [problem for problem in mismatches if problem][:3]:
             raise CheckpointError(
                 f"the checkpoint {self._folder} does not fit this state: {'; '.join(problems)}. "
-                "To take only its weights, use js.checkpoint.restore_params."
+                "To take only its weights, use js.checkpoint.restore_params. If a table has grown, "
+                "restore at the old size, and call js.resize_state."
             )
 
     def _unused(self) -> list[Leaf]:
@@ -130,7 +132,7 @@ class Restoring:
         whole = [
             x
             for x in self._saved.values()
-            if math.prod(x.value.shape) <= _SMALL_SIZE or x.kind == "scales"
+            if math.prod(x.value.shape) <= _SMALL_SIZE or x.kind in ("scales", "missed")
         ]
         needed = {}
         uses = collections.Counter(source.name for source in self._sources.values())
@@ -196,7 +198,7 @@ class Restoring:
             return self._stored(leaf, storage.Stored(value))
         if starts_from == "zeros" or leaf.kind in _START_AT_ZERO:
             return np.zeros(*arrays.describe(leaf.value))
-        if not arrays.has_data(leaf.value):
+        if not has_data(leaf.value):
             raise CheckpointError(
                 f"the checkpoint {self._folder} has no leaf {leaf.name!r}, and the given state has "
                 "no data to start it from. Pass a state fresh from init."
@@ -223,7 +225,7 @@ class Restoring:
         name, flag = leaf.within, self._wanted.get(leaf.sibling("overridden"))
         scheduled, ours = flag is None, self._own_value(leaf, flag)
         if flag is not None:
-            given = self._follow_like and arrays.has_data(flag.value)
+            given = self._follow_like and has_data(flag.value)
             self._values[flag.name] = np.array(flag.value) if given else self._fresh(flag)
         if source is None:
             if any(x.kind == "hyperparams" and x.group == leaf.group for x in self._saved.values()):
@@ -247,7 +249,7 @@ class Restoring:
 
     def _own_value(self, leaf: Leaf, flag: Leaf | None) -> np.ndarray | None:
         """The code's value of a hyperparameter at the restored count, or `None` if unknown."""
-        if flag is not None and self._follow_like and arrays.has_data(leaf.value):
+        if flag is not None and self._follow_like and has_data(leaf.value):
             return np.array(leaf.value)
         if (rule := self._rule(leaf)) is None or (own := rule.hyperparams.get(leaf.within)) is None:
             return None
@@ -305,7 +307,7 @@ class Restoring:
     def _note_injected(self) -> None:
         """`optax.inject_hyperparams` keeps values in the state, where a run may change them."""
         for leaf in self._wanted.values():
-            if _INJECTED.search(leaf.role) and arrays.has_data(leaf.value):
+            if _INJECTED.search(leaf.role) and has_data(leaf.value):
                 schedule = leaf.sibling("hyperparams_states")
                 if any(f"{name}/".startswith(f"{schedule}/") for name in self._wanted):
                     continue

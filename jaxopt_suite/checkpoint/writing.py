@@ -17,6 +17,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxopt_suite.arrays.host import has_data
 from jaxopt_suite.checkpoint import arrays, folders, frozen, together
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves
 from jaxopt_suite.checkpoint.settings import settings_of
@@ -153,7 +154,7 @@ def _index(
         if leaf.value is None:
             absent.add(leaf.role)
             continue
-        if not arrays.has_data(leaf.value):
+        if not has_data(leaf.value):
             raise ValueError(
                 f"the leaf {leaf.name!r} has no data to save. If this state was passed to a step, "
                 "it was donated: save the one that the step returned."

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays import storage
 from jaxopt_suite.arrays.counts import saturated
 from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype
-from jaxopt_suite.arrays.host import snapshot
+from jaxopt_suite.arrays.host import has_data, snapshot
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core import hyperparams as hyper
@@ -188,6 +189,16 @@ def _overwrite(old: jax.Array, new: ArrayLike) -> jax.Array:
     return jax.tree.map(
         lambda x: jnp.where(True, jnp.asarray(new).astype(jnp.result_type(x)), x), old
     )
+
+
+def may_read_the_step(rule: RuleState) -> bool:
+    """False for the built-in rules that never do, whose states need no count of missed updates."""
+    names, values = set(rule.slot_names), rule.hyperparams.values
+    if not names or hyper.is_a_users(values, names):
+        return bool(names)
+    if (dampening := values.get("dampening")) is not None:  # It spares SGD's first step.
+        return not has_data(unboxed(dampening)) or bool(np.any(unboxed(dampening)))
+    return names != {"momentum"} and not names & {"sum_of_squares", "update_second_moment"}
 
 
 def unboxed(x: Any) -> jax.Array:

@@ -7,7 +7,7 @@ and the choice of code by platform are left to `lift`.
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +32,8 @@ class Context:
     leaf's bool) is an attribute, under its own name.
 
     Attributes:
-        step: The number of this leaf's update, from 1, as a float.
+        step: The number of this leaf's update, from 1, as a float. New rows count anew, so in a
+            leaf that `resize_state` has grown it is an array that broadcasts against the gradient.
     """
 
     def __init__(
@@ -40,11 +41,13 @@ class Context:
         rule: str,
         arguments: Mapping[str, Any],
         step: jax.Array,
+        leaf_step: jax.Array,
         param: jax.Array | None,
         present: jax.Array | None,
         make_key: Callable[[], jax.Array],
     ) -> None:
-        self._rule, self._arguments, self.step = rule, arguments, step
+        self._rule, self._arguments = rule, arguments
+        self.step, self._leaf_step = step, leaf_step
         self._param, self._present, self._make_key = param, present, make_key
 
     def __getattr__(self, name: str) -> Any:
@@ -61,6 +64,11 @@ class Context:
         if self._param is None:
             raise missing_params(self._rule)
         return self._param
+
+    @property
+    def leaf_step(self) -> jax.Array:
+        """`step` for the leaf's oldest rows, which is always a scalar."""
+        return self._arguments.get("leaf_step", self._leaf_step)
 
     @property
     def key(self) -> jax.Array:
@@ -96,6 +104,7 @@ class LeafSpec(ByValue):
     lazy: bool
     rounding: str
     applying: bool
+    owners: tuple[Hashable, ...] = ()  # The mesh axes whose devices each update their own rows.
 
 
 class LeafState(NamedTuple):
@@ -109,7 +118,8 @@ class Inputs(NamedTuple):
     """The read-only arrays of one leaf's update.
 
     `step` is the number of this leaf's update, and `count` the rule's stored count after it. If
-    `live` is an array and false, the gradient may hold anything, and nothing must change.
+    `live` is an array and false, the gradient may hold anything, and nothing must change. In a leaf
+    that has grown, `missed` says how many of the rule's updates came before each row or column.
     """
 
     grad: Gradient
@@ -119,6 +129,7 @@ class Inputs(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     leaf_id: jax.Array
     live: jax.Array | None
+    missed: jax.Array | None = None
     traced_options: Sequence[jax.Array] = ()
 
 
@@ -131,6 +142,7 @@ class Block(NamedTuple):
         state: The state as it is stored.
         indices: Each row's index in the leaf, if the rows were gathered.
         present: Which rows the gradient touched, if not all.
+        step: The number of this update: a scalar, or an array that broadcasts against `grad`.
     """
 
     grad: jax.Array
@@ -138,6 +150,7 @@ class Block(NamedTuple):
     state: LeafState
     indices: jax.Array | None
     present: jax.Array | None
+    step: jax.Array
 
 
 def update_block(
@@ -154,11 +167,20 @@ def update_block(
     context = functools.partial(
         Context,
         rule=spec.name,
-        step=inputs.step.astype(real),
+        step=block.step.astype(real),
+        leaf_step=inputs.step.astype(real),
         present=None if spec.whole_leaf else block.present,
         make_key=functools.partial(_key, spec, inputs),
     )
-    update, new = _run_with_decay(spec, block.grad, slots, weight, hyperparams, context)
+    try:
+        update, new = _run_with_decay(spec, block.grad, slots, weight, hyperparams, context)
+    except (TypeError, ValueError) as error:
+        if block.step.ndim:
+            error.add_note(
+                f"This leaf has grown, so h.step is an array of shape {block.step.shape}. Where "
+                f"{spec.name} needs a scalar, it should read h.leaf_step."
+            )
+        raise
 
     stored = {}
     for name, old in block.state.slots.items():

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
-from jaxopt_suite.arrays import scratch, sparse
+from jaxopt_suite.arrays import counts, scratch, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
@@ -31,17 +32,19 @@ class Job(NamedTuple):
     state: LeafState
 
 
-def _gathers(spec: LeafSpec, grad: Gradient, state: LeafState) -> bool:
+def gathers(spec: LeafSpec, grad: Gradient, state: LeafState) -> bool:
     """Whether only the rows that the gradient lists are read."""
     lazy = spec.lazy and isinstance(grad, SparseRows) and not spec.whole_leaf
     return lazy and not any(slot.blocks_span_rows for slot in state.slots.values())
 
 
-def _locate(spec: LeafSpec, inputs: Inputs, state: LeafState) -> tuple[Rows, jax.Array]:
+def _locate(
+    spec: LeafSpec, inputs: Inputs, state: LeafState, start: jax.Array | None
+) -> tuple[Rows, jax.Array]:
     """The rows to update, and the gradient for them."""
     grad: Any = inputs.grad
-    if _gathers(spec, grad, state):
-        return Gathered(inputs.live, grad), grad.values
+    if gathers(spec, grad, state):
+        return Gathered(inputs.live, grad, start), grad.values
     dense = sparse.dense(grad)
     if spec.lazy and isinstance(grad, SparseRows | MaskedRows):
         return Masked(inputs.live, sparse.touched_rows(grad)), dense
@@ -60,13 +63,44 @@ def lift(
 def _lift(
     spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
+    if spec.owners:
+        return _on_owners(spec, inputs, param, state)
     coded = any(slot.scales is not None for slot in state.slots.values())
     cpu = accelerator = functools.partial(_run, spec)
     if _has_large_temporaries(spec, inputs.grad, state):
         cpu = functools.partial(_in_turn, spec)
-    if coded and not _gathers(spec, inputs.grad, state) and not hasattr(spec.rule, "costly"):
+    if coded and not gathers(spec, inputs.grad, state) and not hasattr(spec.rule, "costly"):
         accelerator = functools.partial(_scales_first, spec)
     return by_platform(inputs, param, state, cpu=cpu, accelerator=accelerator)
+
+
+def _on_owners(
+    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+) -> tuple[Any, LeafState]:
+    """Update a table that is split by rows, with no exchange: each device has the gradient."""
+    by_row = P(spec.owners)
+    slots = {name: by_row if name in spec.row_slots else P() for name in state.slots}
+    specs = by_row, LeafState(slots, by_row)  # type: ignore[arg-type]
+    read = jax.tree.map(lambda _: P(), inputs)
+    if _is_by_row(inputs.missed):
+        read = read._replace(missed=by_row)
+
+    def update(inputs: Inputs, part: Any, state: LeafState) -> tuple[Any, LeafState]:
+        return _run(spec, inputs, part, state, start=lax.axis_index(spec.owners) * len(part))
+
+    on_each = jax.shard_map(update, in_specs=(read, *specs), out_specs=specs, check_vma=False)
+    return on_each(inputs, param, state)
+
+
+def _is_by_row(missed: jax.Array | None) -> bool:
+    return missed is not None and len(missed) > 1
+
+
+def _step_of(rows: Rows, inputs: Inputs) -> jax.Array:
+    if inputs.missed is None:
+        return inputs.step
+    missed = rows.take(inputs.missed) if _is_by_row(inputs.missed) else inputs.missed
+    return jnp.maximum(counts.saturated(inputs.count) - missed, 1)
 
 
 def _scales_first(
@@ -108,7 +142,7 @@ def _has_large_temporaries(spec: LeafSpec, grad: Gradient, state: LeafState) -> 
     """
     narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(state))
     marked = spec.applying and getattr(spec.rule, "needs_scratch", False)
-    large = math.prod(grad.shape) >= _LARGE_LEAF and not _gathers(spec, grad, state)
+    large = math.prod(grad.shape) >= _LARGE_LEAF and not gathers(spec, grad, state)
     return large and (narrow or marked)
 
 
@@ -130,10 +164,11 @@ def _run(
     param: jax.Array | None,
     state: LeafState,
     scales: Mapping[str, jax.Array | None] | None = None,
+    start: jax.Array | None = None,
 ) -> tuple[Any, LeafState]:
     """Gather, update and scatter. `scales` are the 8-bit slots' new ones, if they are known."""
     spec = spec.with_tracers(inputs.traced_options)
-    rows, grad = _locate(spec, inputs, state)
+    rows, grad = _locate(spec, inputs, state, start)
     grad = times(grad, inputs.factor)
     if inputs.live is not None:
         grad = ones_unless(inputs.live, grad)
@@ -144,7 +179,8 @@ def _run(
 
     weight, residual = jax.tree.map(rows.take, (param, None if param is None else state.residual))
     slots = {name: jax.tree.map(parts[name].take, x) for name, x in state.slots.items()}
-    block = Block(grad, weight, LeafState(slots, residual), rows.indices, rows.present)
+    step = _step_of(rows, inputs)
+    block = Block(grad, weight, LeafState(slots, residual), rows.indices, rows.present, step)
 
     update, new = update_block(spec, inputs, block, scales or {})
 

@@ -1,4 +1,4 @@
-"""Noticing a rule that combines rows, though it has not said that it needs the whole leaf."""
+"""Noticing whether a rule combines the rows of a table."""
 
 import warnings
 from typing import Any
@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import subjaxprs
 
-from jaxopt_suite.core.block import Context, LeafSpec, LeafState
+from jaxopt_suite.core.block import Context
+from jaxopt_suite.core.lift import Job, gathers
 
 _ROWS = 7919  # A length that marks the row axis, as no other is likely to have it.
 
@@ -17,29 +18,52 @@ class _WithoutNorms(Context):
         return jnp.ones((), self.step.dtype)  # It is meant to cover only the touched rows.
 
 
-def warn_if_rows_mix(spec: LeafSpec, like: Any, state: LeafState, names: list[str]) -> None:
-    """Trace the rule on a leaf `like` this one, and warn if any operation ends the row axis."""
+def warn_if_rows_mix(job: Job) -> None:
+    """Warn of a rule that combines rows, though it has not said that it needs the whole leaf."""
+    if _mixes_rows(job, _WithoutNorms):
+        warnings.warn(
+            f"{job.spec.name} combines a leaf's rows, but under a sparse gradient it sees only the "
+            "touched ones. Pass reach='leaf' to js.from_rule, or reach='row' if that is intended.",
+            stacklevel=2,
+        )
+
+
+def owners(job: Job, spec: jax.P) -> tuple[Any, ...]:
+    """The axes that split a table's rows, if its devices can update their own without a word."""
+    grad: Any = job.inputs.grad
+    if not (job.spec.applying and gathers(job.spec, grad, job.state)):
+        return ()
+    fits_int32 = grad.shape[0] + len(grad.indices) < 2**31
+    if (
+        not (any(spec[:1]) and fits_int32)
+        or any(spec[1:])
+        or _mixes_rows(job, Context) is not False
+    ):
+        return ()
+    return spec[0] if isinstance(spec[0], tuple) else (spec[0],)
+
+
+def _mixes_rows(job: Job, context: type[Context]) -> bool | None:
+    """Whether any operation of the rule ends the row axis; `None` if it cannot be traced."""
+    spec, like = job.spec, job.inputs.grad
 
     def run() -> Any:
         grad, one = jnp.zeros((_ROWS, *like.shape[1:]), like.dtype), jnp.ones((), like.dtype).real
         slots = {
             name: jnp.zeros((_ROWS, *x.data.shape[1:]) if name in spec.row_slots else (), one.dtype)
-            for name, x in state.slots.items()
+            for name, x in job.state.slots.items()
         }
-        arguments = {**spec.options, **dict.fromkeys(["weight_decay", *names], one)}
-        h = _WithoutNorms(spec.name, arguments, one, grad, None, lambda: jax.random.key(0))
+        arguments = dict(spec.options) | dict.fromkeys(
+            ["weight_decay", *job.inputs.hyperparams], one
+        )
+        h = context(spec.name, arguments, one, one, grad, None, lambda: jax.random.key(0))
         return spec.rule(grad, slots, h)
 
     try:
         traced = jax.make_jaxpr(run)()
     except Exception:  # The rule refuses this shape. Its real call reports any other fault.
-        return
-    if _ends_the_rows(traced.jaxpr):
-        warnings.warn(
-            f"{spec.name} combines a leaf's rows, but under a sparse gradient it sees only the "
-            "touched ones. Pass reach='leaf' to js.from_rule, or reach='row' if that is intended.",
-            stacklevel=2,
-        )
+        return None
+    return _ends_the_rows(traced.jaxpr)
 
 
 def _ends_the_rows(jaxpr: Any) -> bool:

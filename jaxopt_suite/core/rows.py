@@ -39,20 +39,25 @@ class Rows:
 
 
 class Gathered(Rows):
-    """The rows that a sparse gradient lists, and its padding."""
+    """The rows that a sparse gradient lists, and its padding.
+
+    If the arrays are one device's part of a table, `start` is the table's row with which they
+    begin. The other devices' rows are then read as zeros, and not written.
+    """
 
     indices: jax.Array
 
-    def __init__(self, live: jax.Array | None, grad: SparseRows) -> None:
+    def __init__(self, live: jax.Array | None, grad: SparseRows, start: jax.Array | None) -> None:
         super().__init__(live)
         self.indices, self.present, self._shape = grad.indices, sparse.is_real_row(grad), grad.shape
+        self._places = grad.indices if start is None else grad.indices.astype(start.dtype) - start
 
     def take(self, whole: jax.Array) -> jax.Array:
-        return scatter.take_rows(whole, self.indices)
+        return scatter.take_rows(whole, self._places)
 
     def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        padding = len(whole) + jnp.arange(len(part), dtype=self.indices.dtype)
-        return scatter.set_rows(whole, self.if_live(self.indices, padding), part)
+        padding = len(whole) + jnp.arange(len(part), dtype=self._places.dtype)
+        return scatter.set_rows(whole, self.if_live(self._places, padding), part)
 
     def as_update(self, part: jax.Array) -> SparseRows:
         return SparseRows(self.indices, super().as_update(part), self._shape)

@@ -19,7 +19,7 @@ from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
 from jaxopt_suite.core.lift import Job, lift
 from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
-from jaxopt_suite.core.reach import warn_if_rows_mix
+from jaxopt_suite.core.reach import owners, warn_if_rows_mix
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.slot import Slot, check_shape, first_value, followed_axes, follows_rows
 from jaxopt_suite.core.tree import PyTree, Tree, refilled
@@ -35,7 +35,8 @@ class RuleState(NamedTuple):
         count: How many updates have been applied; see `arrays.counts`.
         hyperparams: What the next update will use.
         slots: For each slot, a tree of its stored values. If some leaves joined the run late, the
-            key `MISSED` has a tree of the number of updates in which each took no part.
+            key `MISSED` has a tree of the number of updates in which each took no part. For a leaf
+            that has grown, that is an array which broadcasts against it.
         scales: For each slot, a tree of block scales; empty unless the state is 8-bit.
         residual: A tree of the bits that 16-bit weights could not hold, if they are kept.
     """
@@ -109,6 +110,13 @@ class Rule(Stage):
         """The variant for each of these leaves."""
         return dict.fromkeys(leaves, Variant(self.name, self.rule, self.slots, self.reach))
 
+    def variants_of(self, tree: Tree, state: RuleState) -> dict[int, Variant]:
+        """The variant for each leaf that has slots in `state`."""
+        held = [tree.flatten(state.slots[name], "the state") for name in state.slot_names]
+        return self.variants(
+            tree, {i for leaves in held for i, x in enumerate(leaves) if x is not None}
+        )
+
     def update_leaves(
         self, call: Call, jobs: Mapping[int, Job]
     ) -> dict[int, tuple[Any, LeafState]]:
@@ -167,13 +175,14 @@ class Rule(Stage):
         for i, grad in enumerate(call.grads):
             if grad is not None and i in trained:
                 self._check_state(call, i, variants[i], trained[i])
-                own_step = step if missed[i] is None else jnp.maximum(step - missed[i], 1)
+                own_step, by_row = _own_step(step, missed[i])
                 leaf_id = name_hash(tree.names[i])
-                inputs = Inputs(grad, call.factor_of(i), values, own_step, count, leaf_id, guard)
+                factor = call.factor_of(i)
+                inputs = Inputs(grad, factor, values, own_step, count, leaf_id, guard, by_row)
                 param = None if call.params is None else call.params[i]
                 jobs[i] = Job(spec(variants[i], grad.shape, *flags[i]), inputs, param, trained[i])
-                if self.reach is None and self.lazy and isinstance(grad, SparseRows):
-                    warn_if_rows_mix(jobs[i].spec, grad, trained[i], [*values])
+                if isinstance(grad, SparseRows):
+                    jobs[i] = self._for_rows(jobs[i], call.specs and call.specs[i])
             elif missed[i] is not None:
                 missed[i] = counts.plus(missed[i], live)
         outputs: list[Any] = [None] * len(leaves)
@@ -182,6 +191,12 @@ class Rule(Stage):
         held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
         state = state._replace(count=where(live, count, state.count), hyperparams=held)
         return outputs, _pack(state, leaves, missed)
+
+    def _for_rows(self, job: Job, sharding: Any) -> Job:
+        if self.reach is None and self.lazy:
+            warn_if_rows_mix(job)
+        axes = owners(job, sharding or jax.P())
+        return job._replace(spec=dataclasses.replace(job.spec, owners=axes)) if axes else job
 
     def _flags(self, tree: Tree) -> list[tuple[bool, ...]]:
         """For each leaf, whether it decays, and whether each of the rule's selectors picks it."""
@@ -268,6 +283,13 @@ class Rule(Stage):
             f"{param.dtype}, or another rounding than {self.rounding!r}.{cause} To change either, "
             "call init on the weights as they are now; js.set_slots carries slots over."
         )
+
+
+def _own_step(step: jax.Array, missed: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+    """The number of a leaf's update, and `missed` if it differs within the leaf."""
+    if missed is None:
+        return step, None
+    return jnp.maximum(step - missed[(0,) * missed.ndim], 1), missed if missed.ndim else None
 
 
 def _check_reach(slot: Slot, shape: tuple[int, ...], reach: str) -> None:

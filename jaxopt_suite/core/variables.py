@@ -55,6 +55,22 @@ def places(model: PyTree) -> list[Place]:
     return [place for place in _holders(model) for _ in jax.tree.leaves(place.holder, is_leaf)]
 
 
+def shardings(model: PyTree, key: str) -> list[jax.P | None]:
+    """For each leaf, the spec that its variable's metadata gives under `key`, in mesh axes."""
+
+    def annotated(holder: Any) -> jax.P | None:
+        if not is_nnx_variable(holder) or not (given := holder.get_metadata().get(key)):
+            return None
+        if (spec := getattr(getattr(given, "sharding", given), "spec", None)) is not None:
+            given = spec
+        # Flax resolves logical names, by the variable's own rules and by those in force.
+        copy = jax.tree.map(lambda x: x, holder)
+        copy.set_metadata("out_sharding", tuple(given))
+        return jax.tree.leaves(_nnx("get_partition_spec")(copy))[0]
+
+    return [annotated(place.holder) for place in places(model)]
+
+
 def marking_ties(model: PyTree) -> PyTree:
     """A copy of `model` that remembers its shared variables, which any pytree operation parts.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import jax
 
-from jaxopt_suite.checkpoint.arrays import has_data
+from jaxopt_suite.arrays.host import has_data
 from jaxopt_suite.checkpoint.paths import local_path
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree

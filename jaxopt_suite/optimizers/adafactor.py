@@ -55,7 +55,8 @@ def _normalised(grad: jax.Array, slots: Slots, h: Context) -> jax.Array:
         return jnp.sum(x / x.shape[axis], axis, keepdims=True)
 
     def factor(name: str, axis: int) -> jax.Array:
-        slots[name] = ema(slots[name], mean(abs_square(grad), axis).squeeze(axis) + h.eps, decay)
+        oldest = decay.max(axis) if decay.ndim else decay
+        slots[name] = ema(slots[name], mean(abs_square(grad), axis).squeeze(axis) + h.eps, oldest)
         return jnp.expand_dims(slots[name], axis)
 
     rows, columns = h.factored_axes

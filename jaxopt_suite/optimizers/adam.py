@@ -48,8 +48,14 @@ def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
 
 def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = moments(grad, slots, h)
-    mu, mu_next = (h.b1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.step, h.step + 1))
-    product = slots["momentum_product"] = slots["momentum_product"] * mu
+
+    def scheduled(step: jax.Array) -> jax.Array:
+        return h.b1 * (1 - 0.96 ** (h.momentum_decay * step) / 2)
+
+    mu, mu_next = scheduled(h.step), scheduled(h.step + 1)
+    product = slots["momentum_product"] = slots["momentum_product"] * scheduled(h.leaf_step)
+    if h.step.ndim:  # A new row's product dies away before μ moves much, so its middle one serves.
+        product = jnp.where(h.step < h.leaf_step, scheduled((h.step + 1) / 2) ** h.step, product)
     m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * limited(grad)
     return -h.learning_rate * _direction(m_hat, corrected(v, h.b2, h.step), h), slots
 

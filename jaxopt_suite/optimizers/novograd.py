@@ -21,7 +21,7 @@ def _novograd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slo
     unit = jnp.where((norm > tiny**-0.5) | (stored < 0), tiny, 1).astype(norm.dtype)
     square = (norm * jnp.sqrt(unit)) ** 2
     v = jnp.where(
-        h.step == 1, square, ema(jnp.where(stored < 0, -stored, stored * unit), square, h.b2)
+        h.leaf_step == 1, square, ema(jnp.where(stored < 0, -stored, stored * unit), square, h.b2)
     )
     root = jnp.sqrt(v + h.eps_root * unit) / jnp.sqrt(unit)
     direction = grad / (root + h.eps).astype(grad.dtype) + h.weight_decay * h.param

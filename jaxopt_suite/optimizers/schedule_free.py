@@ -23,7 +23,7 @@ from jaxopt_suite.optimizers._arithmetic import corrected, ema, squares_gradient
 @squares_gradient
 def _schedule_free_adamw(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     """The weight is y and the slot is x − y, which together fix z."""
-    rate = h.learning_rate * jnp.minimum(h.step / max(h.warmup_steps, 1), 1)
+    rate = h.learning_rate * jnp.minimum(h.leaf_step / max(h.warmup_steps, 1), 1)
     c = _share_of_the_average(rate, slots, h)
     v = slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
     direction = grad / (jnp.sqrt(corrected(v, h.b2, h.step)) + h.eps) + h.weight_decay * h.param
@@ -38,7 +38,10 @@ def _share_of_the_average(rate: jax.Array, slots: Slots, h: Context) -> jax.Arra
     before = slots["largest_rate"]
     largest = slots["largest_rate"] = jnp.maximum(before, rate)
     shrinkage = (before / jnp.where(largest == 0, 1, largest)) ** h.weight_lr_power
-    slots["averaged_steps"] = slots["averaged_steps"] * shrinkage * (1 - 1 / h.step) ** h.r + 1
+    earlier = slots["averaged_steps"] * shrinkage * (1 - 1 / h.leaf_step) ** h.r
+    slots["averaged_steps"] = earlier + 1
+    if h.step.ndim:  # A new row's average covers its own steps only.
+        return jnp.where(h.step < h.leaf_step, 1 - (1 - 1 / h.step) ** (h.r + 1), 1 / (earlier + 1))
     return 1 / slots["averaged_steps"]
 
 

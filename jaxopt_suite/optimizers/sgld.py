@@ -23,7 +23,7 @@ def _sgld(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     noise = jax.random.normal(h.key, grad.shape, grad.dtype)
     if jnp.iscomplexobj(grad):  # The real and imaginary parts each need a variance of 1.
         noise *= 2**0.5
-    spread = jnp.where(h.step > h.burnin + 1, jnp.sqrt(rate), 0)
+    spread = jnp.where(h.leaf_step > h.burnin + 1, jnp.sqrt(rate), 0)
     return spread * noise - rate / 2 * h.data_size * grad, {"second_moment": v}
 
 

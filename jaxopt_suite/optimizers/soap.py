@@ -35,6 +35,7 @@ def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
 
 @costly
 def _soap(grad: jax.Array, stored: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    h.step = h.leaf_step  # In the rotated basis, old and new rows are mixed.
     grad = h.reading.matrices(limited(grad, room=16) + nan_if_infinite(grad))
     slots = {
         name: h.reading.matrices(x) if name in _MOMENTS else x.reshape(len(grad), *x.shape[-2:])

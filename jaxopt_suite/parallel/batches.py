@@ -11,11 +11,11 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel import meshes, processes
-from jaxopt_suite.parallel.meshes import AXIS
+from jaxopt_suite.parallel.meshes import AXIS, AxisNames
 
 
-def shard_batch(batch: PyTree, mesh: Mesh) -> PyTree:
-    """`batch`, split along its leading axis over the mesh's `"data"` axis, which must divide it.
+def shard_batch(batch: PyTree, mesh: Mesh, *, data_axis: AxisNames = AXIS) -> PyTree:
+    """`batch`, split along its leading axis over `data_axis`, whose size must divide it.
 
     With several processes, each passes its own part and gets the global batch.
 
@@ -25,13 +25,14 @@ def shard_batch(batch: PyTree, mesh: Mesh) -> PyTree:
         ((8, 3), (2, 3))
     """
     meshes.check_mesh("shard_batch", mesh, needs_devices=not meshes.is_traced(batch))
-    sharding = NamedSharding(mesh, P(AXIS))
+    axes = meshes.data_axes("shard_batch", mesh, data_axis).batch
+    sharding, devices = NamedSharding(mesh, P(axes)), meshes.size_of(mesh, axes)
     if not is_part(batch, mesh):
-        check_divides("shard_batch", batch_size(batch), mesh.shape[AXIS])
+        check_divides("shard_batch", batch_size(batch), devices)
         return meshes.put(batch, sharding, copy=True)
     sizes = processes.part_sizes("shard_batch", batch, batch_size(batch, may_be_empty=True), mesh)
-    check_divides("shard_batch", sum(sizes), mesh.shape[AXIS])
-    if len(set(sizes)) == 1 and processes.local_shards(mesh):
+    check_divides("shard_batch", sum(sizes), devices)
+    if len(set(sizes)) == 1 and processes.local_shards(mesh, axes):
         return from_parts(batch, sharding)
     return meshes.put(processes.joined(batch, sizes, mesh), sharding)
 

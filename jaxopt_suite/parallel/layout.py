@@ -1,39 +1,51 @@
 """Which dimension of each weight, and of each array of state, is split over which mesh axis."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.extend.core import subjaxprs
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxopt_suite.core import states
+from jaxopt_suite.autodiff.jaxprs import jaxpr_and_consts
+from jaxopt_suite.core import states, variables
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Stage
 from jaxopt_suite.core.rule import Rule, RuleState
 from jaxopt_suite.core.slot import Slot, followed_axes
-from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf, refilled
 from jaxopt_suite.parallel import meshes, processes
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, axes_of
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, axes_in, axes_of
+
+# A scan reads a stack one layer at a time, but would gather it all if the layers' axis were split.
+_FIRST_CHOICE, _LAST_RESORT = 1, -1
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     """A copy of `tree`, whole on every device of `mesh`. All processes must pass equal values."""
-    meshes.check_mesh("replicate", mesh, needs_axis=False, needs_devices=not meshes.is_traced(tree))
+    meshes.check_mesh("replicate", mesh, needs_devices=not meshes.is_traced(tree))
     check_arrays(tree, "replicate")
     processes.check_same("replicate", tree, mesh)
     return meshes.put(tree, NamedSharding(mesh, P()), copy=True)
 
 
-def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: AnyMesh) -> PyTree:
-    """`opt.init(params)`, split over the mesh's `"data"` axis and never whole on one device.
+def init_sharded(
+    opt: optax.GradientTransformation,
+    params: PyTree,
+    mesh: AnyMesh,
+    *,
+    data_axis: AxisNames = AXIS,
+    shard_axis: AxisNames = None,
+) -> PyTree:
+    """`opt.init(params)`, split over the mesh's data axis and never whole on one device.
 
-    Each array is split along a dimension that divides, or else replicated. It also keeps the
-    sharding that its weight has over the mesh's other axes. `jax.ShapeDtypeStruct`s, or an
-    `AbstractMesh`, give a state of `jax.ShapeDtypeStruct`s with their shardings.
+    Each array keeps the sharding of its weight. Unless that uses a data axis, it is also split
+    along a dimension that divides, if it has one. `data_axis` and `shard_axis` are as in `Trainer`.
+    `jax.ShapeDtypeStruct`s, or an `AbstractMesh`, give a state of `jax.ShapeDtypeStruct`s with
+    their shardings.
 
     Example:
         >>> mesh = js.parallel.data_mesh()
@@ -43,15 +55,16 @@ def init_sharded(opt: optax.GradientTransformation, params: PyTree, mesh: AnyMes
     """
     stage = stage_of("init_sharded", opt)
     meshes.check_mesh("init_sharded", mesh)
+    axes = meshes.data_axes("init_sharded", mesh, data_axis, shard_axis)
     check_arrays(params, "init_sharded")
-    own = given_specs(params, mesh)
+    own = split_weights(while_updating(given_specs(params, mesh), params, mesh), params, mesh, axes)
     state = jax.eval_shape(opt.init, shapes_of(params))
-    specs = split_over_data(state_specs(stage, state, params, own, mesh), state, mesh)
+    specs = split_state(state_specs(stage, state, params, own, mesh), state, mesh, axes)
     if not meshes.is_traced(params):
         if meshes.is_abstract(params) or not isinstance(mesh, Mesh):
             return meshes.abstract(state, meshes.shardings(mesh, specs))
         processes.check_same("init_sharded", params, mesh)
-        params = meshes.put(params, meshes.shardings(mesh, split_over_data(own, params, mesh)))
+        params = meshes.put(params, meshes.shardings(mesh, own))
     # Wait, since the weights may be NumPy arrays that the caller goes on to change.
     return jax.block_until_ready(meshes.compiled(opt.init, mesh, specs)(params))
 
@@ -69,15 +82,29 @@ def sharding_of(x: Any) -> Any:
 
 
 def given_specs(tree: PyTree, mesh: AnyMesh) -> PyTree:
-    """How the user has split each leaf over the mesh's axes other than `"data"`."""
-    others = [axis for axis in mesh.axis_names if axis != AXIS]
+    """How the user has split each leaf or, if it is whole, how its variable says to split it."""
 
-    def given(x: Any) -> P:
+    def given(x: Any, annotated: P | None) -> P | None:
         sharding = sharding_of(x)
         spec = sharding.spec if isinstance(sharding, NamedSharding) else P()
-        return _fitted(meshes.restricted(spec, others), np.shape(x), mesh)
+        return None if x is None else _on(mesh, spec if any(spec) else annotated or P(), x)
 
-    return jax.tree.map(given, tree)
+    leaves = Tree(tree).leaves
+    return refilled(tree, map(given, leaves, variables.shardings(tree, "out_sharding")))
+
+
+def while_updating(specs: PyTree, params: PyTree, mesh: AnyMesh) -> PyTree:
+    """`specs`, but where an NNX variable asks for another sharding of its optimizer state, that."""
+
+    def chosen(x: Any, spec: P | None, annotated: P | None) -> P | None:
+        return spec if spec is None or annotated is None else _on(mesh, annotated, x)
+
+    annotations = variables.shardings(params, "optimizer_sharding")
+    return refilled(specs, map(chosen, Tree(params).leaves, Tree(specs).leaves, annotations))
+
+
+def _on(mesh: AnyMesh, spec: P, x: Any) -> P:
+    return _fitted(meshes.restricted(spec, mesh.axis_names), np.shape(x), mesh)
 
 
 def eval_sharded_shape(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
@@ -85,9 +112,17 @@ def eval_sharded_shape(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
     # The dummy second result carries the mesh, which tells the compiler the devices.
     paired = meshes.within(mesh, lambda: (fn(), 0))
     traced = jax.jit(paired, out_shardings=(None, NamedSharding(mesh, P()))).trace()
-    if isinstance(mesh, Mesh) and set(mesh.auto_axes) - {AXIS}:
+    if isinstance(mesh, Mesh) and mesh.auto_axes and _splits_anything(traced.jaxpr):
         return traced.lower().compile().out_info[0]  # Only the compiler shards over Auto axes.
     return traced.out_info[0]
+
+
+def _splits_anything(closed: Any) -> bool:
+    """Whether any operation of a program names a split, so that it is worth compiling."""
+    jaxpr, _ = jaxpr_and_consts(closed)
+    named = jax.tree.leaves([[*eqn.params.values()] for eqn in jaxpr.eqns])
+    splits = (isinstance(spec := getattr(x, "spec", x), P) and any(spec) for x in named)
+    return any(splits) or any(map(_splits_anything, subjaxprs(jaxpr)))
 
 
 def state_specs(
@@ -121,16 +156,13 @@ def state_specs(
     def slot_specs(node: RuleState, groups: Groups) -> RuleState:
         if groups not in rules or set(node.slot_names) != rules[groups].slots.keys():
             return node  # Its rule is hidden in an optax transformation, or has other slots.
-        tree, scalar = Tree(params), Slot(kind="scalar")
-        held = [tree.flatten(node.slots[name], "the state") for name in node.slot_names]
-        trained = {i for leaves in held for i, x in enumerate(leaves) if x is not None}
-        variants = rules[groups].variants(tree, trained)
+        variants = rules[groups].variants_of(Tree(params), node)
         places = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf)]
         declared = {places[i]: variant.slots for i, variant in variants.items()}
 
         def of(trees: dict[str, PyTree]) -> dict[str, PyTree]:
             def spec(path: tuple[Any, ...], x: Any) -> P:
-                return inherited(path[1:], x, declared[path[1:]].get(path[0].key, scalar))
+                return inherited(path[1:], x, declared[path[1:]].get(path[0].key))
 
             return jax.tree.map_with_path(spec, trees)
 
@@ -139,19 +171,52 @@ def state_specs(
     return jax.tree.map_with_path(inherited, states.rewrite(state, (RuleState,), slot_specs))
 
 
-def split_over_data(specs: PyTree, tree: PyTree, mesh: AnyMesh) -> PyTree:
-    """`specs`, with each leaf of `tree` also split over `"data"` if some dimension divides."""
-    return jax.tree.map(lambda spec, x: spec_over_data(spec, np.shape(x), mesh), specs, tree)
+def split_weights(
+    specs: PyTree, params: PyTree, mesh: AnyMesh, axes: DataAxes, tables: Collection[int] = ()
+) -> PyTree:
+    """`specs`, with each weight that uses no data axis split over one, if some dimension divides.
+
+    Args:
+        tables: The positions of the leaves that are read by rows, and so are best split by them.
+    """
+    tree = Tree(params)
+    depths = {np.shape(x)[0] for x in tree.leaves if np.ndim(x) > 2}
+
+    def split(i: int, spec: P | None) -> P | None:
+        shape = np.shape(tree.leaves[i])
+        # Stacked biases and scales are told by the stacks of matrices that are as deep.
+        stacked = len(shape) > 2 or (len(shape) == 2 and shape[0] in depths and shape[0] < shape[1])
+        first = _FIRST_CHOICE if i in tables else _LAST_RESORT if stacked else 0
+        return None if spec is None else _split(spec, shape, mesh, axes, first)
+
+    return tree.unflatten(map(split, range(len(tree.leaves)), Tree(specs).leaves))
 
 
-def spec_over_data(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
-    entries = [(*axes_of(entry), AXIS) for entry in spec]
+def split_state(specs: PyTree, state: PyTree, mesh: AnyMesh, axes: DataAxes) -> PyTree:
+    """Like `split_weights`, for the arrays of state that could not follow their weights' split."""
+    return jax.tree.map(lambda spec, x: _split(spec, np.shape(x), mesh, axes, 0), specs, state)
+
+
+def refitted(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
+    """`spec` for an array of another shape. Axes that no longer divide a dimension try another."""
+    kept = _fitted(spec, shape, mesh)
+    lost = tuple(axis for axis in axes_in(spec) if axis not in axes_in(kept))
+    return _split(kept, shape, mesh, DataAxes(lost, lost), 0)
+
+
+def _split(spec: P, shape: tuple[int, ...], mesh: AnyMesh, axes: DataAxes, first: int) -> P:
+    """`spec`, with the best dimension split further. `first` ranks dimension 0 among the others."""
+    entries = [(*axes_of(entry), *axes.shard) for entry in spec]
     fitting = [i for i, size in enumerate(shape) if _divides(entries[i], size, mesh)]
-    if not fitting:
+    if not (fitting and axes.shard) or set(axes_in(spec)) & set(axes.batch):
         return spec
-    # The last dimension is the last resort. Without it, a table's rows stay whole, and so do the
-    # blocks of 8-bit state, whose scales then split exactly as their codes do.
-    best = max(fitting, key=lambda i: (i < len(shape) - 1, spec[i] is None, shape[i]))
+
+    # Unless the last dimension is split, a table's rows stay whole, and so do the blocks of 8-bit
+    # state, whose scales then split exactly as their codes do.
+    def merit(i: int) -> tuple[int, ...]:
+        return 0 if i else first, i < len(shape) - 1, spec[i] is None, shape[i]
+
+    best = max(fitting, key=merit)
     return P(*(entries[i] if i == best else entry for i, entry in enumerate(spec)))
 
 
@@ -163,4 +228,4 @@ def _fitted(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
 
 
 def _divides(axes: tuple[Any, ...], size: int, mesh: AnyMesh) -> bool:
-    return size > 0 and size % math.prod(mesh.shape[axis] for axis in axes) == 0
+    return size > 0 and size % meshes.size_of(mesh, axes) == 0

@@ -1,7 +1,9 @@
 """Making a mesh, putting arrays on it, and compiling for it."""
 
+import collections
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,10 +19,22 @@ from jaxopt_suite.core.tree import PyTree
 AXIS = "data"
 
 AnyMesh = Mesh | AbstractMesh
+Axes = tuple[Hashable, ...]
+AxisNames = str | Sequence[str] | None
 
 
-def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh with one Auto axis, `"data"`, over `devices`: by default those of every process.
+class DataAxes(NamedTuple):
+    """The mesh axes that split a batch, and those of them over which we may split state."""
+
+    batch: Axes
+    shard: Axes
+
+
+def data_mesh(devices: Sequence[Any] | None = None, *, data_axis: AxisNames = AXIS) -> Mesh:
+    """A mesh of Auto axes over `devices`: by default those of every process.
+
+    With one name as `data_axis`, it has one axis. With two, as in `("replica", "fsdp")`, the first
+    runs over the processes and the second over the devices of each.
 
     Example:
         >>> dict(js.parallel.data_mesh(jax.devices()[:2]).shape)
@@ -33,12 +47,24 @@ def data_mesh(devices: Sequence[Any] | None = None) -> Mesh:
         raise TypeError(f"expected a list of devices, such as jax.devices()[:2], got {devices!r}")
     if len(set(flat)) < flat.size:
         raise ValueError(f"a device appears twice in {devices!r}")
-    mesh = Mesh(flat, (AXIS,))
+    if len(names := _names("data_mesh", "data_axis", data_axis)) not in (1, 2):
+        raise ValueError(
+            f"data_mesh: data_axis must be one name or two, got {data_axis!r}. For any other mesh, "
+            "use jax.make_mesh."
+        )
+    mesh = Mesh(flat if len(names) == 1 else _by_process(flat), names)
     _drop_source_locations(mesh)
     return mesh
 
 
-def check_mesh(owner: str, mesh: Any, needs_axis: bool = True, needs_devices: bool = False) -> Any:
+def _by_process(devices: np.ndarray) -> np.ndarray:
+    counts = collections.Counter(device.process_index for device in devices)
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"data_mesh: the processes differ in their numbers of devices: {counts}")
+    return np.reshape(sorted(devices, key=lambda x: x.process_index), (len(counts), -1))
+
+
+def check_mesh(owner: str, mesh: Any, needs_devices: bool = False) -> Any:
     if not isinstance(mesh, AnyMesh):
         raise TypeError(
             f"{owner}: mesh must be a jax.sharding.Mesh, such as js.parallel.data_mesh(), "
@@ -49,12 +75,40 @@ def check_mesh(owner: str, mesh: Any, needs_axis: bool = True, needs_devices: bo
             f"{owner}: an AbstractMesh has no devices to put arrays on. Pass a jax.sharding.Mesh, "
             "such as js.parallel.data_mesh()."
         )
-    if needs_axis and AXIS not in mesh.axis_names:
-        raise ValueError(
-            f"{owner}: the mesh needs an axis named {AXIS!r} to split the batch over, but its axes "
-            f"are {mesh.axis_names}. Rename one, or use js.parallel.data_mesh()."
-        )
     return mesh
+
+
+def data_axes(
+    owner: str, mesh: AnyMesh, data_axis: AxisNames, shard_axis: AxisNames = None
+) -> DataAxes:
+    """The arguments, checked. By default state is split over the last data axis alone."""
+    batch = _names(owner, "data_axis", data_axis)
+    for name in batch:
+        if name not in mesh.axis_names:
+            raise ValueError(
+                f"{owner}: the mesh needs an axis named {name!r} to split the batch over, but its "
+                f"axes are {mesh.axis_names}. Name yours with data_axis=, or pass data_axis=None "
+                "to give every device the whole batch."
+            )
+    shard = _names(owner, "shard_axis", shard_axis) or batch[-1:]
+    if not set(shard) <= set(batch):
+        raise ValueError(f"{owner}: shard_axis must be among the data axes {batch}, got {shard}")
+    return DataAxes(batch, shard)
+
+
+def _names(owner: str, argument: str, given: AxisNames) -> Axes:
+    names = tuple(given) if isinstance(given, tuple | list) else axes_of(given)
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(
+            f"{owner}: {argument} must be the name of an axis, or a tuple of distinct names; "
+            f"got {given!r}"
+        )
+    return names
+
+
+def size_of(mesh: AnyMesh, axes: Collection[Hashable]) -> int:
+    """Into how many parts these axes split an array."""
+    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -99,9 +153,13 @@ def abstract(shapes: PyTree, shardings: PyTree) -> PyTree:
     return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
 
 
-def axes_of(entry: Any) -> tuple[Hashable, ...]:
+def axes_of(entry: Any) -> Axes:
     """The mesh axes that one entry of a `PartitionSpec` names."""
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def axes_in(spec: P) -> Axes:
+    return tuple(axis for entry in spec for axis in axes_of(entry))
 
 
 def restricted(spec: P, axes: Collection[Hashable]) -> P:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel.exchange import allgather, finish_allgather, start_allgather
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, is_local
+from jaxopt_suite.parallel.meshes import AnyMesh, Axes, is_local, size_of
 
 FINISHED = -1
 """The size that a process announces when it has no more batches."""
@@ -26,9 +26,10 @@ def spans_processes(mesh: AnyMesh) -> bool:
 
 
 @functools.cache
-def local_shards(mesh: Mesh) -> int | None:
+def local_shards(mesh: Mesh, axes: Axes) -> int | None:
     """How many shards of a batch each process holds; `None` if unequal, or if any is shared."""
-    rows = np.moveaxis(mesh.devices, mesh.axis_names.index(AXIS), 0).reshape(mesh.shape[AXIS], -1)
+    devices = np.moveaxis(mesh.devices, [*map(mesh.axis_names.index, axes)], range(len(axes)))
+    rows = devices.reshape(size_of(mesh, axes), -1)
     owners = [{device.process_index for device in row} for row in rows]
     counts = {owners.count(owner) for owner in owners}
     return counts.pop() if len(counts) == 1 and all(len(o) == 1 for o in owners) else None

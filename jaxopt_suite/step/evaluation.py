@@ -17,24 +17,26 @@ from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel.batches import are_named_sets, batch_size, is_one_batch, is_regular
-from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import Inputs, Objective
+from jaxopt_suite.step.per_device import alone
 from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.average_weights import averaged_params
 
 
 def weights_to_evaluate(state: TrainState, averaged: bool) -> PyTree:
-    """`eval_params`, or the averaged weights in the dtypes of those being trained."""
+    """`eval_params`, or the averaged weights typed and sharded like those being trained."""
     if not averaged:
         return eval_params(state)
 
     def like(average: Any, weight: Any) -> Any:
-        return (
-            average.astype(weight.dtype) if is_inexact(weight) and average is not weight else weight
-        )
+        if not is_inexact(weight) or average is weight:
+            return weight
+        average = average.astype(weight.dtype)
+        on_mesh = isinstance(getattr(weight, "sharding", None), jax.NamedSharding)
+        return jax.device_put(average, weight.sharding) if on_mesh else average
 
     return jax.tree.map(like, averaged_params(state), state.params)
 
@@ -121,10 +123,9 @@ class Evaluator:
 
         def predict(examples: PyTree, index: jax.Array) -> PyTree:
             run = functools.partial(self._run, fn.outputs, inputs, examples, carried, index)
-            if not fn.per_device:
-                return _one_per_example(run(), examples)
-            alone = jax.vmap(run, axis_name=AXIS, axis_size=1)()
-            return _one_per_example(jax.tree.map(lambda x: x[0], alone), examples)
+            return _one_per_example(
+                alone(run, fn.device_axes) if fn.device_axes else run(), examples
+            )
 
         parts, count = [], 0 if batch.stacked is None else batch_size(batch.stacked)
         if count:

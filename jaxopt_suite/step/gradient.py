@@ -18,7 +18,6 @@ from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
-from jaxopt_suite.parallel.meshes import AXIS
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
 from jaxopt_suite.step.objective import Inputs, Objective, step_key
@@ -55,7 +54,8 @@ class BatchLoss:
         totals = totals._replace(sums=sums)
         grads, params = self.layout.for_update(grads, state.params)
         extra = {"value": totals.means()["loss"], **extra, "weight": totals.weight}
-        call = Call.begin(grads, params, extra, applying=True).replace(specs=self.layout.specs())
+        call = Call.begin(grads, params, extra, applying=True)
+        call = call.replace(specs=self.layout.specs(grads))
         # A negative or non-finite weight is a fault to report, not a batch of padding.
         call = call.replace(overflow=~call.live & (totals.weight != 0)).scaled(totals.factor)
         return call, totals
@@ -95,14 +95,15 @@ class BatchLoss:
 
         # Where devices exchange activations, each one's gradient holds terms of the others' losses.
         # Those must be weighted before they mix, which happens in the backward pass.
-        coupled = self.objective.per_device and communicates(lambda: loss(inputs.params))
+        axes = self.objective.device_axes
+        coupled = bool(axes) and communicates(lambda: loss(inputs.params), axes)
 
         def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
             piece = loss(params)
             scaled = times(piece.means["loss"], inputs.scale)
             if coupled:
                 own = lax.stop_gradient(piece.weight)
-                mean = lax.pmean(own, AXIS)
+                mean = lax.pmean(own, axes)
                 share = own / jnp.where(mean == 0, 1, mean)
                 means = weighted(piece.means, share)
                 tallies = piece.counted_tallies()

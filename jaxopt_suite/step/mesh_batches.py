@@ -16,10 +16,8 @@ from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.parallel import batches, meshes, processes
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.parallel.layout import sharding_of
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
+from jaxopt_suite.parallel.meshes import AnyMesh, Axes
 from jaxopt_suite.step.microbatches import Microbatches, cut
-
-_SPECS = Microbatches(stacked=P(None, AXIS), remainder=P())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,15 +47,15 @@ class _Padded:
     size: int = dataclasses.field(metadata={"static": True})
 
 
-def unpadded(batch: Microbatches) -> Microbatches:
+def unpadded(batch: Microbatches, axes: Axes) -> Microbatches:
     """Drop the padding. Within a program, unlike between programs, shards may differ in size."""
     if not isinstance(padded := batch.stacked, _Padded):
         return batch
     stacked = jax.tree.map(lambda x: x[:, : padded.size], padded.stacked)
     mesh = jax.sharding.get_abstract_mesh()
     # Before JAX 0.12, XLA lets an uneven shard's padding into a scatter if other axes replicate it.
-    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > mesh.shape[AXIS]
-    spec = P() if miscompiles else _SPECS.stacked
+    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > meshes.size_of(mesh, axes)
+    spec = P() if miscompiles else P(None, axes)
     return batch._replace(stacked=lax.with_sharding_constraint(stacked, spec))
 
 
@@ -77,12 +75,13 @@ def _cut(batch: PyTree, count: int, devices: int) -> Microbatches:
 class BatchPlacer:
     """Cuts batches into `count` micro-batches split over the mesh, and a replicated remainder."""
 
-    def __init__(self, mesh: AnyMesh, count: int, per_device: bool) -> None:
+    def __init__(self, mesh: AnyMesh, axes: Axes, count: int, per_device: bool) -> None:
         self._mesh: Any = mesh
-        self._count, self._per_device = count, per_device
-        self._shardings = meshes.shardings(mesh, _SPECS)
-        self._cut = functools.partial(_cut, count=count, devices=mesh.shape[AXIS])
-        self._cut_on_mesh = meshes.compiled(self._cut, mesh, _SPECS)
+        self._axes, self._count, self._per_device = axes, count, per_device
+        specs = Microbatches(stacked=P(None, axes), remainder=P())
+        self._shardings = meshes.shardings(mesh, specs)
+        self._cut = functools.partial(_cut, count=count, devices=meshes.size_of(mesh, axes))
+        self._cut_on_mesh = meshes.compiled(self._cut, mesh, specs)
 
     def place(self, batch: PyTree) -> Microbatches | Part:
         """Start to move a batch. This neither waits nor involves another process."""
@@ -139,14 +138,15 @@ class BatchPlacer:
         return meshes.put(self._cut(batch), self._shardings)
 
     def _place_part(self, part: PyTree) -> Part:
-        size, shards = batch_size(part, may_be_empty=True), processes.local_shards(self._mesh)
+        size = batch_size(part, may_be_empty=True)
+        shards = processes.local_shards(self._mesh, self._axes)
         if not size or not shards or size % shards:
             return Part(part, size, None)
         # With `per_device` the devices' shares are their own, so each process may cut its part.
         if (self._count == 1 or self._per_device) and size % (self._count * shards) == 0:
             stacked = batches.from_parts(cut(part, self._count).stacked, self._shardings.stacked)
             return Part(part, size, Microbatches(stacked, None))
-        return Part(part, size, batches.from_parts(part, NamedSharding(self._mesh, P(AXIS))))
+        return Part(part, size, batches.from_parts(part, NamedSharding(self._mesh, P(self._axes))))
 
     def _sizes(self, purpose: str, part: Part) -> list[int]:
         sizes = None

@@ -19,6 +19,7 @@ from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.parallel.batches import examples_in
+from jaxopt_suite.parallel.meshes import Axes
 from jaxopt_suite.step.carried import Carried, check_not_truncated
 from jaxopt_suite.step.microbatches import Piece
 from jaxopt_suite.step.state import Loss, TrainState
@@ -62,7 +63,7 @@ class Objective:
 
     Attributes:
         training: Whether a module stays in the mode that it has, and `fn` gets a key.
-        per_device: Whether each device runs it, and so needs random streams of its own.
+        device_axes: The data axes, if each device runs it and so needs random streams of its own.
     """
 
     name: str
@@ -70,7 +71,7 @@ class Objective:
     compute_dtype: str | None
     keep_dtype: Selector = dataclasses.field(compare=False)
     training: bool
-    per_device: bool
+    device_axes: Axes
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -133,7 +134,9 @@ class Objective:
         tree = Tree(carried.into(inputs.params))
         pairs = zip(tree.leaves, self.casts(tree), strict=True)
         leaves = [x.astype(self.compute_dtype) if is_cast else x for x, is_cast in pairs]
-        counters = [index] * self.per_device if inputs.number is None else [inputs.number, index]
+        counters = (
+            [index] * bool(self.device_axes) if inputs.number is None else [inputs.number, index]
+        )
         for i, counter in itertools.product(carried.streams, counters):
             if is_key(keys := leaves[i]):
                 folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), counter)

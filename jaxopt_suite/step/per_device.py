@@ -1,6 +1,7 @@
 """Running a function on each device's share of a batch, with one reduction at the end."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,7 @@ from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff.jaxprs import bodies, is_high_level
 from jaxopt_suite.core.tree import PyTree, is_leaf
-from jaxopt_suite.parallel.layout import spec_over_data
-from jaxopt_suite.parallel.meshes import AXIS
+from jaxopt_suite.parallel.meshes import Axes, axes_in, axes_of, size_of
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, Piece, PieceFn, Totals
@@ -29,18 +29,20 @@ def sum_over(
     batch: Microbatches,
     carried: Carried,
     *,
+    axes: Axes,
     whole_weights: bool,
-    scatter: bool,
+    specs: PyTree,
 ) -> Totals:
-    """Like `microbatches.sum_over`, but `fn` sees one device's examples, under the axis name.
+    """Like `microbatches.sum_over`, but `fn` sees one device's examples, under the names `axes`.
 
-    `whole_weights` says whether each device may hold all of `shared`, and `scatter` whether each
-    needs only its part of the sums, which halves what is sent.
+    `whole_weights` says whether each device may hold all of `shared`. Where `specs` splits a sum,
+    each device gets only its part, which halves what is sent.
     """
-    devices = jax.sharding.get_abstract_mesh().shape[AXIS]
+    mesh = jax.sharding.get_abstract_mesh()
+    devices, by_path = size_of(mesh, axes), dict(jax.tree.leaves_with_path(specs))
 
     def numbered(shared: PyTree, examples: PyTree, state: Carried, index: jax.Array) -> Piece:
-        return fn(shared, examples, state, index * devices + lax.axis_index(AXIS))
+        return fn(shared, examples, state, index * devices + lax.axis_index(axes))
 
     def share(common: PyTree, stacked: PyTree) -> Piece:
         own = microbatches.scan_over(numbered, common[0], stacked, common[1])
@@ -48,22 +50,22 @@ def sum_over(
         return Piece(own.weight, sums, own.carried, own.tallies)
 
     def as_one_device(*args: Any) -> Piece:
-        def on_copies(count: int) -> Piece:
-            return jax.vmap(lambda: numbered(*args), axis_name=AXIS, axis_size=count)()
-
         # If the loss sums its weight over the axis, the stacked weights total `devices` times the
-        # true one. To match, this weight is computed on an axis of the same size.
-        piece = jax.tree.map(lambda x: x[0], on_copies(1))
-        return piece._replace(weight=on_copies(devices).weight.mean())
+        # true one. To match, this weight is computed on axes of the same sizes.
+        run = functools.partial(numbered, *args)
+        weights = _on_copies(run, {axis: mesh.shape[axis] for axis in axes}).weight
+        return alone(run, axes)._replace(weight=weights.mean())
 
     if batch.stacked is None or jax.tree.leaves(batch.stacked)[0].shape[1] % devices:
         # Leftover examples would have statistics of their own. The compiler splits these instead.
         return microbatches.sum_over(as_one_device, shared, batch, carried)
     on_each = _with_shard_map if whole_weights else _with_vmap
-    weights, sums, states, tallies = on_each(share, (shared, carried), batch.stacked)
+    weights, sums, states, tallies = on_each(share, (shared, carried), batch.stacked, axes)
     whole = Piece(
         weights.sum(),
-        jax.tree.map(functools.partial(_summed, scatter), sums, is_leaf=is_leaf),
+        jax.tree.map_with_path(
+            lambda k, x: _summed(x, by_path.get(k), axes), sums, is_leaf=is_leaf
+        ),
         jax.tree.map(functools.partial(_merge_state, weights), states),
         jax.tree.map(lambda x: x.sum(0), tallies),
     )
@@ -71,12 +73,23 @@ def sum_over(
     return microbatches.with_remainder(totals, as_one_device, shared, batch, carried)
 
 
-def communicates(fn: Callable[[], Any]) -> bool:
+def alone(fn: Callable[[], PyTree], axes: Axes) -> PyTree:
+    """`fn()`, on axes of these names and of size 1."""
+    return jax.tree.map(lambda x: x[(0,) * len(axes)], _on_copies(fn, dict.fromkeys(axes, 1)))
+
+
+def _on_copies(fn: Callable[[], PyTree], sizes: dict[Any, int]) -> PyTree:
+    for name, size in sizes.items():
+        fn = jax.vmap(fn, axis_name=name, axis_size=size)
+    return fn()
+
+
+def communicates(fn: Callable[[], Any], axes: Axes) -> bool:
     """Whether `fn` exchanges values between devices, as batch norm with an axis name does."""
 
     def search(eqn: Any) -> bool:
-        axes = eqn.params.get("axes", eqn.params.get("axis_name"))
-        if AXIS in (axes if isinstance(axes, tuple) else (axes,)):
+        named = axes_of(eqn.params.get("axes", eqn.params.get("axis_name")))
+        if any(axis in named for axis in axes):
             return eqn.primitive.name != "axis_index"
         if is_high_level(eqn) and not bodies(eqn):
             return True  # It may expand to anything, and saying yes is safe.
@@ -85,7 +98,7 @@ def communicates(fn: Callable[[], Any]) -> bool:
     return any(map(search, jax.make_jaxpr(fn)().jaxpr.eqns))
 
 
-def _with_shard_map(share: DeviceFn, common: PyTree, stacked: PyTree) -> PyTree:
+def _with_shard_map(share: DeviceFn, common: PyTree, stacked: PyTree, axes: Axes) -> PyTree:
     """Each device runs `share` as a program of its own. The results are stacked."""
 
     def stackable(*args: PyTree) -> PyTree:
@@ -93,39 +106,44 @@ def _with_shard_map(share: DeviceFn, common: PyTree, stacked: PyTree) -> PyTree:
 
     # With `check_vma` off, a model's own loops need not mark which values vary by device.
     mapped = jax.shard_map(
-        stackable, in_specs=(P(), P(None, AXIS)), out_specs=P(AXIS), check_vma=False
+        stackable, in_specs=(P(), P(None, axes)), out_specs=P(axes), check_vma=False
     )
     return mapped(common, stacked)
 
 
-def _with_vmap(share: DeviceFn, common: PyTree, stacked: PyTree) -> PyTree:
+def _with_vmap(share: DeviceFn, common: PyTree, stacked: PyTree, axes: Axes) -> PyTree:
     """Like `_with_shard_map`, but XLA fetches what each device needs of sharded weights."""
-    devices = jax.sharding.get_abstract_mesh().shape[AXIS]
+    sizes = [jax.sharding.get_abstract_mesh().shape[axis] for axis in axes]
 
     def by_device(x: jax.Array) -> jax.Array:
-        return x.reshape(len(x), devices, x.shape[1] // devices, *x.shape[2:])
+        return x.reshape(len(x), *sizes, x.shape[1] // math.prod(sizes), *x.shape[2:])
 
     def pinned(x: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(x, P(AXIS, *[P.UNCONSTRAINED] * (x.ndim - 1)))
+        x = lax.collapse(x, 0, len(axes))
+        return lax.with_sharding_constraint(x, P(axes, *[P.UNCONSTRAINED] * (x.ndim - 1)))
 
-    mapped = jax.vmap(share, (None, 1), axis_name=AXIS, spmd_axis_name=AXIS)
-    return jax.tree.map(pinned, mapped(common, jax.tree.map(by_device, stacked)))
+    for axis in reversed(axes):
+        share = jax.vmap(share, (None, 1), axis_name=axis, spmd_axis_name=axis)
+    return jax.tree.map(pinned, share(common, jax.tree.map(by_device, stacked)))
 
 
-def _summed(scatter: bool, stacked: jax.Array | SparseRows | None) -> Any:
+def _summed(stacked: jax.Array | SparseRows | None, spec: P | None, axes: Axes) -> Any:
     if isinstance(stacked, SparseRows):
         return microbatches.joined(stacked)
     if stacked is None:
         return None
     mesh = jax.sharding.get_abstract_mesh()
-    spec = spec_over_data(P(*[None] * (stacked.ndim - 1)), stacked.shape[1:], mesh)
-    if not scatter or AXIS not in spec or mesh.size > mesh.shape[AXIS]:
+    if spec is None or not any(spec) or set(mesh.axis_names) != set(axes):
         return stacked.sum(0)
 
     def own_part(x: jax.Array) -> jax.Array:
-        return lax.psum_scatter(x[0], AXIS, scatter_dimension=[*spec].index(AXIS), tiled=True)
+        x = x[0]
+        for dimension, entry in enumerate(spec):
+            if entry:
+                x = lax.psum_scatter(x, entry, scatter_dimension=dimension, tiled=True)
+        return lax.psum(x, tuple(axis for axis in axes if axis not in axes_in(spec)))
 
-    return jax.shard_map(own_part, in_specs=P(AXIS), out_specs=spec)(stacked)
+    return jax.shard_map(own_part, in_specs=P(axes), out_specs=spec)(stacked)
 
 
 def _merge_state(weights: jax.Array, stacked: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh
+from jaxopt_suite.parallel.meshes import AnyMesh, Axes, DataAxes
 from jaxopt_suite.step import microbatches, per_device
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
@@ -48,8 +48,8 @@ class StepLayout:
         """The gradient and the weights, sharded for the optimizer."""
         return grads, params
 
-    def specs(self) -> list[P] | None:
-        """How `for_update` shards each leaf."""
+    def specs(self, grads: PyTree) -> list[P] | None:
+        """How `for_update` shards each weight."""
         return None
 
     def updated(self, params: PyTree, grads: PyTree) -> PyTree:
@@ -97,20 +97,20 @@ class MeshLayout(StepLayout):
 
     Attributes:
         state: The spec of each array in the `TrainState`.
-        gathered: The spec of each weight when nothing is split over `"data"`.
+        gathered: The spec of each weight when nothing is split over a data axis.
         updating: The spec of each weight, and of its gradient, while the optimizer runs.
-        per_device: Whether the loss sees one device's share of a micro-batch.
+        device_axes: The data axes, if the loss sees one device's share of a micro-batch.
         whole_weights: Whether `gathered` leaves every weight whole.
     """
 
     state: TrainState
     gathered: PyTree
     updating: PyTree
-    per_device: bool
+    device_axes: Axes
     whole_weights: bool
 
     def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: Carried) -> Totals:
-        if not self.per_device:
+        if not self.device_axes:
             return super().sum_over(fn, inputs, batch, state)
         inputs = inputs._replace(params=lax.with_sharding_constraint(inputs.params, self.gathered))
         return per_device.sum_over(
@@ -118,12 +118,13 @@ class MeshLayout(StepLayout):
             inputs,
             batch,
             state,
+            axes=self.device_axes,
             whole_weights=self.whole_weights,
-            scatter=any(map(any, jax.tree.leaves(self.updating))),
+            specs=(None, self.updating),  # The sums are the metrics and the gradient.
         )
 
     def micro_gradient(self, grads: PyTree) -> PyTree:
-        return grads if self.per_device else self._pin_dense(grads, grads)
+        return grads if self.device_axes else self._pin_dense(grads, grads)
 
     def for_update(self, grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         def to_all(grad: Any) -> Any:
@@ -132,11 +133,14 @@ class MeshLayout(StepLayout):
         grads = jax.tree.map(to_all, self._pin_dense(grads, grads), is_leaf=is_leaf)
         return grads, self._pin_dense(params, grads)
 
-    def specs(self) -> list[P]:
-        return Tree(self.updating).leaves
+    def specs(self, grads: PyTree) -> list[P]:
+        leaves = zip(
+            *(Tree(x).leaves for x in (grads, self.state.params, self.updating)), strict=True
+        )
+        return [stored if is_leaf(grad) else updating for grad, stored, updating in leaves]
 
     def updated(self, params: PyTree, grads: PyTree) -> PyTree:
-        if self.updating is self.state.params:
+        if jax.tree.leaves(self.updating) == jax.tree.leaves(self.state.params):
             return params
         # The weights are gathered next. Without constraints, XLA would gather both the old and the
         # new ones for the non-finite guard to choose between. On a GPU, the gather would also
@@ -161,14 +165,15 @@ class OnMesh:
         self,
         stage: Stage,
         mesh: AnyMesh,
+        axes: DataAxes,
         shard: str | None,
         per_device: bool,
         count: int,
         sparse: Selector | None,
     ) -> None:
         self._mesh, self._shard, self._per_device, self._sparse = mesh, shard, per_device, sparse
-        self._stage = stage
-        self._batch_placer = BatchPlacer(mesh, count, per_device)
+        self._stage, self._axes = stage, axes
+        self._batch_placer = BatchPlacer(mesh, axes.batch, count, per_device)
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
         self.ahead = self._batch_placer.ahead
         self._given: dict[Hashable, PyTree] = {}
@@ -215,7 +220,7 @@ class OnMesh:
 
             def program(state: TrainState, batch: Microbatches, *args: Any) -> Any:
                 state = lax.with_sharding_constraint(state, step_layout.state)
-                return fn(step_layout, state, unpadded(batch), *args)
+                return fn(step_layout, state, unpadded(batch, self._axes.batch), *args)
 
             program.__name__ = fn.__name__
             outputs, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
@@ -243,7 +248,10 @@ class OnMesh:
         given = self._given_specs((state.params, state.model_state))
         key = (_shapes(state), tuple(jax.tree.leaves(given)))
         if key not in self._layouts:
-            self._layouts[key] = self._new_layout(state, *given)
+            new = self._new_layout(state, *given)
+            # Weights that we have split look like the user's own from then on. Both share programs.
+            split = (key[0], tuple(jax.tree.leaves((new.state.params, new.state.model_state))))
+            self._layouts[key] = self._layouts.setdefault(split, new)
         return self._layouts[key]
 
     def _given_specs(self, model: PyTree) -> PyTree:
@@ -257,23 +265,30 @@ class OnMesh:
         return self._given[key]
 
     def _new_layout(self, state: TrainState, given: PyTree, model_state: PyTree) -> MeshLayout:
-        mesh, params = self._mesh, state.params
-        updating = given
-        opt_state = layout.state_specs(self._stage, state.opt_state, params, given, mesh)
+        mesh, axes, params, tree = self._mesh, self._axes, state.params, Tree(state.params)
+        picked = select(False if self._sparse is None else self._sparse, tree, "Trainer: sparse")
+        tables = set(np.flatnonzero(picked).tolist())
+        stored = given
+        if self._shard == "parameters":
+            stored = layout.split_weights(given, params, mesh, axes, tables)
+        updating = layout.while_updating(stored, params, mesh)
         if self._shard is not None:
-            updating = layout.split_over_data(given, params, mesh)
-            opt_state = layout.split_over_data(opt_state, state.opt_state, mesh)
-        stored = updating if self._shard == "parameters" else given
-        # A sparse table is never gathered: devices fetch its rows from the shards that hold them.
-        tree = Tree(params)
-        tables = select(False if self._sparse is None else self._sparse, tree, "Trainer: sparse")
-        choices = zip(tables, *(tree.flatten(x, "the specs") for x in (stored, given)), strict=True)
-        gathered = tree.unflatten(kept if is_table else whole for is_table, kept, whole in choices)
-        split = mesh.size > mesh.shape[AXIS] or any(map(any, jax.tree.leaves(gathered)))
+            updating = layout.split_weights(updating, params, mesh, axes, tables)
+        opt_state = layout.state_specs(self._stage, state.opt_state, params, updating, mesh)
+        if self._shard is not None:
+            opt_state = layout.split_state(opt_state, state.opt_state, mesh, axes)
         specs = jax.tree.map(lambda _: P(), state)._replace(
             params=stored, opt_state=opt_state, model_state=model_state
         )
-        return MeshLayout(specs, gathered, updating, self._per_device, whole_weights=not split)
+        # A sparse table is never gathered: devices fetch its rows from the shards that hold them.
+        others = set(mesh.axis_names) - set(axes.batch)
+        gathered = tree.unflatten(
+            spec if spec is None or i in tables else meshes.restricted(spec, others)
+            for i, spec in enumerate(Tree(stored).leaves)
+        )
+        split = meshes.size_of(mesh, others) > 1 or any(map(any, jax.tree.leaves(gathered)))
+        device_axes = axes.batch if self._per_device else ()
+        return MeshLayout(specs, gathered, updating, device_axes, whole_weights=not split)
 
 
 def _unshared(state: TrainState, batch: PyTree) -> TrainState:

@@ -22,7 +22,7 @@ from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
-from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, check_mesh, data_axes
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.diagnostics import leaf_norms
 from jaxopt_suite.step.evaluation import Evaluator, check_batches, weights_to_evaluate
@@ -60,12 +60,14 @@ class Trainer:
         microbatches: Into how many equal parts to split each batch, to save memory. A remainder
             runs as one more. Their gradients are summed in float32.
         sparse: A selector of the embedding tables whose gradients are to be `SparseRows`.
-        mesh: The devices to train on. Batches are split over its axis `"data"`. Over any other
-            axes, the weights keep the sharding with which `init` receives them.
-        shard: What else is split over `"data"`: `"optimizer"` for its state, `"parameters"` for
-            the weights too.
-        per_device: Whether `loss_fn` gets one device's share of a micro-batch, under the axis name
-            `"data"`. Gradients are then reduced once per step, not once per micro-batch.
+        mesh: The devices to train on. The weights keep the sharding with which `init` receives
+            them, or which their NNX variables name, and the optimizer's state follows.
+        data_axis: The mesh axis that splits each batch, a tuple of several, or `None` for none.
+        shard: What else is split over the data axis, unless you have split it so yourself:
+            `"optimizer"` for its state, `"parameters"` for the weights too.
+        shard_axis: Which of several data axes `shard` splits over: by default the last.
+        per_device: Whether `loss_fn` gets one device's share of a micro-batch, under the data axes'
+            names. Gradients are then reduced once per step, not once per micro-batch.
         keep_dtype: A selector of the weights that `compute_dtype` does not cast.
         diagnostics: Whether the metrics include the norms of each trained leaf's gradient, update
             and weights, as in `grad_norm/encoder/kernel`.
@@ -92,7 +94,9 @@ class Trainer:
         microbatches: int = 1,
         sparse: Selector | None = None,
         mesh: AnyMesh | None = None,
+        data_axis: AxisNames = AXIS,
         shard: Literal["optimizer", "parameters"] | None = None,
+        shard_axis: AxisNames = None,
         per_device: bool = False,
         keep_dtype: Selector | None = None,
         diagnostics: bool = False,
@@ -102,7 +106,9 @@ class Trainer:
         keep_dtype = False if keep_dtype is None else keep_dtype
         kept = check_selector("Trainer", "keep_dtype", keep_dtype)
         per_device = checks.flag("Trainer", "per_device", per_device)
-        self._loss = Objective("loss_fn", loss_fn, dtype, kept, True, per_device)
+        shard = checks.choice("Trainer", "shard", shard, (None, "optimizer", "parameters"))
+        axes = _axes(mesh, data_axis, shard, shard_axis, per_device)
+        self._loss = Objective("loss_fn", loss_fn, dtype, kept, True, axes.batch * per_device)
         self._eval = dataclasses.replace(self._loss, training=False)
         if eval_fn is not None:
             self._eval = dataclasses.replace(self._eval, name="eval_fn", fn=eval_fn)
@@ -115,15 +121,11 @@ class Trainer:
         self._sparse = None if sparse is None else check_selector("Trainer", "sparse", sparse)
         self.optimizer = _guarded(stage_of("Trainer", opt), needs_scale=dtype == "float16")
         self._stage = OnlyWeights(stage_of("Trainer", self.optimizer))
-        shard = checks.choice("Trainer", "shard", shard, (None, "optimizer", "parameters"))
-        if mesh is None and (shard or per_device):
-            given = f"shard={shard!r}" if shard else "per_device=True"
-            raise ValueError(f"Trainer: {given} needs a mesh; pass mesh=js.parallel.data_mesh()")
-        self._mesh = None if mesh is None else check_mesh("Trainer", mesh)
+        self._mesh = mesh
         self._placement = (
             OneDevice(count)
             if mesh is None
-            else OnMesh(self._stage, mesh, shard, per_device, count, self._sparse)
+            else OnMesh(self._stage, mesh, axes, shard, per_device, count, self._sparse)
         )
         self._evaluator = Evaluator(self._placement, self._sparse)
 
@@ -358,6 +360,21 @@ class Trainer:
         self, layout: StepLayout, state: TrainState, batch: Microbatches, settings: Settings
     ) -> jax.Array:
         return self._on(layout, batch, settings).gradient(state, {})[0].measured()[1]
+
+
+def _axes(
+    mesh: Any, data_axis: AxisNames, shard: str | None, shard_axis: AxisNames, per_device: bool
+) -> DataAxes:
+    axes = DataAxes((), ())
+    if mesh is not None:
+        axes = data_axes("Trainer", check_mesh("Trainer", mesh), data_axis, shard_axis)
+    if (shard or per_device) and not axes.batch:
+        given = f"shard={shard!r}" if shard else "per_device=True"
+        needed = "a mesh; pass mesh=js.parallel.data_mesh()" if mesh is None else "a data_axis"
+        raise ValueError(f"Trainer: {given} needs {needed}")
+    if shard_axis and not shard:
+        raise ValueError("Trainer: shard_axis= only says where shard= splits; pass that too")
+    return axes
 
 
 def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:

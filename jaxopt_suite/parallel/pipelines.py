@@ -1,0 +1,237 @@
+"""Pipeline parallelism: a stack of equal stages, each on its own devices.
+
+At each tick every device runs its stage on one micro-batch and hands the result to the next. The
+stages are a `vmap` whose axis is sharded, so the compiler turns that shift into a send between
+neighbours, and stays free to split the batch and the weights over the mesh's other axes.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
+from jaxopt_suite.arrays.explicit import on_auto_axes_of
+from jaxopt_suite.core import checks, modules
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
+
+StageFn = Callable[[PyTree, PyTree, jax.Array | None], PyTree]
+"""`(params, x, key) -> x`."""
+
+
+def pipeline(
+    stage_fn: Callable[..., PyTree],
+    stage_params: PyTree,
+    x: PyTree,
+    *,
+    mesh: AnyMesh,
+    microbatches: int,
+    axis: str = "stage",
+    key: jax.Array | None = None,
+    remat: bool = True,
+) -> PyTree:
+    """`x` after each stage in turn, with the stages spread over a mesh axis.
+
+    Call it inside a loss function, and differentiate it like any other. Of M + S − 1 ticks on S
+    devices, each device is idle for S − 1. What it computes then never reaches a gradient.
+
+    Args:
+        stage_fn: `(params, x) -> x` for one stage and one micro-batch. It keeps the shapes and
+            dtypes of `x`.
+        stage_params: The stages' weights, stacked along a leading axis that the size of `axis`
+            divides. A device runs its consecutive stages in turn. Split that axis over `axis`
+            before `Trainer.init`, so that each device holds only its own weights and state.
+        x: An array or a pytree, with one entry per example along a leading axis.
+        mesh: The devices.
+        microbatches: M, which must divide the batch. Micro-batch m has every Mth example from m
+            on, so a batch that is split over a data axis stays where it is.
+        axis: The mesh axis of the stages.
+        key: If given, `stage_fn` gets a third argument, `key`, which differs for each stage and
+            micro-batch.
+        remat: Whether to keep only each tick's input, and recompute the rest in the backward pass.
+
+    Example:
+        >>> mesh = jax.make_mesh((2, 2), ("data", "stage"), (jax.sharding.AxisType.Auto,) * 2)
+        >>> factors, x = jnp.array([2.0, 5.0]), jnp.arange(4.0)
+        >>> js.parallel.pipeline(jnp.multiply, factors, x, mesh=mesh, microbatches=2).tolist()
+        [0.0, 10.0, 20.0, 30.0]
+    """
+    if not callable(stage_fn):
+        raise TypeError(f"pipeline: stage_fn must be a function (params, x), got {stage_fn!r}")
+    if axis not in check_mesh("pipeline", mesh).axis_names:
+        raise ValueError(
+            f"pipeline: the mesh has no axis {axis!r}; pass one of {mesh.axis_names} as axis="
+        )
+    if key is not None and not (is_key(key) or getattr(key, "dtype", None) == jnp.uint32):
+        raise TypeError(f"pipeline: key must come from jax.random.key(seed), got {key!r}")
+    count = checks.count("pipeline", "microbatches", microbatches)
+    remat = checks.flag("pipeline", "remat", remat)
+    params, settings = modules.split(stage_params)
+    if (stages := _length("stage_params", params, "stage")) % mesh.shape[axis]:
+        raise ValueError(
+            f"pipeline: {stages} stages do not divide among the {mesh.shape[axis]} devices along "
+            f"{axis!r}"
+        )
+    if (examples := _length("x", x, "example")) % count:
+        raise ValueError(
+            f"pipeline: {examples} examples do not divide into {count} micro-batches. If this is a "
+            "short last batch, drop it, as js.batches(..., drop_remainder=True) does, or pad it."
+        )
+
+    def stage(params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
+        return _checked(_with_key(stage_fn, key)(settings.into(params), x), x)
+
+    def run(params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
+        return _Pipeline(stage, _current(mesh), axis, count, remat)(params, x, key)
+
+    if (now := _current(mesh)).explicit_axes:
+        with jax.sharding.use_abstract_mesh(now.abstract_mesh):
+            return on_auto_axes_of(now, run, params, x, key, like=x)
+    return jax.jit(run)(params, x, key)
+
+
+class _Pipeline:
+    """The schedule, on a mesh whose axes are Auto."""
+
+    def __init__(self, stage: StageFn, mesh: AnyMesh, axis: str, count: int, remat: bool) -> None:
+        self._stage, self._mesh, self._count, self._remat = stage, mesh, count, remat
+        self._devices = mesh.shape[axis]
+        self._axis = axis if self._devices > 1 else None
+        if self._axis in mesh.manual_axes:
+            raise ValueError(f"pipeline: call it outside any shard_map over {axis!r}")
+
+    def __call__(self, params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
+        devices, count = self._devices, self._count
+        params = self._by_device(jax.tree.map(lambda w: _cut(w, devices), params))
+        inputs = jax.tree.map(lambda x: _cut(x, len(x) // count).swapaxes(0, 1), x)
+        # The ticks' gradients are summed in the dtype of these, which is never a narrow one.
+        sums = jax.tree.map(lambda w: widen(w) if is_inexact(w) else w, params)
+        places = jnp.arange(devices)
+        on_each = jax.vmap(self._on_one_device, (0, 0, 0, None, 0, 0), spmd_axis_name=self._axis)
+
+        def passed_on(held: jax.Array, new: jax.Array) -> jax.Array:
+            is_first = lax.expand_dims(places == 0, range(1, held.ndim))
+            return jnp.where(is_first, new[None], jnp.roll(held, 1, 0))
+
+        def work(held: PyTree, time: jax.Array) -> PyTree:
+            return self._by_device(on_each(params, sums, held, key, places, time - places))
+
+        def tick(held: PyTree, scanned: tuple[PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
+            held = self._by_device(jax.tree.map(passed_on, held, scanned[0]))
+            held = (jax.checkpoint(work, prevent_cse=False) if self._remat else work)(
+                held, scanned[1]
+            )
+            return held, held
+
+        # Idle stages work on copies of real examples, which is the least likely to upset them.
+        first = jax.tree.map(lambda x: jnp.broadcast_to(x[:1], (devices, *x.shape[1:])), inputs)
+        first = lax.stop_gradient(first)
+        fed = jax.tree.map(lambda x, idle: jnp.concatenate([x, idle[1:]]), inputs, first)
+        _, outputs = lax.scan(tick, self._by_device(first), (fed, jnp.arange(count + devices - 1)))
+        return jax.tree.map(lambda y: lax.collapse(y[-count:, -1].swapaxes(0, 1), 0, 2), outputs)
+
+    def _on_one_device(
+        self,
+        params: PyTree,
+        sums: PyTree,
+        x: PyTree,
+        key: jax.Array | None,
+        place: jax.Array,
+        microbatch: jax.Array,
+    ) -> PyTree:
+        own = len(jax.tree.leaves(params)[0])
+
+        def run(params: PyTree, x: PyTree) -> PyTree:
+            def one(x: PyTree, scanned: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
+                counters = (place * own + scanned[1], jnp.maximum(microbatch, 0))
+                folded = (
+                    None if key is None else functools.reduce(jax.random.fold_in, counters, key)
+                )
+                return self._stage(scanned[0], x, folded), None
+
+            if own == 1:
+                return one(x, (jax.tree.map(lambda w: w[0], params), jnp.int32(0)))[0]
+            return lax.scan(one, x, (params, jnp.arange(own)))[0]
+
+        # An idle tick's gradient is dropped wherever it could leave the stage: at the weights, at
+        # the input, and at any array that `stage_fn` closes over.
+        run, shared = jax.closure_convert(run, params, x)
+        gate = functools.partial(_gate, (microbatch >= 0) & (microbatch < self._count))
+        return run(*jax.tree.map(gate, (params, x, *shared), (sums, x, *shared)))
+
+    def _by_device(self, tree: PyTree) -> PyTree:
+        def pinned(x: jax.Array) -> jax.Array:
+            spec = P(self._axis, *[P.UNCONSTRAINED] * (x.ndim - 1))
+            return lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
+
+        return tree if self._axis is None else jax.tree.map(pinned, tree)
+
+
+def _gate(is_open: jax.Array, x: jax.Array, source: jax.Array) -> jax.Array:
+    """`x`, whose gradient goes to `source` if the gate is open, and otherwise nowhere."""
+    return _gated(is_open, lax.stop_gradient(x), source) if is_inexact(x) else x
+
+
+@jax.custom_jvp
+def _gated(is_open: jax.Array, x: jax.Array, source: jax.Array) -> jax.Array:
+    return x
+
+
+@_gated.defjvp
+def _selected(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A selection drops a NaN, where a product with zero would keep it."""
+    is_open, x, _ = primals
+    return _gated(*primals), jnp.where(is_open, tangents[2].astype(x.dtype), 0)
+
+
+def _current(mesh: AnyMesh) -> AnyMesh:
+    """`mesh` with the axis types that it has here: inside a `Trainer`'s step, none is Explicit."""
+    current = jax.sharding.get_abstract_mesh()
+    return current if current.shape == mesh.shape else mesh
+
+
+def _cut(x: jax.Array, parts: int) -> jax.Array:
+    return x.reshape(parts, len(x) // parts, *x.shape[1:])
+
+
+def _with_key(stage_fn: Callable[..., PyTree], key: jax.Array | None) -> Callable[..., PyTree]:
+    if key is None:
+        return stage_fn
+    if "key" in inspect.signature(stage_fn).parameters:
+        return functools.partial(stage_fn, key=key)
+    return lambda params, x: stage_fn(params, x, key)
+
+
+def _length(name: str, tree: PyTree, entry: str) -> int:
+    """The length of the leading axis, which all the leaves must share."""
+    check_arrays(tree, f"pipeline: {name}")
+    flat = Tree(tree)
+    shapes = {
+        k: jnp.shape(x) for k, x in zip(flat.names, flat.leaves, strict=True) if x is not None
+    }
+    lengths = {shape[:1]: f"{leaf or name!r} has shape {shape}" for leaf, shape in shapes.items()}
+    if len(lengths) != 1 or lengths.keys() & {(), (0,)}:
+        raise ValueError(
+            f"pipeline: each array in {name} needs a leading axis with one entry per {entry}, but "
+            + (" and ".join(lengths.values()) or "there is none")
+        )
+    return next(iter(lengths))[0]
+
+
+def _checked(result: PyTree, x: PyTree) -> PyTree:
+    given, got = (
+        jax.tree.map(lambda y: f"{jnp.result_type(y)}{[*jnp.shape(y)]}", t) for t in (x, result)
+    )
+    if given != got:
+        raise ValueError(
+            f"pipeline: stage_fn takes {given} but returns {got}. One stage's result is the next "
+            "one's input, so keep layers that change the shape or dtype outside the pipeline."
+        )
+    return result

@@ -1,0 +1,179 @@
+"""`resize_state`: going on with a run after a table or a vocabulary has grown."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxopt_suite.arrays.host import has_data
+from jaxopt_suite.core import growth, modules, states, variables
+from jaxopt_suite.core.accessors import may_read_the_step
+from jaxopt_suite.core.foreign import stage_of
+from jaxopt_suite.core.optimizer import Stage, State, optimizer_of
+from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.tree import (
+    Path,
+    PyTree,
+    Tree,
+    check_arrays,
+    leaves_with_paths,
+    show,
+)
+from jaxopt_suite.parallel import layout, meshes, processes
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.wrappers.freeze import OnlyWeights
+from jaxopt_suite.wrappers.loss_scale import LossScaleState
+from jaxopt_suite.wrappers.skip_nonfinite import SkipState
+
+S = TypeVar("S")
+
+_ADDED_BY_TRAINER = (SkipState, LossScaleState)
+
+
+def resize_state(opt: optax.GradientTransformation, state: S, new_params: PyTree) -> S:
+    """The state for weights that have grown, such as a table with rows for new ids.
+
+    Old entries keep their state. New ones get what `init` would give them, and a step count of
+    their own, so their bias correction is that of a first step. Schedules go on from where they
+    were. Split arrays stay split. The result shares the arrays that have not grown with `state`.
+
+    Args:
+        opt: The optimizer that made `state`.
+        state: Its state, or a `TrainState`, which then gets `new_params` as its weights.
+        new_params: All the weights. A leaf may have grown at the end of any of its axes.
+
+    Example:
+        >>> opt, table = js.adam(0.5), jnp.zeros(1)
+        >>> table, state = opt.apply(jnp.ones(1), opt.init(table), table)
+        >>> table = jnp.append(table, 0.0)
+        >>> table, state = opt.apply(jnp.ones(2), js.resize_state(opt, state, table), table)
+        >>> table.round(3).tolist()
+        [-1.0, -0.5]
+    """
+    stage = stage_of("resize_state", opt)
+    if not all(map(has_data, jax.tree.leaves((state, new_params)))):
+        raise ValueError(
+            "resize_state needs arrays with data. If this state was passed to a step, it was "
+            "donated: pass the one that the step returned."
+        )
+    if not isinstance(state, TrainState):
+        return _resized(stage, opt.init, state, modules.arrays_of(new_params))
+    params, settings = modules.split(variables.marking_ties(new_params))
+    params = _placed_like(params, modules.split(state.params)[0])
+    stage = OnlyWeights(stage)
+    opt_state = _resized(stage, optimizer_of(stage).init, state.opt_state, params)
+    return state._replace(params=settings.into(params), opt_state=opt_state)
+
+
+def _resized(stage: Stage, init: Callable[[PyTree], State], state: State, params: PyTree) -> State:
+    check_arrays(params, "resize_state")
+    like = jax.eval_shape(init, layout.shapes_of(params))
+    if type(state) is not type(like) and isinstance(state, _ADDED_BY_TRAINER):
+        return state._replace(inner=_resized(stage, init, state.inner, params))
+    counted = [may_read_the_step(rule) for rule, _ in states.find(state, RuleState)]
+    structure: Any = None
+
+    def changes(state: State, params: PyTree) -> dict[int, jax.Array]:
+        """The arrays that differ, by position. The others need not be copied."""
+        nonlocal structure
+        same = {id(x) for x in jax.tree.leaves(state)}
+        leaves, structure = jax.tree.flatten(
+            growth.grown(stage, state, init(params), params, counted)
+        )
+        return {i: x for i, x in enumerate(leaves) if id(x) not in same}
+
+    shapes = jax.eval_shape(changes, *layout.shapes_of((state, params)))
+    old = dict(leaves_with_paths(state))
+    places = leaves_with_paths(structure.unflatten(range(structure.num_leaves)))
+    paths = {i: path for path, i in places if i is not None}
+    if (mesh := _mesh_of((state, params))) is None:
+        new = jax.jit(changes)(state, params)
+    else:
+        specs = {i: _spec(old.get(paths[i]), x.shape, mesh) for i, x in shapes.items()}
+        new = meshes.compiled(changes, mesh, specs)(*_on(mesh, (state, params)))
+    result = structure.unflatten(new[i] if i in new else old[paths[i]] for i in sorted(paths))
+    _warn_of_optax(state, result)
+    # Wait, since the weights may be NumPy arrays that the caller goes on to change.
+    return jax.block_until_ready(_with_new_modules(result, params))
+
+
+def _mesh_of(tree: PyTree) -> Mesh | None:
+    found = (getattr(layout.sharding_of(x), "mesh", None) for x in jax.tree.leaves(tree))
+    return next((mesh for mesh in found if isinstance(mesh, Mesh)), None)
+
+
+def _spec(old: Any, shape: tuple[int, ...], mesh: Mesh) -> P:
+    """How to split an array of this shape that replaces `old`."""
+    return layout.refitted(getattr(layout.sharding_of(old), "spec", P()), shape, mesh)
+
+
+def _on(mesh: Mesh, tree: PyTree) -> PyTree:
+    """`tree`, with any leaf that lies elsewhere moved to the mesh, and split if it can be."""
+
+    def moved(x: Any) -> jax.Array:
+        spec = _spec(x, np.shape(x), mesh)
+        if _mesh_of(x) != mesh:
+            spec = layout.refitted(P(mesh.axis_names), np.shape(x), mesh)
+        return meshes.put(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(moved, tree)
+
+
+def _placed_like(params: PyTree, old: PyTree) -> PyTree:
+    """`params`, with each leaf that the caller has not split laid out like the one it replaces."""
+    check_arrays(params, "resize_state")
+    before, tree, mesh = dict(leaves_with_paths(old)), Tree(params), _mesh_of(old)
+    if mesh is not None:
+        processes.check_same("resize_state", params, mesh)
+
+    def placed(path: Path, x: Any) -> Any:
+        if x is None or x is before.get(path):
+            return x
+        if mesh is None:
+            return jnp.array(x)
+        own = _spec(x, np.shape(x), mesh)
+        spec = own if any(own) else _spec(before.get(path), np.shape(x), mesh)
+        return meshes.put(x, NamedSharding(mesh, spec), copy=True)
+
+    return tree.unflatten(map(placed, tree.paths, tree.leaves))
+
+
+def _with_new_modules(state: State, params: PyTree) -> State:
+    """A module's structure holds its sizes, so the state's copies of it must be of the new one."""
+
+    def is_module(node: Any) -> bool:
+        return modules.is_equinox(node) or variables.is_module(node)
+
+    new = {path: x for path, x in jax.tree.leaves_with_path(params, is_module) if is_module(x)}
+
+    def renewed(path: Any, node: Any) -> Any:
+        like = next((new[path[i:]] for i in range(len(path) + 1) if path[i:] in new), None)
+        if not is_module(node) or like is None:
+            return node
+        return Tree(like).unflatten_state(jax.tree.leaves(node, _is_placeholder))
+
+    return jax.tree.map_with_path(renewed, state, is_leaf=is_module) if new else state
+
+
+def _is_placeholder(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def _warn_of_optax(old: State, new: State) -> None:
+    """Warn of each grown array that lies beside a count in an optax state, as Adam's moments do."""
+
+    def counting(state: State) -> list[Any]:
+        def counts(node: Any) -> bool:
+            return "count" in getattr(node, "_fields", ()) and not hasattr(node, "inner_state")
+
+        nodes = jax.tree.leaves(state, counts)
+        return [x for x in nodes if counts(x) and not isinstance(x, RuleState)]
+
+    pairs = zip(leaves_with_paths(counting(old)), leaves_with_paths(counting(new)), strict=True)
+    if names := [show(path[1:]) for (path, x), (_, y) in pairs if np.shape(x) != np.shape(y)]:
+        growth.warn_of_a_shared_count(names)
