@@ -19,6 +19,7 @@ SECTIONS = {
     "wrappers": "Wrappers",
     "core": "Optimizers and their state",
     "description": "Optimizers and their state",
+    "resizing": "Optimizers and their state",
     "config": "Configs",
     "arrays": "Sparse gradients",
     "autodiff": "Sparse gradients",

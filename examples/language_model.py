@@ -3,6 +3,12 @@
 The smallest setting takes about 6 bytes per parameter for weights, gradients and state:
 
     python examples/language_model.py --weights bfloat16 --rounding stochastic --state int8
+
+On several devices, which --cpu-devices simulates, these combine. The devices left split the batch.
+
+    --fsdp        splits the weights and the state over the data axis
+    --tensor 2    splits each matrix over 2 devices
+    --stages 2    runs the layers as a pipeline on 2 devices
 """
 
 import argparse
@@ -16,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxopt_suite as js
 
@@ -47,25 +54,48 @@ def _examples(paths: list[Path]) -> Examples:
     return {"bytes": np.frombuffer(padded, np.uint8).reshape(-1, CONTEXT)}
 
 
+def block(x: jax.Array) -> jax.Array:
+    """One pre-norm layer, whose weights belong to the module that calls it."""
+    width = x.shape[-1]
+    qkv = nn.Dense(3 * width)(nn.RMSNorm()(x))
+    heads = qkv.reshape(*x.shape[:-1], -1, HEAD_WIDTH).swapaxes(1, 2)
+    q, k, v = jnp.split(heads, 3, axis=1)
+    scores = (q @ k.mT).astype(jnp.float32) / math.sqrt(HEAD_WIDTH)
+    attention = nn.softmax(jnp.where(np.tri(CONTEXT, dtype=bool), scores, -1e9))
+    x += nn.Dense(width)((attention.astype(x.dtype) @ v).swapaxes(1, 2).reshape(x.shape))
+    return x + nn.Dense(width)(nn.relu(nn.Dense(4 * width)(nn.RMSNorm()(x))))
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return block(x)
+
+
 class Transformer(nn.Module):
-    """A pre-norm decoder that computes in the dtype of its weights."""
+    """A decoder that computes in the dtype of its weights. Given a mesh, it is a pipeline."""
 
     width: int = 64
     layers: int = 2
+    mesh: Mesh | None = None
+    microbatches: int = 1
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(256, self.width)(tokens) + nn.Embed(CONTEXT, self.width)(jnp.arange(CONTEXT))
-        for _ in range(self.layers):
-            qkv = nn.Dense(3 * self.width)(nn.RMSNorm()(x))
-            heads = qkv.reshape(*tokens.shape, -1, HEAD_WIDTH).swapaxes(1, 2)
-            q, k, v = jnp.split(heads, 3, axis=1)
-            scores = (q @ k.mT).astype(jnp.float32) / math.sqrt(HEAD_WIDTH)
-            attention = nn.softmax(jnp.where(np.tri(CONTEXT, dtype=bool), scores, -1e9))
-            x += nn.Dense(self.width)(
-                (attention.astype(x.dtype) @ v).swapaxes(1, 2).reshape(x.shape)
+        if self.mesh is None:
+            for _ in range(self.layers):
+                x = block(x)
+        else:
+            stage = Block(parent=None)
+            make = jax.vmap(stage.init, (0, None))
+            stages = self.param("stages", lambda key: make(jax.random.split(key, self.layers), x))
+            options = dict(mesh=self.mesh, microbatches=self.microbatches)
+            x = (
+                x
+                if self.is_initializing()
+                else js.parallel.pipeline(stage.apply, stages, x, **options)
             )
-            x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.RMSNorm()(x))))
         return nn.Dense(256)(nn.RMSNorm()(x))
 
     @nn.nowrap
@@ -80,6 +110,34 @@ class Transformer(nn.Module):
         logits = self.apply({"params": params}, inputs).astype(jnp.float32)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return js.Loss(losses.mean(where=targets != 0), weight=jnp.sum(targets != 0))
+
+
+def laid_out(params: Any, mesh: Mesh) -> Any:
+    """The weights, with stacked layers split by stage, and each matrix along its longer side."""
+
+    def sharding(path: Any, x: jax.Array) -> NamedSharding:
+        spec = ["stage"] if path[0].key == "stages" else []
+        if path[-1].key == "kernel":
+            spec += [None, "model"] if x.shape[-1] > x.shape[-2] else ["model", None]
+        return NamedSharding(mesh, jax.P(*spec))
+
+    return jax.device_put(params, jax.tree.map_with_path(sharding, params))
+
+
+def make_mesh(args: argparse.Namespace) -> Mesh | None:
+    if not args.fsdp and args.tensor == args.stages == 1:
+        return None
+    if args.cpu_devices:
+        jax.config.update("jax_num_cpu_devices", args.cpu_devices)
+    data, left = divmod(jax.device_count(), args.tensor * args.stages)
+    if left:
+        raise SystemExit(
+            f"error: --tensor times --stages must divide the {jax.device_count()} devices. To "
+            "simulate more, pass --cpu-devices."
+        )
+    sizes = {"stage": args.stages, "data": data, "model": args.tensor}
+    print("Mesh:", ", ".join(f"{name} {size}" for name, size in sizes.items()))
+    return jax.make_mesh((*sizes.values(),), (*sizes,), (AxisType.Auto,) * 3)
 
 
 def count(text: str) -> int:
@@ -107,7 +165,15 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--width", type=count, default=64)
     parser.add_argument("--layers", type=count, default=2)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fsdp", action="store_true")
+    parser.add_argument("--tensor", type=count, default=1, metavar="N")
+    parser.add_argument("--stages", type=count, default=1, metavar="N")
+    parser.add_argument("--cpu-devices", type=count, metavar="N")
     args = parser.parse_args(argv)
+    if args.layers % args.stages or HEAD_WIDTH % args.tensor:
+        parser.error(f"--stages must divide --layers, and --tensor must divide {HEAD_WIDTH}")
+    if args.stages > 1 and args.batch_size % args.microbatches:
+        parser.error("in a pipeline, --microbatches must divide --batch-size")
     if args.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}, got {args.width}")
     if not 0 < args.learning_rate < math.inf:
@@ -119,30 +185,41 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
+    mesh, piped = make_mesh(args), args.stages > 1
     train, validation = load_text()
-    model = Transformer(args.width, args.layers)
+    model = Transformer(args.width, args.layers, mesh if piped else None, args.microbatches)
     params = optax.tree.cast(model.init_params(jax.random.key(args.seed)), args.weights)
 
     rate = js.schedules.cosine(args.learning_rate, args.steps)
     rule = getattr(js, args.optimizer)
-    opt = rule(rate, weight_decay=0.1, state_dtype=args.state, rounding=args.rounding)
+    stacked = {"stacked": "^stages"} if piped and args.optimizer != "adamw" else {}
+    opt = rule(rate, weight_decay=0.1, state_dtype=args.state, rounding=args.rounding, **stacked)
     trainer = js.Trainer(
         model.loss,
         js.clip(opt, global_norm=1.0),
         compute_dtype=args.compute or args.weights,
-        microbatches=args.microbatches,
+        microbatches=1 if piped else args.microbatches,
+        mesh=mesh,
+        shard="parameters" if args.fsdp else None,
     )
-    state = trainer.init(params)
+    state = trainer.init(params if mesh is None else laid_out(params, mesh))
 
     size = optax.tree.size(params)
     state_bytes = sum(x.nbytes for x in jax.tree.leaves(state.opt_state))
     print(f"{size:,} {args.weights} weights, each with {state_bytes / size:.2f} bytes of state")
+    if mesh is not None:
+        held = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(state))
+        print(f"Each device holds {held / 1e3:.0f} kB of weights and state")
+    held_out, eval_size = (
+        {"bytes": validation["bytes"][::8]},
+        32 * args.microbatches if piped else 64,
+    )
     _, history = js.fit(
         trainer,
         state,
-        js.batches(train, args.batch_size, seed=args.seed),
+        js.batches(train, args.batch_size, seed=args.seed, drop_remainder=piped),
         steps=args.steps,
-        eval_data=js.batches({"bytes": validation["bytes"][::8]}, 64),
+        eval_data=js.batches(held_out, eval_size, drop_remainder=piped),
         eval_every=250,
     )
     print(f"Validation loss {history['eval']['loss'][-1]:.4f} nats per byte")

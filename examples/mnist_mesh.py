@@ -6,6 +6,7 @@ import jax
 import mnist_data
 from mnist import Parser, count
 from mnist_model import init_params, loss_fn
+from processes import say
 
 import jaxopt_suite as js
 
@@ -25,11 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser, cpu_devices: int) -> None:
         metavar="N",
         help="how many devices each process simulates if it finds no accelerator",
     )
-
-
-def say(text: str) -> None:
-    if jax.process_index() == 0:
-        print(text, flush=True)
 
 
 def train(args: argparse.Namespace) -> None:

@@ -1,9 +1,11 @@
 """Train a wide-and-deep click model with million-row tables, on generated clicks.
 
 The model is plain Flax. `sparse="embedding"` alone makes a step cost only the rows that it reads.
+With --processes 2, each of two CPU processes holds and updates half the rows of every table.
 """
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
@@ -15,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from processes import launch, say
 
 import jaxopt_suite as js
 
@@ -69,7 +72,9 @@ def make_trainer(model: WideAndDeep, sparse: str | None) -> js.Trainer:
     wide = js.ftrl(0.2, initial_accumulator_value=1e-6, l1=1e-4)
     deep = js.adagrad(0.05, initial_accumulator_value=1e-6, eps=1e-12)
     opt = js.partition({"wide": ("wide_", wide), "deep": (True, deep)})
-    return js.Trainer(loss_fn, opt, sparse=sparse)
+    if jax.process_count() == 1:
+        return js.Trainer(loss_fn, opt, sparse=sparse)
+    return js.Trainer(loss_fn, opt, sparse=sparse, mesh=js.parallel.data_mesh(), shard="parameters")
 
 
 def seconds_per_step(trainer: js.Trainer, params: Any, batches: Sequence[Clicks]) -> float:
@@ -88,7 +93,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=1024)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args(argv)
+    if args.processes < 1 or args.rows % args.processes:
+        parser.error("--processes must be at least 1, and divide --rows")
     if min(args.rows, args.batch_size, args.epochs) < 1 or args.seed < 0:
         parser.error("--rows, --batch-size and --epochs must be at least 1, and --seed at least 0")
     if args.clicks < 10 * args.batch_size:
@@ -98,15 +106,24 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
+    if args.processes == 1:
+        return run(args)
+    launch(functools.partial(run, args), args.processes)
+
+
+def run(args: argparse.Namespace) -> None:
     clicks, held_out = generate_clicks(args.clicks, args.rows, args.seed), args.clicks // 10
     test = {name: x[:held_out] for name, x in clicks.items()}
     train = {name: x[held_out:] for name, x in clicks.items()}
-    print(f"{args.clicks:,} generated impressions with skewed ids; tables of {args.rows:,} rows")
+    say(f"{args.clicks:,} generated impressions with skewed ids; tables of {args.rows:,} rows")
 
     model = WideAndDeep(args.rows)
     trainer = make_trainer(model, sparse="embedding")
     ids = train["user"][:1]
     state = trainer.init(lambda: model.init(jax.random.key(args.seed), ids, ids))
+    if args.processes > 1:
+        table = state.params["params"]["deep_user"]["embedding"]
+        say(f"Each process holds {len(table.addressable_data(0)):,} rows of each table")
     data = js.batches(train, args.batch_size, seed=args.seed)
     state, history = js.fit(
         trainer, state, data, epochs=args.epochs, eval_data=js.batches(test, held_out)
@@ -114,12 +131,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     rate = train["click"].mean()
     baseline = -np.log(np.where(test["click"], rate, 1 - rate)).mean()
     loss = history["eval"]["loss"][-1]
-    print(f"Held-out log loss {loss:.3f}, against {baseline:.3f} from the mean click rate")
+    say(f"Held-out log loss {loss:.3f}, against {baseline:.3f} from the mean click rate")
 
     sample = list(itertools.islice(data, 8))
     sparse = seconds_per_step(trainer, state.params, sample)
     dense = seconds_per_step(make_trainer(model, sparse=None), state.params, sample)
-    print(
+    say(
         f"A step takes {sparse * 1e3:.1f} ms, against {dense * 1e3:.1f} ms with dense gradients: "
         f"a speed-up of {dense / sparse:.1f}×"
     )

@@ -246,6 +246,18 @@ def test_a_checkpoint_from_before_the_growth_and_one_from_after(tmp_path):
     assert_close(table[8:16], lookup_params(16)["table"][8:] - 0.1)
 
 
+def test_fit_goes_on_from_a_grown_state_that_was_saved_into_its_folder(tmp_path):
+    trainer, data = js.Trainer(lookup_loss, js.adam(0.1), sparse="table"), [np.arange(8)]
+    saving = dict(checkpoint_dir=tmp_path, progress=False)
+    state, _ = js.fit(trainer, trainer.init(lookup_params(8)), data, steps=1, **saving)
+    js.checkpoint.save(tmp_path, js.resize_state(trainer.optimizer, state, with_rows(state, 16)))
+    state, history = js.fit(
+        trainer, trainer.init(lookup_params(16)), [np.arange(8, 16)], steps=2, **saving
+    )
+    assert history["train"]["step"] == [1, 2]
+    assert_close(state.params["table"][8:], lookup_params(16)["table"][8:] - 0.1)
+
+
 @pytest.mark.parametrize("framework", ["nnx", "equinox"])
 def test_a_module_whose_structure_holds_its_size(framework):
     def make(rows):

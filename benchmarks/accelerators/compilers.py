@@ -24,12 +24,15 @@ _WITHOUT_A_CARD = {
 
 @functools.cache
 def mesh_of(chip: str, count: int = 1) -> Mesh:
-    """A `"data"` mesh of up to 8 chips in one host. It raises if the compiler is missing."""
+    """A `"data"` mesh of up to 8 chips in one host, or of 256. It raises without the compiler."""
     if chip == "h100":
         card = Path(__file__).with_name("h100.txtpb").read_text("utf-8")
-        host = topologies.get_topology_desc(platform="cuda", topology="1x1x8", target_config=card)
+        shape = "1x1x8" if count <= 8 else "1x32x8"
+        host = topologies.get_topology_desc(platform="cuda", topology=shape, target_config=card)
     else:
-        host = topologies.get_topology_desc("v5e:2x4", platform="tpu")
+        host = topologies.get_topology_desc(
+            "v5e:2x4" if count <= 8 else "v5e:16x16", platform="tpu"
+        )
     return js.parallel.data_mesh(host.devices[:count])
 
 

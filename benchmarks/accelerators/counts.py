@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from benchmarks import hlo
-from benchmarks.collectives import Collective, collectives
+from benchmarks.collectives import Collective, collectives, is_collective
 from benchmarks.hlo import Computation, Instruction
 
 _FREE = re.compile(
@@ -95,7 +95,7 @@ def bytes_moved(kernel: Instruction) -> float:
     if kernel.op in _PREFETCHES:  # Its results are its source, its destination and a flag.
         source, destination = kernel.results[:2]
         return min(source.nbytes, destination.nbytes) * (2 - source.on_chip - destination.on_chip)
-    if kernel.op.endswith("-start"):  # A collective, whose results may repeat its operands.
+    if kernel.op.endswith("-start") or is_collective(kernel):
         return 0
     reads = (_read(x, [kernel]) for x in set(kernel.operands) if _size(x, main_memory=True))
     return sum(reads) + sum(

@@ -116,26 +116,28 @@ class _Pipeline:
         places = jnp.arange(devices)
         on_each = jax.vmap(self._on_one_device, (0, 0, 0, None, 0, 0), spmd_axis_name=self._axis)
 
-        def passed_on(held: jax.Array, new: jax.Array) -> jax.Array:
-            is_first = lax.expand_dims(places == 0, range(1, held.ndim))
-            return jnp.where(is_first, new[None], jnp.roll(held, 1, 0))
-
         def work(held: PyTree, time: jax.Array) -> PyTree:
             return self._by_device(on_each(params, sums, held, key, places, time - places))
 
-        def tick(held: PyTree, scanned: tuple[PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
-            held = self._by_device(jax.tree.map(passed_on, held, scanned[0]))
-            held = (jax.checkpoint(work, prevent_cse=False) if self._remat else work)(
-                held, scanned[1]
-            )
+        def tick(held: PyTree, time: jax.Array) -> tuple[PyTree, PyTree]:
+            def received(held: jax.Array, inputs: jax.Array) -> jax.Array:
+                # A stage that has nothing yet works on real examples too, rather than on zeros.
+                new = lax.dynamic_index_in_dim(inputs, jnp.minimum(time, count - 1))
+                return _where((places == 0) | (places > time), new, jnp.roll(held, 1, 0))
+
+            held = self._by_device(jax.tree.map(received, held, inputs))
+            held = (jax.checkpoint(work, prevent_cse=False) if self._remat else work)(held, time)
             return held, held
 
-        # Idle stages work on copies of real examples, which is the least likely to upset them.
-        first = jax.tree.map(lambda x: jnp.broadcast_to(x[:1], (devices, *x.shape[1:])), inputs)
-        first = lax.stop_gradient(first)
-        fed = jax.tree.map(lambda x, idle: jnp.concatenate([x, idle[1:]]), inputs, first)
-        _, outputs = lax.scan(tick, self._by_device(first), (fed, jnp.arange(count + devices - 1)))
-        return jax.tree.map(lambda y: lax.collapse(y[-count:, -1].swapaxes(0, 1), 0, 2), outputs)
+        def of_the_last(y: jax.Array) -> jax.Array:  # A sum, unlike an index, is one collective.
+            y = _where(
+                places == devices - 1, jnp.moveaxis(y[-count:], 0, 2), jnp.zeros((), y.dtype)
+            )
+            return lax.collapse(y.sum(0, y.dtype), 0, 2)
+
+        empty = jax.tree.map(lambda x: jnp.zeros((devices, *x.shape[1:]), x.dtype), inputs)
+        _, outputs = lax.scan(tick, self._by_device(empty), jnp.arange(count + devices - 1))
+        return jax.tree.map(of_the_last, outputs)
 
     def _on_one_device(
         self,
@@ -176,7 +178,7 @@ class _Pipeline:
 
 def _gate(is_open: jax.Array, x: jax.Array, source: jax.Array) -> jax.Array:
     """`x`, whose gradient goes to `source` if the gate is open, and otherwise nowhere."""
-    return _gated(is_open, lax.stop_gradient(x), source) if is_inexact(x) else x
+    return _gated(is_open, x, source) if is_inexact(x) else x
 
 
 @jax.custom_jvp
@@ -186,15 +188,24 @@ def _gated(is_open: jax.Array, x: jax.Array, source: jax.Array) -> jax.Array:
 
 @_gated.defjvp
 def _selected(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """A selection drops a NaN, where a product with zero would keep it."""
+    """A selection drops a NaN, where a product with zero would keep it.
+
+    The backward pass must not keep an array of the weights' size from each tick. So `x` passes
+    untouched, and the selection's mask is recomputed.
+    """
     is_open, x, _ = primals
-    return _gated(*primals), jnp.where(is_open, tangents[2].astype(x.dtype), 0)
+    select = jax.checkpoint(lambda is_open, t: jnp.where(is_open, t, 0), prevent_cse=False)
+    return x, select(is_open, tangents[2].astype(x.dtype))
 
 
 def _current(mesh: AnyMesh) -> AnyMesh:
     """`mesh` with the axis types that it has here: inside a `Trainer`'s step, none is Explicit."""
     current = jax.sharding.get_abstract_mesh()
     return current if current.shape == mesh.shape else mesh
+
+
+def _where(by_device: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.where(lax.expand_dims(by_device, range(1, x.ndim)), x, y)
 
 
 def _cut(x: jax.Array, parts: int) -> jax.Array:

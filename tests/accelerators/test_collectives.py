@@ -1,8 +1,12 @@
 """What eight devices exchange, and where."""
 
+import jax
 import pytest
 
-from tests.accelerators.support import H100, each_chip, optaxs, ours
+from benchmarks.accelerators import meshes
+from benchmarks.accelerators.compilers import compile_for
+from benchmarks.accelerators.counts import count
+from tests.accelerators.support import H100, array, each_chip, optaxs, ours
 
 
 @each_chip
@@ -43,6 +47,16 @@ def test_muon_orthogonalises_each_matrix_once_and_sends_it_there_and_back():
     alone = ours("step/smallest, muon", H100).flops - ours("step/smallest", H100).flops
     assert muon.flops - adamw.flops == pytest.approx(alone / 8)
     assert muon.sent - adamw.sent < 0.8  # Four fifths of the weights, in 2 bytes, over 8 devices.
+
+
+@each_chip
+def test_a_collective_over_one_axis_of_a_mesh_is_counted_among_that_axiss_devices(chip):
+    mesh = meshes.grid(chip, data=4, model=2)
+    summed = jax.shard_map(
+        lambda x: jax.lax.psum(x, "model"), mesh=mesh, in_specs=jax.P("model"), out_specs=jax.P()
+    )
+    x = array(2048, sharding=jax.NamedSharding(mesh, jax.P("model")))
+    assert count(compile_for(mesh, lambda _, x: summed(x), None, x)).sent == 4096
 
 
 def test_sharding_lowers_the_peak():

@@ -128,6 +128,20 @@ def test_a_module_as_the_stage_and_a_tree_as_the_input():
     assert_close(piped(grid(2, 2))(stage, stages, x), expected)
 
 
+def test_the_backward_pass_keeps_no_copy_of_the_weights_from_each_tick():
+    run, weights = piped(grid(2, 2), 12, remat=False), jnp.ones((4, 64, 64))
+    _, back = jax.vjp(lambda w: run(lambda w, x: jnp.tanh(x @ w), w, jnp.ones((12, 64))), weights)
+    assert sum(x.size for x in jax.tree.leaves(back)) < 3 * weights.size
+
+
+def test_second_derivatives():
+    runs = piped(grid(2, 2)), in_turn
+    hessians = (
+        jax.hessian(lambda w, run=run: run(lambda w, x: jnp.sin(w * x), w, X).sum()) for run in runs
+    )
+    assert_close(*(hessian(jnp.array([0.5, 2.0])) for hessian in hessians))
+
+
 def test_narrow_weights_gradients_are_summed_in_float32():
     ones = functools.partial(jnp.ones, dtype="bfloat16")
     run = piped(grid(2, 2), 512)
