@@ -1,8 +1,10 @@
 """What every test and doctest runs with."""
 
+import atexit
 import gc
 import itertools
 import os
+import socket
 from collections.abc import Iterator
 
 import jax
@@ -16,6 +18,24 @@ from tests.compiler import QUICK
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000, 30, 100)  # Tracing makes many objects and little garbage.
+
+# Whatever URL a test names, a storage client must reach neither a cloud nor a metadata server. So
+# it gets dummy credentials and a port of our own, on which nothing listens until a test starts one.
+_nowhere = socket.socket()
+_nowhere.bind(("127.0.0.1", 0))
+atexit.register(_nowhere.close)
+_address = f"127.0.0.1:{_nowhere.getsockname()[1]}"
+for _name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+    del os.environ[_name]
+os.environ.update(
+    dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "dummy"),
+    GOOGLE_AUTH_TOKEN_FOR_TESTING="dummy",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_REGION="us-east-1",
+    GCE_METADATA_ROOT=_address,
+    AWS_ENDPOINT_URL=f"http://{_address}",
+    TENSORSTORE_GCS_HTTP_URL=f"http://{_address}",
+)
 
 collect_ignore = [
     "tests/reference/record.py",  # It needs TensorFlow, Keras and PyTorch.

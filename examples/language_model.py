@@ -212,7 +212,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"Each device holds {held / 1e3:.0f} kB of weights and state")
     held_out, eval_size = (
         {"bytes": validation["bytes"][::8]},
-        32 * args.microbatches if piped else 64,
+        math.lcm(64, args.microbatches if piped else 1),
     )
     _, history = js.fit(
         trainer,

@@ -1,5 +1,6 @@
 """`resize_state`: going on with a run after a table or a vocabulary has grown."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from jaxopt_suite.core import growth, modules, states, variables
 from jaxopt_suite.core.accessors import may_read_the_step
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Stage, State, optimizer_of
-from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import (
     Path,
     PyTree,
@@ -40,7 +41,8 @@ def resize_state(opt: optax.GradientTransformation, state: S, new_params: PyTree
 
     Old entries keep their state. New ones get what `init` would give them, and a step count of
     their own, so their bias correction is that of a first step. Schedules go on from where they
-    were. Split arrays stay split. The result shares the arrays that have not grown with `state`.
+    were. Split arrays stay split, if the devices divide their new length. The result shares the
+    arrays that have not grown with `state`.
 
     Args:
         opt: The optimizer that made `state`.
@@ -94,6 +96,9 @@ def _resized(stage: Stage, init: Callable[[PyTree], State], state: State, params
     if (mesh := _mesh_of((state, params))) is None:
         new = jax.jit(changes)(state, params)
     else:
+        for i, x in shapes.items():
+            if not {"scales", MISSED} & {*paths[i]}:
+                _check_growth(paths[i], old[paths[i]], x.shape)
         specs = {i: _spec(old.get(paths[i]), x.shape, mesh) for i, x in shapes.items()}
         new = meshes.compiled(changes, mesh, specs)(*_on(mesh, (state, params)))
     result = structure.unflatten(new[i] if i in new else old[paths[i]] for i in sorted(paths))
@@ -110,6 +115,23 @@ def _mesh_of(tree: PyTree) -> Mesh | None:
 def _spec(old: Any, shape: tuple[int, ...], mesh: Mesh) -> P:
     """How to split an array of this shape that replaces `old`."""
     return layout.refitted(getattr(layout.sharding_of(old), "spec", P()), shape, mesh)
+
+
+def _check_growth(path: Path, old: Any, shape: tuple[int, ...]) -> None:
+    """Raise if an array has shrunk, and warn if it can no longer be split as it was."""
+    if old is None or np.shape(old) == shape:
+        return
+    if np.ndim(old) != len(shape) or any(map(int.__gt__, np.shape(old), shape)):
+        raise growth.not_grown(path, np.shape(old), shape)
+    sharding = layout.sharding_of(old)
+    for axis, entry in enumerate(getattr(sharding, "spec", ())):
+        if shape[axis] % (parts := meshes.size_of(sharding.mesh, meshes.axes_of(entry))):
+            warnings.warn(
+                f"resize_state: {parts} devices do not divide the new length {shape[axis]}, so from "
+                "now on an array is split along another axis, or replicated. To keep its layout, "
+                f"pad it to a multiple of {parts}.",
+                stacklevel=2,
+            )
 
 
 def _on(mesh: Mesh, tree: PyTree) -> PyTree:
@@ -134,6 +156,7 @@ def _placed_like(params: PyTree, old: PyTree) -> PyTree:
     def placed(path: Path, x: Any) -> Any:
         if x is None or x is before.get(path):
             return x
+        _check_growth(path, before.get(path), np.shape(x))
         if mesh is None:
             return jnp.array(x)
         own = _spec(x, np.shape(x), mesh)

@@ -8,7 +8,7 @@ import socket
 import jax
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["jaxopt_suite", "orbax.checkpoint", "tensorboardX"])
+_CONTEXT.set_forkserver_preload(["jaxopt_suite", "tensorstore", "tensorboardX"])
 PATIENCE = 120
 
 

@@ -54,8 +54,8 @@ class On(js.callbacks.Callback):
             setattr(self, f"on_{event}", handler)
 
 
-class CrashError(Exception):
-    pass
+class CrashError(BaseException):
+    """Like `kill -9`, and unlike an `Exception`, it leaves `fit` no time to save."""
 
 
 def crash_at(step):

@@ -1,5 +1,7 @@
 """`resize_state`. Old rows must train as if nothing had grown, and new ones as in a new run."""
 
+import contextlib
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -201,7 +203,9 @@ def test_a_split_train_state_stays_split_and_trains_like_one_device(shard, rows,
     for options in ({}, dict(mesh=js.parallel.data_mesh(), shard=shard)):
         trainer = js.Trainer(lookup_loss, opt, sparse="table", **options)
         state, _ = trainer.step(trainer.init(lookup_params(8)), np.arange(8))
-        state = js.resize_state(opt, state, with_rows(state, rows))
+        warns = pytest.warns(UserWarning, match="pad it to a multiple of 4")
+        with warns if options and rows % 4 else contextlib.nullcontext():
+            state = js.resize_state(opt, state, with_rows(state, rows))
         shardings = state.params["table"].sharding, js.slots(state)["momentum"]["table"].sharding
         state, _ = trainer.step(state, np.arange(6, 14))
         results.append((state.params, js.slots(state)))
@@ -271,6 +275,12 @@ def test_a_module_whose_structure_holds_its_size(framework):
     state, _ = trainer.step(trainer.init(make(2)), np.arange(2))
     state, _ = trainer.step(js.resize_state(trainer.optimizer, state, make(3)), np.arange(3))
     assert_close(jax.tree.leaves(state.params), [np.full((3, 2), -0.1)])
+
+
+def test_weights_with_no_slots_cannot_shrink_either():
+    state = js.Trainer(lookup_loss, js.sgd(0.1)).init(lookup_params(8))
+    with pytest.raises(ValueError, match=r"'table' has shape \(8, 4\).*can only grow"):
+        js.resize_state(js.sgd(0.1), state, lookup_params(4))
 
 
 def test_the_state_of_an_nnx_optimizer():

@@ -5,6 +5,7 @@ again in the meantime, as loaders do, the program computes with the new contents
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -35,11 +36,16 @@ def _snapshot(x: Any) -> Any:
         return x
     if isinstance(getattr(x, "base", None), _Private) or (x := np.asarray(x)).dtype.hasobject:
         return x
-    memory = _Private(x.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(x.shape, x.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy = aligned_empty(x.shape, x.dtype, _Private)
     copy[...] = x
     copy.flags.writeable = False
     return copy
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, owner: type = np.ndarray) -> np.ndarray:
+    """An array that a CPU device takes over without a copy. Its base is an instance of `owner`."""
+    memory = owner(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def has_data(value: Any) -> bool:

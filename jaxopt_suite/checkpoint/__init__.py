@@ -1,11 +1,10 @@
 """Checkpoints that are atomic, checked for damage, and keyed by name.
 
-With several processes, all must save and restore together, in a directory that they share.
+A directory is a path, or an `s3://` or `gs://` URL. With several processes, all must save and restore
+together, in a directory that they share.
 """
 
-import os
 import warnings
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,10 +18,10 @@ from jaxopt_suite.checkpoint.errors import (
     CheckpointWarning,
     DamagedCheckpointError,
 )
-from jaxopt_suite.checkpoint.paths import local_path
-from jaxopt_suite.checkpoint.reading import Saved, find
+from jaxopt_suite.checkpoint.reading import Saved, Step, using
 from jaxopt_suite.checkpoint.restoring import Restoring, report
-from jaxopt_suite.checkpoint.writing import STATE, Saving
+from jaxopt_suite.checkpoint.stores import Location, Store, open_store
+from jaxopt_suite.checkpoint.writing import STATE, Contents, Saving
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.step.state import TrainState
@@ -42,7 +41,7 @@ S = TypeVar("S")
 
 
 def save(
-    directory: str | os.PathLike[str],
+    directory: Location,
     state: PyTree,
     *,
     opt: optax.GradientTransformation | None = None,
@@ -50,7 +49,7 @@ def save(
     keep: int | None = 3,
     step: int | None = None,
 ) -> int:
-    """Save a checkpoint atomically, and return its step once it is on disk.
+    """Save a checkpoint atomically, and return its step once it is stored.
 
     Args:
         directory: The folder of this run's checkpoints. It is made if need be.
@@ -70,19 +69,21 @@ def save(
         >>> restored["w"].tolist()
         [0.0, 1.0, 2.0]
     """
-    path = local_path(directory)
+    store = open_store(directory)
     keep = None if keep is None else checks.count("save", "keep", keep)
-    step = _step_of(state, path) if step is None else checks.count("save", "step", step, minimum=0)
-    with claims.held(path):
-        Saving(path, step, {STATE: state}, opt, {"extra": extra}, keep).wait()
+    step = _step_of(state, store) if step is None else checks.count("save", "step", step, minimum=0)
+    with claims.held(store) as claim:
+        Saving(
+            claim, Contents(step, {STATE: state}, opt, {"extra": extra}), keep, copy=False
+        ).wait()
     return step
 
 
 def restore(
-    directory: str | os.PathLike[str],
+    directory: Location,
     like: S,
     *,
-    step: int | None = None,
+    step: Step = None,
     opt: optax.GradientTransformation | None = None,
 ) -> S:
     """The newest checkpoint, or that of `step`, with the structure, dtypes and devices of `like`.
@@ -93,7 +94,7 @@ def restore(
     Args:
         directory: The folder that was given to `save` or `fit`.
         like: The state as the code makes it now, as from `trainer.init`. It is left as it is.
-        step: The step of the checkpoint to restore.
+        step: The step of the checkpoint to restore, or `"best"` for the one that `keep_best` kept.
         opt: The optimizer, to compare what a state does not show: schedules and options.
 
     Raises:
@@ -101,17 +102,17 @@ def restore(
         DamagedCheckpointError: A file is missing, truncated or altered.
         CheckpointError: A leaf is missing or misshapen, or the format is newer than this library.
     """
-    saved = _open("restore", directory, step)
-    restoring = Restoring(saved, STATE, like, opt)
+    store, step = open_store(directory), _checked("restore", step)
+    saved, restoring = using(store, step, lambda x: (x, Restoring(x, STATE, like, opt)))
     _warn(saved, restoring.notes)
     return restoring.tree
 
 
 def restore_params(
-    directory: str | os.PathLike[str],
+    directory: Location,
     like: PyTree = None,
     *,
-    step: int | None = None,
+    step: Step = None,
     strict: bool = True,
     for_eval: bool = False,
 ) -> PyTree:
@@ -122,54 +123,57 @@ def restore_params(
     bits is returned as a NumPy array. With `for_eval=True` they are the weights that `eval_params`
     gives, which is what you want to export or serve after `schedule_free_adamw`.
     """
-    saved = _open("restore_params", directory, step)
+    store, step = open_store(directory), _checked("restore_params", step)
     if like is None:
-        return weights.as_dicts(saved, for_eval=for_eval)
+        return using(store, step, lambda saved: weights.as_dicts(saved, for_eval=for_eval))
     if isinstance(like, TrainState):
         raise TypeError("restore_params: like must be the weights; pass state.params")
-    params, notes = weights.shaped_like(saved, like, strict=strict, for_eval=for_eval)
+    options = {"strict": strict, "for_eval": for_eval}
+    saved, (params, notes) = using(
+        store, step, lambda x: (x, weights.shaped_like(x, like, **options))
+    )
     _warn(saved, notes)
     return params
 
 
-def metadata(directory: str | os.PathLike[str], *, step: int | None = None) -> dict[str, Any]:
+def metadata(directory: Location, *, step: Step = None) -> dict[str, Any]:
     """A checkpoint's metadata, without reading or checking its arrays.
 
     The keys are `version`, `step`, `optimizer` (its config, or `None`), `extra`, `history` (from
     `fit`, or `None`) and `leaves` (the `shape` and `dtype` for each name).
     """
-    manifest = folders.read_manifest(_find("metadata", directory, step))
-    leaves = manifest["trees"][STATE]["leaves"]
-    return {
-        **{key: manifest[key] for key in ("version", "step", "optimizer", "extra")},
-        "history": manifest.get("loop", {}).get("history"),
-        "leaves": {k: {"shape": tuple(x["shape"]), "dtype": x["dtype"]} for k, x in leaves.items()},
-    }
+
+    def read(saved: Saved) -> dict[str, Any]:
+        manifest = saved.manifest
+        leaves = {name: leaf.value for name, leaf in saved.leaves(STATE).items()}
+        return {
+            **{key: manifest[key] for key in ("version", "step", "optimizer", "extra")},
+            "history": saved.history()[0] if "loop" in manifest else None,
+            "leaves": {k: {"shape": x.shape, "dtype": x.dtype.name} for k, x in leaves.items()},
+        }
+
+    return using(open_store(directory), _checked("metadata", step), read, with_all=False)
 
 
-def steps(directory: str | os.PathLike[str]) -> list[int]:
+def steps(directory: Location) -> list[int]:
     """The steps that have a checkpoint, oldest first; none if there is no such directory."""
-    return list(dict(folders.listing(local_path(directory))))
+    return list(dict(folders.listing(open_store(directory))))
 
 
-def _find(owner: str, directory: str | os.PathLike[str], step: int | None) -> Path:
-    step = None if step is None else checks.count(owner, "step", step, minimum=0)
-    return find(local_path(directory), step)
+def _checked(owner: str, step: Step) -> Step:
+    if isinstance(step, str) and step != "best":
+        raise ValueError(f"{owner}: step must be a whole number or 'best', got {step!r}")
+    return step if isinstance(step, str | None) else checks.count(owner, "step", step, minimum=0)
 
 
-def _open(owner: str, directory: str | os.PathLike[str], step: int | None) -> Saved:
-    name = together.on_first(lambda: _find(owner, directory, step).name)
-    return Saved(local_path(directory) / name)
-
-
-def _step_of(state: PyTree, directory: Path) -> int:
+def _step_of(state: PyTree, directory: Store) -> int:
     if isinstance(state, TrainState):
         counts = [state.batches_seen]
     else:
         counts = [count for count, _ in states.counts(state)]
     if counts and all(map(has_data, counts)):
         return max(LAST if np.min(count) < 0 else int(np.max(count)) for count in counts)
-    return together.on_first(lambda: max(steps(directory), default=-1) + 1)
+    return together.on_first(lambda: max(dict(folders.listing(directory)), default=-1) + 1)
 
 
 def _warn(saved: Saved, notes: list[str]) -> None:

@@ -1,8 +1,10 @@
-"""What can go wrong with a checkpoint, apart from what the operating system reports."""
+"""What can go wrong with a checkpoint."""
+
+import errno
 
 
 class CheckpointError(ValueError):
-    """A checkpoint does not fit the state, or is of a format that this version cannot read."""
+    """A checkpoint does not fit the state or this version, or its directory cannot take a save."""
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -11,3 +13,15 @@ class DamagedCheckpointError(CheckpointError):
 
 class CheckpointWarning(UserWarning):
     """What was restored differs from what was saved."""
+
+
+def cannot_save(directory: object, error: OSError) -> OSError:
+    reason = error.strerror or error
+    return OSError(
+        error.errno or errno.EIO,
+        f"cannot save a checkpoint in {directory}: {reason}. Earlier checkpoints are untouched.",
+    )
+
+
+def damaged(folder: object, reason: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"the checkpoint {folder} is damaged or truncated: {reason}")

@@ -10,6 +10,6 @@ def require(module: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{purpose} need {module}, which comes with jaxopt_suite's train extra: "
-            "pip install orbax-checkpoint tensorboardX",
+            "pip install tensorstore tensorboardX",
             name=error.name,
         ) from error

@@ -1,175 +1,164 @@
-"""A directory of checkpoints: their names, their checksums, and changing it atomically.
+"""A directory of checkpoints: their names, and adding and removing one without a rename.
 
-A checkpoint is written in a hidden folder and renamed when it is whole and on disk. It is renamed
-again before it is deleted. So a crash never leaves a partial folder under a checkpoint's name.
+While a checkpoint's folder is being written or removed, a marker file beside it says that it is
+incomplete. So a crash never leaves a partial folder that passes for a checkpoint.
 """
 
-import concurrent.futures
-import hashlib
+import contextlib
 import json
-import os
 import re
-import shutil
-import uuid
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError
+from jaxopt_suite.checkpoint import checksums
+from jaxopt_suite.checkpoint.checksums import CHECKSUMS, MANIFEST, SHARED
+from jaxopt_suite.checkpoint.errors import CheckpointError
+from jaxopt_suite.checkpoint.stores import Store
 
 FORMAT = "jaxopt_suite checkpoint"
-VERSION = 2
-MANIFEST = "manifest.json"
-CHECKSUMS = "SHA256SUMS"
+VERSION = 3
 
+INCOMPLETE, _DAMAGED, _BEST = ".incomplete", ".damaged", ".best"
+_PREFIX = "step_"
 _NAME = re.compile(r"step_([0-9]{8,})(?:\.([0-9]+))?")  # A step saved again gets a revision.
-_PARTIAL = ".partial-"
+_OLD_PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}")  # What versions 1 and 2 wrote in.
+_SHARED_FILE = re.compile(r"[0-9a-f]{32}[-0-9]*\.(bin|json)")
+
+Listing = list[tuple[int, str]]
 
 
-def listing(directory: Path) -> list[tuple[int, str]]:
-    """Each checkpoint's step and the name of its folder, oldest first."""
-    return [(step, name) for step, _, name in _revisions(directory)]
+def listing(directory: Store) -> Listing:
+    """Each whole checkpoint's step and the name of its folder, oldest first."""
+    return _whole(directory.names(_PREFIX))
 
 
-def any_from_fit(directory: Path) -> bool:
+def any_from_fit(directory: Store) -> bool:
     return any("loop" in peek(directory / name) for _, name in listing(directory))
 
 
-def make(directory: Path) -> None:
-    """Make a directory for checkpoints, unless that would put them inside one."""
+def check_not_inside_one(directory: Store) -> None:
     for folder in (directory, *directory.parents):
-        if (folder / CHECKSUMS).exists() and (_NAME.fullmatch(folder.name) or peek(folder)):
+        if _NAME.fullmatch(folder.name) or folder.is_local:
+            with contextlib.suppress(OSError):
+                if folder.read(CHECKSUMS) and (_NAME.fullmatch(folder.name) or peek(folder)):
+                    raise CheckpointError(
+                        f"{folder} is one checkpoint, so pass the folder above it. To go on from "
+                        "an earlier step, copy that step's folder into a new directory, and pass "
+                        "that."
+                    )
+
+
+def begin(directory: Store, step: int, is_undone: Callable[[Mapping[str, Any]], bool]) -> str:
+    """Clear away what crashes have left, mark a new folder as incomplete, and return its name.
+
+    Args:
+        is_undone: Says of a later step's manifest that its run has gone back to before it.
+    """
+    names = directory.names(_PREFIX)
+    for later, name in reversed(_whole(names)):
+        if later > step and not is_undone(peek(directory / name)):
             raise CheckpointError(
-                f"{folder} is one checkpoint, so pass the folder above it. To go on from an "
-                "earlier step, copy that step's folder into a new directory, and pass that."
+                f"cannot save step {step} in {directory}: it holds the later step {later}, which "
+                "restore would take instead. Remove that one, or save to another directory."
             )
-    directory.mkdir(parents=True, exist_ok=True)
-
-
-def begin(directory: Path, step: int) -> str:
-    """Make the hidden folder in which to write a checkpoint, and return its name."""
-    if (saved := listing(directory)) and saved[-1][0] > step:
-        raise CheckpointError(
-            f"cannot save step {step} in {directory}: it holds the later step {saved[-1][0]}, "
-            "which restore would take instead. Remove that one, or save to another directory."
-        )
-    make(directory)
-    for left_over in directory.glob(_PARTIAL + "[0-9a-f]" * 32):
-        shutil.rmtree(left_over, ignore_errors=True)
-    name = _PARTIAL + uuid.uuid4().hex
-    (directory / name).mkdir()
+    left = {name for _, _, name in _revisions(x.removesuffix(INCOMPLETE) for x in names)}
+    left = {name for name in left if name + INCOMPLETE in names}
+    for name in left:
+        abandon(directory, name)
+    for name in filter(_OLD_PARTIAL.fullmatch, directory.names(".partial-")):
+        directory.remove(name)
+    taken = [revision for saved, revision, _ in _revisions(names - left) if saved == step]
+    name = f"{_PREFIX}{step:08d}" + (f".{taken[-1] + 1}" if taken else "")
+    for marker in {name + _DAMAGED, name + _BEST} & names:  # Their folder was removed by hand.
+        directory.remove(marker)
+    directory.write(name + INCOMPLETE, b"")
     return name
 
 
-def commit(partial: Path, step: int, manifest: str) -> None:
-    """Add the manifest and the checksums, and give the folder its name."""
-    directory = partial.parent
-    (partial / MANIFEST).write_text(manifest, encoding="utf-8")
-    # The manifest comes last, so that a truncated list of checksums can be detected.
-    files = [p for p in sorted(partial.rglob("*")) if p.is_file() and p != partial / MANIFEST]
-    files.append(partial / MANIFEST)
-    names = (p.relative_to(partial).as_posix() for p in files)
-    lines = (f"{digest}  {name}\n" for digest, name in zip(_digests(files), names, strict=True))
-    (partial / CHECKSUMS).write_bytes("".join(lines).encode())
-    for path in [*partial.rglob("*"), partial]:
-        _sync(path)
-    earlier = [revision for saved, revision, _ in _revisions(directory) if saved == step]
-    partial.rename(directory / (f"step_{step:08d}" + (f".{earlier[-1] + 1}" if earlier else "")))
-    _sync(directory)
+def commit(directory: Store, name: str) -> None:
+    directory.remove(name + INCOMPLETE)
 
 
-def prune(directory: Path, keep: int | None, *, by_fit: bool) -> None:
-    """Remove all but the last revisions of the last `keep` steps.
+def abandon(directory: Store, name: str) -> None:
+    """Remove a folder that is marked as incomplete, and the shared files that only it used."""
+    for entry in (name, name + _BEST):
+        directory.remove(entry)
+    _remove_unused_shared_files(directory)
+    if not (directory / name).names():
+        directory.remove(name + INCOMPLETE)
+
+
+def prune(directory: Store, newest: int, keep: int | None, *, by_fit: bool) -> None:
+    """Remove all but the best checkpoint and the last revisions of `keep` steps up to `newest`.
 
     A folder is removed only if its manifest is ours, and only `fit` removes checkpoints of `fit`.
     """
-    saved = [
-        (step, name) for step, name in listing(directory) if not keep or peek(directory / name)
-    ]
-    kept = list(dict(saved).values())[-keep if keep else 0 :]
-    for folder in [directory / name for _, name in saved if name not in kept]:
-        if (manifest := peek(folder)) and (by_fit or "loop" not in manifest):
-            hidden = folder.rename(directory / (_PARTIAL + uuid.uuid4().hex))
-            shutil.rmtree(hidden, ignore_errors=True)
+    saved = listing(directory)
+    manifests = {name: peek(directory / name) for _, name in saved} if keep else {}
+    current = {step: name for step, name in saved if step <= newest and manifests.get(name, True)}
+    kept = {*list(current.values())[-keep if keep else 0 :], (best(directory) or {}).get("name")}
+    for name in (name for _, name in saved if name not in kept):
+        manifest = manifests.get(name) or peek(directory / name)
+        if manifest and (by_fit or "loop" not in manifest):
+            directory.write(name + INCOMPLETE, b"")
+            abandon(directory, name)
 
 
-def set_aside(folder: Path) -> None:
+def set_aside(directory: Store, name: str) -> None:
     """Take a damaged checkpoint out of the listing, without destroying it."""
-    folder.rename(folder.with_name(f"{folder.name}.damaged-{uuid.uuid4().hex[:6]}"))
+    directory.write(name + _DAMAGED, b"")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest, if it is intact and of a known version."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        newer = manifest["version"] > VERSION
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(folder, f"{MANIFEST} is missing or unreadable") from error
-    if newer:  # Checked first, since a later format may have other checksums.
-        raise CheckpointError(
-            f"the checkpoint {folder} has format version {manifest['version']}, but this "
-            f"jaxopt_suite reads up to version {VERSION}. Upgrade it to open this one."
-        )
-    verify(folder, slice(-1, None))
-    return manifest
+def mark_best(directory: Store, name: str, record: Mapping[str, Any]) -> None:
+    directory.remove(name + _BEST)
+    directory.write(name + _BEST, json.dumps(record).encode())
 
 
-def verify(folder: Path, share: slice) -> None:
-    """Raise unless the files in the slice `share` of the checksum list match their checksums."""
-    try:
-        text = (folder / CHECKSUMS).read_bytes().decode(errors="replace")
-    except FileNotFoundError:
-        text = ""
-    line = r"([0-9a-f]{64})  ([!-~]+)\n"
-    if not re.fullmatch(f"(?:{line})+", text) or not text.endswith(f"  {MANIFEST}\n"):
-        raise _damaged(folder, f"{CHECKSUMS} is missing or unreadable")
-    listed = re.findall(line, text)[share]
-    for _, name in listed:
-        if not (folder / name).is_file():
-            raise _damaged(folder, f"{name} is missing")
-    found = _digests([folder / name for _, name in listed])
-    for (expected, name), digest in zip(listed, found, strict=True):
-        if digest != expected:
-            raise _damaged(folder, f"{name} does not match its checksum")
+def best(directory: Store) -> dict[str, Any] | None:
+    """The record of the newest whole checkpoint that is marked as the best, with its `name`."""
+    names = directory.names(_PREFIX)
+    for _, name in reversed(_whole(names)):
+        if name + _BEST in names:
+            with contextlib.suppress(FileNotFoundError, ValueError):  # Pruned, or cut by a crash.
+                return json.loads(directory.read(name + _BEST)) | {"name": name}
+    return None
 
 
-def peek(folder: Path) -> dict[str, Any]:
+def peek(folder: Store) -> dict[str, Any]:
     """The manifest, unchecked. It is empty unless the folder is evidently a checkpoint of ours."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(folder.read(MANIFEST))
         return manifest if manifest["format"] == FORMAT else {}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (
+        FileNotFoundError,
+        NotADirectoryError,
+        PermissionError,
+        ValueError,
+        KeyError,
+        TypeError,
+    ):
         return {}
 
 
-def _damaged(folder: Path, reason: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"the checkpoint {folder} is damaged or truncated: {reason}")
-
-
-def _revisions(directory: Path) -> list[tuple[int, int, str]]:
-    try:
-        names = os.listdir(directory)
-    except FileNotFoundError:
-        return []
-    return sorted((int(m[1]), int(m[2] or 0), m[0]) for m in map(_NAME.fullmatch, names) if m)
-
-
-def _digests(files: list[Path]) -> list[str]:
-    def digest(path: Path) -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        return list(pool.map(digest, files))
-
-
-def _sync(path: Path) -> None:
-    if os.name != "posix":
+def _remove_unused_shared_files(directory: Store) -> None:
+    if not (unused := {*filter(_SHARED_FILE.fullmatch, (directory / SHARED).names())}):
         return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if path.is_file():  # Some file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+    for _, _, name in _revisions(directory.names(_PREFIX)):
+        try:
+            unused -= {x.removeprefix(f"{SHARED}/") for x in checksums.listed(directory / name)}
+        except CheckpointError:  # It cannot be restored, so it needs nothing.
+            continue
+    for name in unused:
+        directory.remove(f"{SHARED}/{name}")
+
+
+def _whole(names: Collection[str]) -> Listing:
+    return [
+        (step, name)
+        for step, _, name in _revisions(names)
+        if name + INCOMPLETE not in names and name + _DAMAGED not in names
+    ]
+
+
+def _revisions(names: Any) -> list[tuple[int, int, str]]:
+    return sorted((int(m[1]), int(m[2] or 0), m[0]) for m in map(_NAME.fullmatch, names) if m)

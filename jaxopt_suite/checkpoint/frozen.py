@@ -1,16 +1,12 @@
 """Storing a run's frozen weights once.
 
-They go into a folder of their own within each checkpoint, whose files are hard links to those of
-the checkpoint before. So every checkpoint is whole by itself. An array's key there is a checksum
+They go into shared files, which each later checkpoint lists as its own. An array's key is a checksum
 of its content, so weights that were changed in spite of being frozen are written again.
 """
 
 import collections
 import hashlib
-import os
-import shutil
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -20,53 +16,63 @@ import optax
 from jax import lax
 
 from jaxopt_suite.arrays.rounding import mix, random_bits
-from jaxopt_suite.checkpoint import folders, together
+from jaxopt_suite.checkpoint import checksums, folders, parts, together
+from jaxopt_suite.checkpoint.checksums import SHARED
 from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves
+from jaxopt_suite.checkpoint.parts import Record
+from jaxopt_suite.checkpoint.reading import Saved
+from jaxopt_suite.checkpoint.stores import Store
 from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.states import DECLARED
 from jaxopt_suite.core.tree import PyTree, Tree
 
-FOLDER = "frozen"
 _SEEDS = np.array([0x243F6A88, 0x85A308D3], np.uint32)
 
 
-class Plan(NamedTuple):
-    """Which leaves go into the folder for frozen weights.
+class Stored(NamedTuple):
+    """Shared files that a new checkpoint takes over: their records, and their checksums."""
 
-    Attributes:
-        keys: For each tree, by a leaf's name, its key there.
-        source: The checkpoint whose folder already holds them all, if there is one.
-    """
+    files: dict[str, list[Record]]
+    digests: dict[str, str]
 
-    keys: dict[str, dict[str, str]]
-    source: Path | None
+    def keys(self) -> set[str]:
+        return {key for records in self.files.values() for key, _, _ in records}
 
 
-def plan(directory: Path, leaves: Mapping[str, list[Leaf]], paths: Collection[str]) -> Plan:
-    """The plan for trees with these leaves, in which the weights at `paths` are frozen."""
-    keys = {tree: _keys_of(found, paths) for tree, found in leaves.items()}
-    frozen = ((keys[tree].get(x.name), x.value) for tree, found in leaves.items() for x in found)
-    if not (sizes := {key: value.nbytes for key, value in frozen if key}):
-        return Plan(keys, None)
-    name, held = together.on_first(lambda: _newest(directory))
-    unchanged = sizes.keys() & held
-    is_most = 2 * sum(sizes[key] for key in unchanged) > sum(sizes.values())
-    if not (is_most and all(together.on_each(lambda: _is_intact(directory / name)))):
-        return Plan(keys, None)
-    kept = {tree: {k: x for k, x in own.items() if x in unchanged} for tree, own in keys.items()}
-    return Plan(kept, directory / name)
-
-
-def link(source: Path, partial: Path) -> bool:
-    """Give one checkpoint the frozen arrays of another, if the file system has hard links."""
+def already_stored(directory: Store, keys: Collection[str]) -> Stored:
+    """The newest checkpoint's files for those of `keys` whose files are all sound."""
+    newest = together.on_first(lambda: folders.listing(directory)[-1:]) if keys else ()
+    if not newest:
+        return Stored({}, {})
     try:
-        shutil.copytree(source / FOLDER, partial / FOLDER, copy_function=os.link)
-    except OSError:
-        shutil.rmtree(partial / FOLDER, ignore_errors=True)
-        return False
-    return True
+        saved = Saved(directory / newest[0][1])
+    except CheckpointError:
+        return Stored({}, {})
+    files = {
+        name: own
+        for name, records in saved.manifest.get("files", {}).items()
+        if checksums.is_shared(name) and (own := [x for x in records if x[0] in keys])
+    }
+    unsound = together.on_each(lambda: _unsound(directory, {x: saved.digests[x] for x in files}))
+    lost = {key for names in unsound for name in names for key, _, _ in files[name]}
+    kept = {name: [x for x in records if x[0] not in lost] for name, records in files.items()}
+    kept = {name: records for name, records in kept.items() if records}
+    return Stored(kept, {name: saved.digests[name] for name in kept})
+
+
+def _unsound(directory: Store, digests: Mapping[str, str]) -> list[str]:
+    """Each process reads again the files that it wrote. A bucket checks its own, so there none is."""
+    present = {f"{SHARED}/{name}" for name in (directory / SHARED).names()}
+
+    def is_sound(name: str) -> bool:
+        is_own = int(name.split("-")[1]) % jax.process_count() == jax.process_index()
+        is_read = directory.is_local and is_own
+        return name in present and (not is_read or directory.digest(name) == digests[name])
+
+    sound = parts.in_parallel(is_sound, [*digests])
+    return [name for name, ok in zip(digests, sound, strict=True) if not ok]
 
 
 def frozen_paths(state: PyTree, opt: optax.GradientTransformation | None) -> set[str]:
@@ -89,7 +95,7 @@ def frozen_paths(state: PyTree, opt: optax.GradientTransformation | None) -> set
     }
 
 
-def _keys_of(leaves: list[Leaf], paths: Collection[str]) -> dict[str, str]:
+def keys_of(leaves: list[Leaf], paths: Collection[str]) -> dict[str, str]:
     """By name, a key for each leaf that is one of those weights, or a wrapper's copy of one."""
     copying = {x.name for x in DECLARED.values() if x.starts_from == "weights"}
 
@@ -127,20 +133,3 @@ def _checksum(x: jax.Array, seeds: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(x, unsigned).astype(jnp.uint32)
     mixed = (mix(bits ^ random_bits(seed, bits.shape)) for seed in seeds)
     return jnp.stack([part.sum(dtype=jnp.uint32) for part in mixed])
-
-
-def _newest(directory: Path) -> tuple[str, list[str]]:
-    """The name of the newest checkpoint, and the keys of its frozen arrays."""
-    for _, name in folders.listing(directory)[-1:]:
-        trees = folders.peek(directory / name).get("trees", {})
-        records = (x for tree in trees.values() for x in tree["leaves"].values())
-        return name, [x["array"] for x in records if x.get("folder") == FOLDER]
-    return "", []
-
-
-def _is_intact(folder: Path) -> bool:
-    try:
-        folders.verify(folder, slice(jax.process_index(), None, jax.process_count()))
-    except (CheckpointError, OSError):
-        return False
-    return True

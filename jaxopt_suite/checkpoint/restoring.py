@@ -1,6 +1,7 @@
 """Filling a state from a checkpoint, when the code may have changed since it was saved."""
 
 import collections
+import copy
 import functools
 import math
 import re
@@ -75,6 +76,7 @@ class Restoring:
             for k, x in self._sources.items()
             if x.kind != "missed" and not (_declared(x).resizable and mismatch(self._wanted[k], x))
         }
+        self._uses = collections.Counter(source.name for source in self._sources.values())
         self._check_fit()
         self._read = saved.read(self._needed())
         for leaf in self._wanted.values():
@@ -132,17 +134,18 @@ class Restoring:
         whole = [
             x
             for x in self._saved.values()
-            if math.prod(x.value.shape) <= _SMALL_SIZE or x.kind in ("scales", "missed")
+            if math.prod(x.value.shape) <= _SMALL_SIZE or x.kind == "missed"
         ]
         needed = {}
-        uses = collections.Counter(source.name for source in self._sources.values())
         for name, source in self._sources.items():
             like = self._wanted[name].value
             dtype = like_dtype(like)
-            if uses[source.name] == 1 and dtype is not None and dtype == source.value.dtype:
+            if self._uses[source.name] == 1 and dtype is not None and dtype == source.value.dtype:
                 needed[source.name] = (source.value, arrays.reading_sharding(like, dtype))
             else:
                 whole.append(source)
+                if source.kind == "slots" and (scales := self._saved.get(source.sibling("scales"))):
+                    whole.append(scales)
         for leaf in self._wanted.values():
             if _declared(leaf).starts_from == "weights" and leaf.name not in self._sources:
                 whole += self._weights_for(leaf)
@@ -162,7 +165,7 @@ class Restoring:
                     return np.full(source.value.shape, fixed, leaf.value.dtype)
         value, old, new = self._read[source.name], source.value.dtype, like_dtype(leaf.value)
         if new is None or new == old:
-            return value
+            return value.copy() if self._uses[source.name] > 1 else value
         if leaf.kind != "slots":
             self._note(leaf, f"converted from {old} to {new}")
             return arrays.converted(leaf.name, value, new)
@@ -203,7 +206,7 @@ class Restoring:
                 f"the checkpoint {self._folder} has no leaf {leaf.name!r}, and the given state has "
                 "no data to start it from. Pass a state fresh from init."
             )
-        return jnp.copy(leaf.value) if isinstance(leaf.value, jax.Array) else leaf.value
+        return jnp.copy(leaf.value) if isinstance(leaf.value, jax.Array) else copy.copy(leaf.value)
 
     def _slot_from_weight(self, leaf: Leaf) -> tuple[Any, Leaf] | None:
         """For a slot that starts as a function of its weight: that, and the saved weight."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointErr
 from jaxopt_suite.parallel.exchange import allgather
 
 _ERROR_TYPES = (DamagedCheckpointError, CheckpointError, FileNotFoundError, OSError, Exception)
+
+T = TypeVar("T")
 
 
 def on_each(work: Callable[[], Any]) -> list[Any]:
@@ -21,13 +23,22 @@ def on_each(work: Callable[[], Any]) -> list[Any]:
         outcome = json.dumps({"result": work()})
     except Exception as error:
         kind = next(i for i, kind in enumerate(_ERROR_TYPES) if isinstance(error, kind))
-        _exchange(json.dumps({"kind": kind, "message": str(error)}))
+        _exchange(
+            json.dumps({"kind": kind, "message": str(getattr(error, "strerror", None) or error)})
+        )
         raise
     outcomes = _exchange(outcome)
     for process, other in enumerate(outcomes):
         if "result" not in other:
             raise _ERROR_TYPES[other["kind"]](f"in process {process}: {other['message']}")
     return [other["result"] for other in outcomes]
+
+
+def each_alone(work: Callable[[], T]) -> T:
+    """Like `on_each`, but each process keeps its own result, which may be anything."""
+    results: list[T] = []
+    on_each(lambda: results.append(work()))
+    return results[0]
 
 
 def on_first(work: Callable[[], Any]) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_suite.arrays.storage import Stored
@@ -127,4 +126,4 @@ def _without_narrowing(value: np.ndarray) -> jax.Array | np.ndarray:
     """A JAX array, unless that would cut 64 bits down to 32."""
     if value.dtype.hasobject:
         return value.item()
-    return jnp.array(value) if arrays.device_dtype(value.dtype) == value.dtype else value
+    return jax.device_put(value) if arrays.device_dtype(value.dtype) == value.dtype else value

@@ -1,76 +1,81 @@
-"""Saving a checkpoint in the background."""
+"""Saving a checkpoint, in the background if need be."""
 
 import collections
-import errno
+import contextlib
+import dataclasses
 import json
 import math
-import os
-import re
-import shutil
 import threading
-import time
-from collections.abc import Mapping
-from pathlib import Path
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from jaxopt_suite.arrays.host import has_data
-from jaxopt_suite.checkpoint import arrays, folders, frozen, together
+from jaxopt_suite.checkpoint import arrays, checksums, claims, folders, frozen, parts, together
+from jaxopt_suite.checkpoint.checksums import SHARED
+from jaxopt_suite.checkpoint.claims import Claim
+from jaxopt_suite.checkpoint.errors import CheckpointError, cannot_save
+from jaxopt_suite.checkpoint.history_files import Segment, as_json
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves
+from jaxopt_suite.checkpoint.parts import Piece
 from jaxopt_suite.checkpoint.settings import settings_of
 from jaxopt_suite.config import to_config
 from jaxopt_suite.core.tree import PyTree
 
 STATE = "state"
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.02
+_LONGEST_POLL = 2.0
+_LAST_CHANCE = 60.0  # Seconds for which a run that has failed waits for the others' part of a save.
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a checkpoint is to hold.
+
+    Attributes:
+        trees: The state, under the name `STATE`, and other trees, such as callbacks' memories.
+        notes: JSON-ready entries for the manifest.
+        history: The files with the older rows of a run's history.
+        best: If this step is the best so far, the record of that.
+    """
+
+    step: int
+    trees: Mapping[str, PyTree]
+    opt: optax.GradientTransformation | None
+    notes: Mapping[str, Any]
+    history: Sequence[Segment] = ()
+    best: Mapping[str, Any] | None = None
 
 
 class Saving:
-    """A save in progress. Once it is constructed, the trees' arrays may be donated.
+    """A save in progress. Each process writes its own files, and the first then adds the manifest.
 
     Args:
-        trees: The state, under the name `STATE`, and other trees, such as callbacks' memories.
-        notes: JSON-ready entries for the manifest.
+        copy: Whether the arrays may be donated once it is constructed, and not only after `wait`.
     """
 
-    def __init__(
-        self,
-        directory: Path,
-        step: int,
-        trees: Mapping[str, PyTree],
-        opt: optax.GradientTransformation | None,
-        notes: Mapping[str, Any],
-        keep: int | None,
-    ) -> None:
-        arrays.orbax()
-        self._directory, self._step, self._keep = directory, step, keep
-        self._by_fit = "loop" in notes
-        values: dict[str, dict[str, Any]] = {arrays.FOLDER: {}}  # By folder, and then by key.
-        leaves = {name: named_leaves(tree) for name, tree in trees.items()}
-        keys, source = frozen.plan(directory, leaves, frozen.frozen_paths(trees[STATE], opt))
-        indices = {name: _index(found, keys[name], values) for name, found in leaves.items()}
-        manifest = {
-            "format": folders.FORMAT,
-            "version": 2 if frozen.FOLDER in values else 1,  # The oldest that can hold it.
-            "step": step,
-            "optimizer": _config(opt),
-            "settings": settings_of(opt),
-            "trees": indices,
-            **notes,
-        }
-        self._manifest = json.dumps(manifest, default=_array_to_json)
-        json.loads(json.dumps(notes["extra"], default=_array_to_json), object_pairs_hook=_distinct)
+    def __init__(self, claim: Claim, contents: Contents, keep: int | None, *, copy: bool) -> None:
+        (self._directory, self._lease), self._keep = claim, keep
+        self._contents = dataclasses.replace(contents, trees={})
         self._error: Exception | None = None
+        self._written, self._abandoned = threading.Event(), threading.Event()
+        own, shared = self._describe(contents)
         try:
-            self._partial = directory / together.on_first(lambda: folders.begin(directory, step))
-            if source and together.on_first(lambda: frozen.link(source, self._partial)):
-                del values[frozen.FOLDER]
-            together.on_each(lambda: self._start(values))
+            self._stored = frozen.already_stored(self._directory, shared.keys())
+            self.name = together.on_first(self._begin)
+            together.on_each(self._check_visible)
         except OSError as error:
-            raise cannot_save(directory, error) from error
+            raise cannot_save(self._directory, error) from error
+        shared = {key: shared[key] for key in sorted(shared.keys() - self._stored.keys())}
+        prefixes = {"arrays": own, f"{SHARED}/{uuid.uuid4().hex}": shared}
+        self._files: dict[str, list[Piece]] = {
+            f"{prefix}-{jax.process_index()}-{i}.bin": pieces
+            for prefix, values in prefixes.items()
+            for i, pieces in enumerate(parts.own_files(values, copy=copy))
+        }
         self._thread = threading.Thread(target=self._finish, name="checkpoint", daemon=True)
         self._thread.start()
 
@@ -80,74 +85,147 @@ class Saving:
 
     def join(self) -> None:
         """Wait for the save to end, without raising or communicating with other processes."""
+        self._written.wait()
+        self._thread.join(_LAST_CHANCE if jax.process_count() > 1 else None)
+        self._abandoned.set()
         self._thread.join()
 
     def wait(self) -> None:
-        """Return once the checkpoint is whole and on disk, or raise in every process."""
-        together.on_each(self._outcome)
+        """Return once the checkpoint is whole and stored, or raise in every process."""
+        try:
+            self._agree_after(self._written.wait)
+            self._agree_after(self._thread.join)
+        finally:
+            self._abandoned.set()
+            self._thread.join()
 
-    def _outcome(self) -> None:
-        self.join()
-        if self._error is not None:
-            raise cannot_save(self._directory, self._error) from self._error
+    def _agree_after(self, wait: Any) -> None:
+        def outcome() -> None:
+            wait()
+            if self._error is not None:
+                raise self._error
 
-    def _start(self, values: Mapping[str, Any]) -> None:
-        if not self._partial.is_dir():
+        try:
+            together.on_each(outcome)
+        except OSError as error:
+            raise cannot_save(self._directory, error) from error
+
+    def _describe(self, contents: Contents) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Make the manifest. Returns by key the arrays of this checkpoint, and the frozen ones."""
+        own, shared, trees = dict[str, Any](), dict[str, Any](), {}
+        paths = frozen.frozen_paths(contents.trees[STATE], contents.opt)
+        for name, tree in contents.trees.items():
+            leaves = named_leaves(tree)
+            trees[name] = _index(leaves, frozen.keys_of(leaves, paths), own, shared)
+        running = claims.RUNNING.get()
+        manifest = {
+            "format": folders.FORMAT,
+            "version": folders.VERSION,
+            "step": contents.step,
+            "run": running and running.name,
+            "optimizer": _config(contents.opt),
+            "settings": settings_of(contents.opt),
+            "trees": trees,
+            **contents.notes,
+        }
+        self._manifest = json.dumps(manifest, default=as_json)  # The caller may change the notes.
+        json.loads(
+            json.dumps(contents.notes["extra"], default=as_json), object_pairs_hook=_distinct
+        )
+        return own, shared
+
+    def _begin(self) -> str:
+        running = claims.RUNNING.get()
+
+        def is_undone(later: Mapping[str, Any]) -> bool:
+            """Whether a callback saved it, in steps that its run has lost and is taking again."""
+            if running is None or not later or "loop" in later:
+                return False
+            return later.get("run") == running.name or running.directory in self._directory.parents
+
+        assert self._lease is not None
+        self._lease.check()
+        return folders.begin(self._directory, self._contents.step, is_undone)
+
+    def _check_visible(self) -> None:
+        if jax.process_index() and not self._directory.names(self.name + folders.INCOMPLETE):
             raise OSError(f"process {jax.process_index()} does not see what process 0 writes there")
-        # Each process's marker file is made now and only renamed later, which works on a full disk.
-        self._marker(jax.process_index(), "writing").touch()
-        self._writings = [arrays.Writing(self._partial / name, x) for name, x in values.items()]
 
     def _finish(self) -> None:
-        process = jax.process_index()
-        for writing in self._writings:
-            try:
-                writing.wait()
-            except Exception as error:
-                self._error = error
+        folder, committing = self._directory / self.name, False
         try:
-            outcome = "failed" if self.failed else "done"
-            self._marker(process, "writing").rename(self._marker(process, outcome))
-            if process == 0 and self._all_succeeded():
-                for writing in self._writings:
-                    writing.finalize()
-                folders.commit(self._partial, self._step, self._manifest)
-                folders.prune(self._directory, self._keep, by_fit=self._by_fit)
+            written = dict(parts.in_parallel(self._write, [*self._files]))
+            if self._lease is None:
+                folder.write(_report(jax.process_index()), json.dumps(written).encode())
+                return
+            self._written.set()
+            if (others := self._reports()) is not None:
+                self._complete(written | others)
+                committing = True
+                folders.commit(self._directory, self.name)
+                by_fit = "loop" in self._contents.notes
+                folders.prune(self._directory, self._contents.step, self._keep, by_fit=by_fit)
         except Exception as error:
-            self._error = self._error or error
-        if process == 0:
-            shutil.rmtree(self._partial, ignore_errors=True)
+            self._error = error
+        finally:
+            self._files.clear()
+            self._written.set()
+        if (
+            self._lease is not None
+            and not committing
+            and not isinstance(self._error, CheckpointError)
+        ):
+            with contextlib.suppress(OSError):  # The next save tries again.
+                folders.abandon(self._directory.impatient(), self.name)
 
-    def _all_succeeded(self) -> bool:
-        while True:
-            markers = [p for p in self._partial.iterdir() if p.suffix in (".done", ".failed")]
-            if len(markers) == jax.process_count():
-                break
-            time.sleep(_POLL_SECONDS)
-        for marker in markers:
-            marker.unlink()
-        return all(marker.suffix == ".done" for marker in markers)
+    def _write(self, name: str) -> tuple[str, Any]:
+        content, records = parts.joined(self._files.pop(name))
+        (self._directory if checksums.is_shared(name) else self._directory / self.name).write(
+            name, content
+        )
+        return name, (checksums.digest(content), records)
 
-    def _marker(self, process: int, stage: str) -> Path:
-        return self._partial / f"{process}.{stage}"
+    def _reports(self) -> dict[str, Any] | None:
+        """What the other processes wrote, once they all have; `None` if the save is abandoned."""
+        folder, pause = self._directory / self.name, _POLL_SECONDS
+        names = [*map(_report, range(1, jax.process_count()))]
+        written: dict[str, Any] = {}
+        while names:
+            try:
+                written |= json.loads(folder.read(names[-1]))
+                folder.remove(names.pop())
+            except (FileNotFoundError, ValueError):  # It is not there yet, or not all of it.
+                if self._abandoned.wait(pause := min(1.2 * pause, _LONGEST_POLL)):
+                    return None
+        return written
+
+    def _complete(self, written: Mapping[str, Any]) -> None:
+        directory, contents = self._directory, self._contents
+        digests = self._stored.digests | {name: digest for name, (digest, _) in written.items()}
+        files = self._stored.files | {name: records for name, (_, records) in written.items()}
+        present = (directory / SHARED).names() if contents.history else ()
+        for segment in contents.history:
+            if segment.name.removeprefix(f"{SHARED}/") not in present:
+                directory.write(segment.name, segment.content())
+            digests[segment.name] = segment.digest
+        assert self._lease is not None
+        self._lease.check()
+        manifest = json.dumps(json.loads(self._manifest) | {"files": files})
+        checksums.write(directory / self.name, digests, manifest.encode())
+        for name in filter(checksums.is_shared, digests):
+            directory.link(name, f"{self.name}/{name}")
+        if contents.best is not None:
+            folders.mark_best(directory, self.name, contents.best)
 
 
-def cannot_save(directory: Path, error: Exception) -> OSError:
-    """One clear error for the many ways in which Orbax and the system report a failed write."""
-    number = getattr(error, "errno", None)
-    if number is None and (code := re.search(r"os_error_code='([0-9]+)'", str(error))):
-        number = int(code[1])
-    reason = os.strerror(number) if number else str(error)
-    return OSError(
-        number or errno.EIO,
-        f"cannot save a checkpoint in {directory}: {reason}. Earlier checkpoints are untouched.",
-    )
+def _report(process: int) -> str:
+    return f"written-by-{process}.json"
 
 
 def _index(
-    found: list[Leaf], frozen_keys: dict[str, str], values: dict[str, Any]
+    found: list[Leaf], frozen_keys: dict[str, str], own: dict[str, Any], shared: dict[str, Any]
 ) -> dict[str, Any]:
-    """The manifest's record of a tree. Its arrays go into `values`, under the keys recorded."""
+    """The manifest's record of a tree. Its arrays go into `own` or `shared`, by their keys."""
     leaves: dict[str, dict[str, Any]] = {}
     absent = set()
     for leaf in found:
@@ -164,11 +242,10 @@ def _index(
         if dtype.hasobject:
             record["integer"] = hex(leaf.value)
         elif key := frozen_keys.get(leaf.name):
-            record |= {"array": key, "folder": frozen.FOLDER}
-            values.setdefault(frozen.FOLDER, {})[key] = leaf.value
-        elif math.prod(shape):  # Orbax refuses an empty array.
-            record["array"] = key = str(len(values[arrays.FOLDER]))
-            values[arrays.FOLDER][key] = leaf.value
+            record["array"], shared[key] = key, leaf.value
+        elif math.prod(shape):
+            record["array"] = key = str(len(own))
+            own[key] = leaf.value
         if leaf.kind == "plain":
             record["path"] = leaf.path
         else:
@@ -187,9 +264,3 @@ def _distinct(items: list[tuple[str, Any]]) -> None:
     for key, count in collections.Counter(key for key, _ in items).items():
         if count > 1:
             raise ValueError(f"two keys in extra are both {key!r} in JSON; rename one")
-
-
-def _array_to_json(value: Any) -> Any:
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
-        return value.tolist()
-    raise TypeError(f"extra must be JSON data, but it holds a {type(value).__name__}")

@@ -116,10 +116,7 @@ def _extended(path: Path, old: jax.Array, fresh: jax.Array) -> jax.Array:
     if jnp.shape(old) == jnp.shape(fresh):
         return old
     if old.ndim != fresh.ndim or any(map(int.__gt__, old.shape, fresh.shape)):
-        raise ValueError(
-            f"resize_state: {show(path)!r} has shape {old.shape} in the state, but the new weights "
-            f"call for {fresh.shape}. A leaf can only grow, at the end of its axes."
-        )
+        raise not_grown(path, old.shape, fresh.shape)
     widths = [(0, new - size) for size, new in zip(old.shape, fresh.shape, strict=True)]
     return jnp.where(_is_old(old.shape, fresh.shape), jnp.pad(old, widths), fresh).astype(old.dtype)
 
@@ -183,6 +180,13 @@ def warn_of_a_shared_count(names: list[str]) -> None:
         "ones' step count, so with a bias correction their first steps will be too large. Our "
         "rules, outside any optax.chain, count them separately.",
         stacklevel=2,
+    )
+
+
+def not_grown(path: Path, old: Shape, new: Shape) -> ValueError:
+    return ValueError(
+        f"resize_state: {show(path)!r} has shape {old} in the state, but the new weights call for "
+        f"{new}. A leaf can only grow, at the end of its axes."
     )
 
 

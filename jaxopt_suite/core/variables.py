@@ -71,6 +71,24 @@ def shardings(model: PyTree, key: str) -> list[jax.P | None]:
     return [annotated(place.holder) for place in places(model)]
 
 
+def forked(model: PyTree, counter: jax.Array) -> PyTree:
+    """A copy of `model` whose random streams depend on `counter`, and on how far they have come."""
+    tree, found = Tree(model), places(model)
+    counts = [
+        x
+        for x, at in zip(tree.leaves, found, strict=True)
+        if isinstance(at.holder, _nnx("RngCount"))
+    ]
+
+    def fork(key: jax.Array) -> jax.Array:
+        return jax.random.fold_in(jax.random.fold_in(key, sum(x.sum() for x in counts)), counter)
+
+    return tree.unflatten(
+        jax.vmap(fork)(x.ravel()).reshape(x.shape) if isinstance(at.holder, _nnx("RngKey")) else x
+        for x, at in zip(tree.leaves, found, strict=True)
+    )
+
+
 def marking_ties(model: PyTree) -> PyTree:
     """A copy of `model` that remembers its shared variables, which any pytree operation parts.
 

@@ -1,13 +1,16 @@
-"""Code that `fit` calls as it runs: the base class, early stopping and reduce-on-plateau."""
+"""Code that `fit` calls as it runs: the base class, and the stock callbacks."""
 
 import dataclasses
+import functools
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_suite.checkpoint.stores import open_store
 from jaxopt_suite.core import checks, modules, states
 from jaxopt_suite.core.accessors import hyperparams, is_scheduled, set_hyperparams
 from jaxopt_suite.core.evaluation import without_offsets
@@ -15,11 +18,12 @@ from jaxopt_suite.core.hyperparams import SCALE
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import History
+from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.step.evaluation import weights_to_evaluate
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Trainer
 
-__all__ = ["Callback", "EarlyStopping", "ReduceOnPlateau", "Run"]
+__all__ = ["Callback", "EarlyStopping", "Profile", "ReduceOnPlateau", "Run"]
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
 
@@ -108,41 +112,28 @@ class _Monitor(Callback):
 
     def __post_init__(self) -> None:
         owner = type(self).__name__
-        if not isinstance(self.monitor, str):
-            raise TypeError(f"{owner}: monitor must name a metric, got {self.monitor!r}")
         checks.count(owner, "patience", self.patience)
         checks.static_number(owner, "min_delta", self.min_delta, checks.NON_NEGATIVE)
-        if checks.choice(owner, "mode", self.mode, (None, "min", "max")) is None:
-            if "loss" not in self.monitor and "accuracy" not in self.monitor:
-                raise ValueError(
-                    f"{owner}: say which way {self.monitor!r} improves, with mode='min' or 'max'"
-                )
-            object.__setattr__(self, "mode", "min" if "loss" in self.monitor else "max")
+        object.__setattr__(self, "mode", self._watched.mode)
+
+    @functools.cached_property
+    def _watched(self) -> Watched:
+        return Watched.of(type(self).__name__, self.monitor, self.mode, "with mode='min' or 'max'")
 
     @property
     def name(self) -> str:
         return f"{super().name}({self.mode} {self.monitor})"
 
     def init(self, state: TrainState) -> dict[str, Any]:
-        return {"best": math.inf if self.mode == "min" else -math.inf, "waited": 0}
+        return {"best": self._watched.worst, "waited": 0}
 
     def on_start(self, run: Run) -> None:
         if not run.evaluates:
             raise ValueError(f"{type(self).__name__} watches evaluations: give fit some eval_data")
 
-    def _watched(self, metrics: Mapping[str, Any]) -> float:
-        if not isinstance(value := metrics.get(self.monitor), float):
-            known = [name for name, x in metrics.items() if isinstance(x, float)]
-            raise ValueError(
-                f"{type(self).__name__}: the evaluation has no scalar metric {self.monitor!r}; "
-                f"it has {known}"
-            )
-        return value
-
     def _improved(self, memory: dict[str, Any], metrics: Mapping[str, Any]) -> bool:
-        value = self._watched(metrics)
-        gain = memory["best"] - value if self.mode == "min" else value - memory["best"]
-        if improved := gain > self.min_delta:
+        value = self._watched.value(metrics)
+        if improved := self._watched.gain(memory["best"], value) > self.min_delta:
             memory.update(best=value, waited=0)
         else:
             memory["waited"] += 1
@@ -246,6 +237,30 @@ class ReduceOnPlateau(_Monitor):
             else:
                 state = set_hyperparams(state, group=group, learning_rate=lower)
         return state
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile(Callback):
+    """Write a JAX profile of some steps, for TensorBoard, XProf or Perfetto.
+
+    Its operations are named `gradient`, `guards` and `optimizer`, and the host's work `train`,
+    `evaluation` and `checkpoint`.
+
+    Args:
+        directory: The local folder for `jax.profiler.start_trace`.
+        start: How many steps come before the profile. The first ones compile.
+        stop: The last step in it.
+    """
+
+    directory: str | os.PathLike[str]
+    start: int = 10
+    stop: int = 15
+
+    def __post_init__(self) -> None:
+        if not open_store(self.directory).is_local:
+            raise ValueError(f"Profile: directory must be a path, got the URL {self.directory!r}")
+        start = checks.count("Profile", "start", self.start, minimum=0)
+        checks.count("Profile", "stop", self.stop, minimum=start + 1)
 
 
 def _model(state: TrainState, averaged: bool) -> dict[str, Any]:

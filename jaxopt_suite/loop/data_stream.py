@@ -1,17 +1,20 @@
 """Any iterable of batches as a stream of epochs, whose position can be saved and restored."""
 
+import collections
 import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from types import GeneratorType
 from typing import Any
+
+import jax
 
 from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop import fingerprints
 from jaxopt_suite.loop.batches import Batches
+from jaxopt_suite.loop.interrupts import Halt
 from jaxopt_suite.loop.iterator_state import decode, encode
 from jaxopt_suite.loop.sources import length_of
 
@@ -36,7 +39,7 @@ class DataStream:
     An epoch is one pass or, with `steps_per_epoch`, that many batches wherever the passes end.
 
     Args:
-        guard: The context manager around each read. If it raises, the position stays as it was.
+        guard: Calls each read. If it raises, the position stays as it was.
 
     Attributes:
         epoch: How many epochs are complete.
@@ -48,7 +51,7 @@ class DataStream:
         self,
         data: Iterable[PyTree],
         steps_per_epoch: int | None,
-        guard: Callable[[], AbstractContextManager[None]],
+        guard: Callable[[Callable[[], Any]], Any],
         *,
         resumable: bool,
     ) -> None:
@@ -58,7 +61,10 @@ class DataStream:
         self.epoch = self.in_epoch = self._pass = self._in_pass = 0
         self.iterator_state: Any = None
         self._iterator: Any = None
-        self._ahead: list[PyTree] = []
+        self._ahead = collections.deque[
+            tuple[PyTree, Any]
+        ]()  # With the iterator's state after each.
+        self._halt: Halt | None = None  # What ended the reading, after the batches that are ahead.
         self._last: PyTree = None  # The last batch taken.
         self._prints: dict[str, int] = {}  # The fingerprints of the "first" and "last" batches.
         self._behind = self._maybe_read = self._starts_later_pass = False
@@ -72,27 +78,35 @@ class DataStream:
             reason = f"so it cannot give {epochs} epochs unless you set steps_per_epoch"
             raise ValueError(_ONE_SHOT.format(reason))
 
-    def take(self) -> PyTree:
+    def upcoming(self, limit: int) -> list[PyTree]:
+        """The next batch, and up to `limit` - 1 more of its shapes, its pass and its epoch."""
         if self._pass_is_over() and self._in_pass:
             self._next_pass()
         if self._pass_is_over():
-            with self._guard():
-                if self._pass == self._in_pass == 0:
-                    raise ValueError("fit: data holds no batches")
-                raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
-        if self._resumable and _saves_position(self._iterator):
-            self.iterator_state = encode(self._iterator.get_state())
-        self._last = self._ahead.pop()
-        if self._resumable and self._pass == self._in_pass == 0:
-            self._prints["first"] = fingerprints.fingerprint(self._last)
-        self._in_pass += 1
-        self.in_epoch += 1
-        return self._last
+            self._guard(self._refuse)
+        batches = [self._ahead[0][0]]
+        kind = _kind(batches[0]) if limit > 1 else None
+        try:
+            while len(batches) < limit and self._has(len(batches)):
+                if _kind(batch := self._ahead[len(batches)][0]) != kind:
+                    break
+                batches.append(batch)
+        except Halt:  # It is raised again once these have been taken.
+            pass
+        return batches
 
-    def peek(self) -> PyTree | None:
-        """The batch that `take` will return next, if it belongs to the same pass and epoch."""
-        over = self.in_epoch == self._steps_per_epoch or self._pass_is_over()
-        return None if over else self._ahead[0]
+    def advance(self, count: int) -> None:
+        """Take that many of the upcoming batches."""
+        if self._resumable and self._pass == self._in_pass == 0:
+            self._prints["first"] = fingerprints.fingerprint(self._ahead[0][0])
+        for _ in range(count):
+            self._last, self.iterator_state = self._ahead.popleft()
+        self._in_pass += count
+        self.in_epoch += count
+
+    def peek(self, count: int) -> PyTree | None:
+        """The batch after the next `count`, if it belongs to the same pass and epoch."""
+        return self._ahead[count][0] if self._has(count) else None
 
     def end_epoch(self, *, peek: bool = True) -> bool:
         """Start the next epoch if this one is over. With `peek`, read ahead to find that out."""
@@ -126,7 +140,7 @@ class DataStream:
                 if self._steps_per_epoch is not None:
                     self.epoch, self.in_epoch = divmod(count, self._steps_per_epoch)
                 return
-            self.take()
+            self.advance(len(self.upcoming(1)))
             self.end_epoch()
 
     def position(self) -> dict[str, Any]:
@@ -214,17 +228,38 @@ class DataStream:
     def _next_pass(self) -> None:
         if not self.one_shot:  # An iterator keeps its count, so a longer one can resume from it.
             self._pass, self._in_pass = self._pass + 1, 0
-            self._iterator, self._ahead = None, []
+            self._iterator = None
+            self._ahead.clear()
 
-    def _pass_is_over(self) -> bool:
-        if not self._ahead:
-            with self._guard():
-                if self._iterator is None:
-                    self._iterator = self._open_pass()
-                if (batch := next(self._iterator, _END)) is not _END:
-                    self._note_read(self._in_pass + 1)
-            self._ahead.append(snapshot(batch))  # The loader may reuse its buffer.
-        return self._ahead[0] is _END
+    def _has(self, index: int) -> bool:
+        return self.in_epoch + index != self._steps_per_epoch and not self._pass_is_over(index)
+
+    def _pass_is_over(self, index: int = 0) -> bool:
+        """Whether the pass ends after `index` more batches, which have been read already."""
+        if index == len(self._ahead):
+            if self._halt is not None:
+                raise self._halt
+            try:
+                batch = self._guard(self._read)
+            except Halt as halt:
+                self._halt = halt
+                raise
+            saves = self._resumable and batch is not _END and _saves_position(self._iterator)
+            self._ahead.append((batch, encode(self._iterator.get_state()) if saves else None))
+        return self._ahead[index][0] is _END
+
+    def _read(self) -> Any:
+        if self._iterator is None:
+            self._iterator = self._open_pass()
+        if (batch := next(self._iterator, _END)) is _END or isinstance(self._data, Batches):
+            return batch
+        self._note_read(self._in_pass + len(self._ahead) + 1)
+        return snapshot(batch)  # The loader may reuse its buffer.
+
+    def _refuse(self) -> None:
+        if self._pass == self._in_pass == 0:
+            raise ValueError("fit: data holds no batches")
+        raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
 
     def _open_pass(self) -> Iterator[PyTree]:
         if isinstance(self._data, Batches):
@@ -233,6 +268,13 @@ class DataStream:
             self._starts_later_pass = False
             return fingerprints.open_later_pass(self._data, self._prints["first"])
         return iter(self._data)
+
+
+def _kind(batch: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, [
+        (type(x), getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves
+    ]
 
 
 def _saves_position(iterator: Any) -> bool:

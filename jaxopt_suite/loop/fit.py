@@ -1,12 +1,12 @@
 """`fit`, which checks its arguments and starts the loop."""
 
-import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 
 from jaxopt_suite.arrays.host import has_data
-from jaxopt_suite.checkpoint.paths import local_path
+from jaxopt_suite.checkpoint.stores import Location, open_store
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Callback
@@ -15,6 +15,7 @@ from jaxopt_suite.loop.history import History
 from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Interrupts
 from jaxopt_suite.loop.loop import Loop
+from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.sources import as_batches, as_eval_data
 from jaxopt_suite.step.state import TrainState
@@ -32,15 +33,17 @@ def fit(
     steps_per_epoch: int | None = None,
     eval_data: Iterable[PyTree] | Mapping[str, Iterable[PyTree]] | None = None,
     eval_every: int | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: Location | None = None,
     checkpoint_every: int | None = None,
     keep: int | None = 3,
-    log_dir: str | os.PathLike[str] | None = None,
+    log_dir: Location | None = None,
     log_every: int = 10,
     max_nonfinite: int | None = 50,
     callbacks: Iterable[Callback] = (),
     progress: bool = True,
     eval_averaged: bool = False,
+    keep_best: str | tuple[str, str] | None = None,
+    steps_per_call: int = 1,
 ) -> tuple[TrainState, History]:
     """Train, evaluate, log and save. Called again after a crash, it resumes bit for bit.
 
@@ -62,16 +65,21 @@ def fit(
             A dict of several such sets gives columns such as `valid/loss`.
         eval_every: The steps between evaluations; by default one follows each epoch. The last
             step is always evaluated.
-        checkpoint_dir: Where to save, and to resume from. With it, SIGTERM and Ctrl-C save first.
+        checkpoint_dir: Where to save, and to resume from: a path, or an `s3://` or `gs://` URL.
+            With it, SIGTERM, Ctrl-C and an error in the data or in a callback save first.
         checkpoint_every: The steps between checkpoints; by default one follows each epoch and
             every 1,000th step. The last step is always saved.
         keep: How many checkpoints to keep, or `None` for all.
-        log_dir: Where to write TensorBoard scalars.
+        log_dir: Where to write TensorBoard scalars; a path or a URL.
         log_every: The steps between rows of the history. The end of an epoch adds a row too.
         max_nonfinite: How many non-finite steps in a row raise `FloatingPointError`, or `None`.
         callbacks: Instances of `callbacks.Callback`.
         progress: Whether to show a bar, or plain lines if standard error is not a terminal.
         eval_averaged: Whether to evaluate the weights that `average_weights` tracks.
+        keep_best: An evaluation metric, such as `"loss"` or `("f1", "max")`. The step at which it
+            was best is saved and never pruned, and `checkpoint.restore(step="best")` gives it.
+        steps_per_call: How many steps to run in one dispatch, which speeds up short steps. All that
+            the loop does still falls on the same steps.
 
     Returns:
         The last state, and the history: `{"train": columns, "eval": columns}`, where `columns`
@@ -118,14 +126,20 @@ def fit(
         eval_data=eval_data,
         eval_averaged=eval_averaged,
         eval_every=count("eval_every", eval_every),
-        checkpoint_dir=None if checkpoint_dir is None else local_path(checkpoint_dir),
+        checkpoint_dir=None if checkpoint_dir is None else open_store(checkpoint_dir),
         checkpoint_every=count("checkpoint_every", checkpoint_every),
         keep=count("keep", keep),
-        log_dir=None if log_dir is None else local_path(log_dir),
+        log_dir=None if log_dir is None else open_store(log_dir),
         log_every=checks.count("fit", "log_every", log_every),
         max_nonfinite=count("max_nonfinite", max_nonfinite),
         progress=checks.flag("fit", "progress", progress),
+        steps_per_call=checks.count("fit", "steps_per_call", steps_per_call),
+        keep_best=None if keep_best is None else _best(keep_best),
     )
+    if keep_best is not None and (eval_data is None or checkpoint_dir is None):
+        raise ValueError("fit: keep_best needs eval_data and checkpoint_dir")
+    if options.steps_per_call > 1 and getattr(trainer.step, "__func__", None) is not Trainer.step:
+        raise ValueError("fit: steps_per_call would bypass this trainer's own step; leave it at 1")
     length = count("steps_per_epoch", steps_per_epoch)
     resumable = checkpoint_dir is not None
     interrupts = Interrupts(enabled=resumable)
@@ -133,3 +147,12 @@ def fit(
     if options.epochs is not None and options.steps is None:
         stream.check_epochs(options.epochs)
     return Loop(trainer, state, stream, Hooks(callbacks, state), interrupts, options).run()
+
+
+def _best(given: Any) -> Watched:
+    metric, mode = given if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
+    if not isinstance(metric, str):
+        raise TypeError(
+            f"fit: keep_best must be a metric, as in 'loss' or ('f1', 'max'), got {given!r}"
+        )
+    return Watched.of("fit's keep_best", metric, mode, f"as in ({metric!r}, 'max')")

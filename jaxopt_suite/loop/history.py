@@ -32,13 +32,22 @@ def on_host(metrics: PyTree) -> dict[str, np.ndarray]:
     return {name: np.asarray(x, np.float64) for name, x in metrics.items()}
 
 
+def of_each_step(metrics: PyTree, count: int | None) -> list[Row]:
+    """The metrics of one step, or of `count` stacked ones, with each scalar as a Python float."""
+    arrays = on_host(metrics)
+    if count is None:
+        return [{name: x if x.ndim else float(x) for name, x in arrays.items()}]
+    columns = (x[:count] if x.ndim > 1 else x[:count].tolist() for x in arrays.values())
+    return [dict(zip(arrays, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
 def as_row(metrics: PyTree) -> Row:
     return {name: x.tolist() for name, x in on_host(metrics).items()}
 
 
-def has_trained(metrics: Mapping[str, np.ndarray]) -> bool:
+def has_trained(metrics: Row) -> bool:
     """False for a step that was skipped, or whose batch had weight 0."""
-    return not any(metrics.get(flag) for flag in _FLAGS)
+    return not any(map(metrics.get, _FLAGS))
 
 
 def append(table: Table, row: Row) -> None:
@@ -46,6 +55,10 @@ def append(table: Table, row: Row) -> None:
     for column in table.values():
         column.append(math.nan)
     amend(table, row)
+
+
+def last_row(table: Table) -> Row:
+    return {name: column[-1] for name, column in table.items()}
 
 
 def amend(table: Table, values: Row) -> None:
@@ -72,41 +85,45 @@ class Window:
     final: list[str] = dataclasses.field(default_factory=lambda: [*_LATEST])
 
     def __post_init__(self) -> None:
-        self.sums = {name: np.asarray(x) for name, x in self.sums.items()}
+        self.sums = {
+            name: np.array(x) if isinstance(x, list) else x for name, x in self.sums.items()
+        }
 
-    def add(self, metrics: Mapping[str, np.ndarray], combined: Mapping[str, str]) -> None:
+    def add(self, metrics: Row, combined: Mapping[str, str]) -> None:
         """Add a step. `combined` has the metrics whose row is a `"sum"` or a `"max"`."""
-        counts = has_trained(metrics)
+        counts, sums = has_trained(metrics), self.sums
         self.final = [*_LATEST, *combined]
         self.steps += 1
         self.skipped += bool(metrics["skipped"])
         self.counted += counts
         for name, value in metrics.items():
             if name in _LATEST:
-                self.sums[name] = value
+                sums[name] = value
             elif combined.get(name) == "max":  # A spike must show, though its step was skipped.
                 finite = np.where(np.isfinite(value), value, np.nan)
-                self.sums[name] = np.fmax(self.sums.get(name, np.nan), finite)
+                sums[name] = np.fmax(sums.get(name, np.nan), finite)
             elif name not in _FLAGS:
-                part = (
-                    value
-                    if counts or (name == "spike" and name in combined)
-                    else np.zeros_like(value)
-                )
-                if (shape := self.sums.get(name, part).shape) != part.shape:
+                shape = getattr(value, "shape", ())
+                if (before := getattr(sums.get(name, value), "shape", ())) != shape:
                     raise ValueError(
-                        f"fit: the metric {name!r} had shape {shape}, and now has {part.shape}. A "
+                        f"fit: the metric {name!r} had shape {before}, and now has {shape}. A "
                         "metric must be a mean over the examples."
                     )
-                self.sums[name] = self.sums.get(name, 0) + part
+                if not (counts or (name == "spike" and name in combined)):
+                    value = np.zeros(shape)
+                sums[name] = sums.get(name, 0) + value
 
     def row(self) -> Row:
         """Means over the steps that trained, the latest rate and scale, and the number skipped."""
         count = self.counted or math.nan
         final = set(self.final)
-        row = {k: (x if k in final else x / count).tolist() for k, x in self.sums.items()}
+        row = {k: _plain(x if k in final else x / count) for k, x in self.sums.items()}
         return {"loss": row.pop("loss"), **row, "skipped": self.skipped}
 
     def saved(self) -> dict[str, Any]:
         """The constructor's arguments as JSON data."""
-        return vars(self) | {"sums": {name: x.tolist() for name, x in self.sums.items()}}
+        return vars(self) | {"sums": {name: _plain(x) for name, x in self.sums.items()}}
+
+
+def _plain(x: Any) -> Any:
+    return x if type(x) is float else x.tolist()

@@ -1,7 +1,8 @@
 """Calling a run's callbacks, each with its own memory."""
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 
 from jaxopt_suite.checkpoint.names import named_leaves
 from jaxopt_suite.core.tree import leaves_with_paths, show
-from jaxopt_suite.loop.callbacks import Callback, Run, _Monitor
+from jaxopt_suite.loop.callbacks import Callback, Profile, Run, _Monitor
 from jaxopt_suite.loop.history import Row, amend, as_row
+from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.step.state import TrainState
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
@@ -23,6 +25,7 @@ class Hooks:
         memories: Each one's `run.memory`.
         stopped: Whether one has asked to stop.
         stopped_by: The name of one that has ended the run for good.
+        events: The hooks that any of them overrides.
     """
 
     def __init__(self, callbacks: Iterable[Callback], state: TrainState) -> None:
@@ -38,26 +41,44 @@ class Hooks:
         self._types = {name: _types(f"{name}.init", x) for name, x in self.memories.items()}
         self.stopped = False
         self.stopped_by: str | None = None
-        self.has_on_log = any(_overrides(c, "on_log") for c in self._callbacks.values())
+        given = self._callbacks.values()
+        self.events = {event for event in _EVENTS if any(_overrides(c, event) for c in given)}
+        self.profiles = [c for c in given if isinstance(c, Profile)]
 
     def resume(self, memories: Mapping[str, Any], stopped_by: str | None) -> None:
         self.memories.update(memories)
         if stopped_by in self._callbacks:
             self.stopped, self.stopped_by = True, stopped_by
 
-    def check_monitors(self, known: Collection[str], sample: Callable[[], Row]) -> None:
+    def check_monitors(
+        self, also: Watched | None, known: Collection[str], sample: Callable[[], Row]
+    ) -> None:
         """Fail before training if a watched metric is not `known`, nor in a `sample` evaluation."""
-        monitors = [c for c in self._callbacks.values() if isinstance(c, _Monitor)]
+        monitors = [c._watched for c in self._callbacks.values() if isinstance(c, _Monitor)]
+        monitors += [also] if also else []
         others = (c for c in self._callbacks.values() if not isinstance(c, _Monitor))
         may_add_metrics = any(_overrides(c, "on_eval") for c in others)
-        if may_add_metrics or all(c.monitor in known for c in monitors):
+        if may_add_metrics or all(x.metric in known for x in monitors):
             return
         try:
             metrics = sample()
         except ValueError:  # The sample's weight may be 0.
             return
-        for callback in monitors:
-            callback._watched(metrics)
+        for watched in monitors:
+            watched.value(metrics)
+
+    @contextlib.contextmanager
+    def undone_on_failure(self, run: Run) -> Iterator[None]:
+        """Put back all that callbacks may change, so that a resumed run can call them again."""
+        memories = jax.tree.map(
+            lambda x: x.copy() if isinstance(x, np.ndarray) else x, self.memories
+        )
+        before = run.state, run.epoch, memories, self.stopped, self.stopped_by
+        try:
+            yield
+        except BaseException:
+            run.state, run.epoch, self.memories, self.stopped, self.stopped_by = before
+            raise
 
     def call(self, event: str, run: Run, *arguments: Any) -> None:
         for name, callback in self._callbacks.items():

@@ -1,85 +1,110 @@
 """Deferring SIGTERM and Ctrl-C until a checkpoint is saved."""
 
 import contextlib
+import ctypes
+import itertools
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
+from jax.experimental import multihost_utils
 
-from jaxopt_suite.parallel.exchange import start_allgather
+T = TypeVar("T")
+
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+_polls = itertools.count()
 
 
-class ReadError(Exception):
-    """Reading the data raised `__cause__`, or a signal may have cut the read short."""
+class Halt(BaseException):
+    """The run must save and end, for the error that is its `__cause__` or else for a signal.
+
+    It is no `Exception`, since it may be raised inside a loader that would catch one.
+    """
 
 
 class Interrupts:
-    """A context in which a signal is only noted. A second Ctrl-C acts at once."""
+    """A context in which a signal is only noted, unless it finds the run waiting for data.
+
+    A second Ctrl-C acts at once.
+
+    Attributes:
+        received: The signal that this process has received, or 0.
+        holding: Whether the context is open and enabled, so that a failure can be saved first.
+    """
 
     def __init__(self, *, enabled: bool) -> None:
-        self._enabled, self._received = enabled, 0
-        self._previous: dict[int, Any] = {}
-        self._shared = enabled and jax.process_count() > 1
-        self._holding = False
+        self._enabled, self._interruptible = enabled, False
+        self._previous: dict[int, tuple[Any, int | None]] = {}
+        self._asks_jax = enabled and jax.distributed.is_initialized()
+        self.received, self.holding = 0, False
 
     def __enter__(self) -> "Interrupts":
         if self._enabled and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._note)
-        self._holding = self._enabled
+                    in_c = _get_handler(number)
+                    self._previous[number] = signal.signal(number, self._note), in_c
+        self.holding = self._enabled
+        self.poll()  # JAX reports a signal one call after it has noticed it.
+        self.poll()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._holding = False
-        for number, handler in self._previous.items():
+        self.holding = False
+        for number, (handler, in_c) in self._previous.items():
             signal.signal(number, handler)
+            if _get_handler(number) != in_c:  # Python knows nothing of JAX's handler.
+                _set_handler(number, in_c)
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Turn a failed read of the data into a `ReadError`, so that the run can save first.
+    def poll(self) -> None:
+        """Learn of a SIGTERM that the handler of `jax.distributed` took before this one was set."""
+        if self._asks_jax:
+            with contextlib.suppress(RuntimeError):  # JAX's handler is switched off.
+                if multihost_utils.reached_preemption_sync_point(next(_polls)):
+                    self.received = signal.SIGTERM
 
-        A signal reaches a loader's workers too, and the loader then raises, or ends early as if
-        all were well. With several processes this does nothing, since none can stop alone.
+    def reading(self, read: Callable[[], T]) -> T:
+        """`read()`, which a signal cuts short. That, or its failure, raises `Halt`.
+
+        A signal reaches a loader's workers too, and the loader then raises, or ends early as if all
+        were well. So whatever is read after a signal is discarded.
         """
+        if not self.holding:
+            return read()
+        outer, self._interruptible = self._interruptible, True
         try:
-            yield
-        except BaseException as error:
-            if self._can_save() and (self._received or isinstance(error, Exception)):
-                raise ReadError from error
+            if not self.received:
+                result = read()
+        except Halt:
             raise
-        if self._can_save() and self._received:
-            raise ReadError
-
-    def vote(self) -> jax.Array | None:
-        """Start gathering every process's signal. `signal_of` reads the result some steps later."""
-        return start_allgather(np.array(self._received, np.int32)) if self._shared else None
-
-    def signal(self, agreed: int) -> int:
-        """The signal to stop for, or 0. Several processes use the one `agreed` by a vote."""
-        return agreed if self._shared else self._received
+        except BaseException as error:
+            if self.holding and (self.received or isinstance(error, Exception)):
+                raise Halt from error
+            raise
+        finally:
+            self._interruptible = outer and not self.received
+        if self.received:
+            raise Halt
+        return result
 
     def deliver(self, number: int) -> None:
         """Exit as the signal would have made the program do, but unwinding the stack."""
-        if callable(handler := self._previous.get(number)):
+        if callable(handler := self._previous.get(number, (None,))[0]):
             handler(number, None)
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
-    def _can_save(self) -> bool:
-        return self._holding and not self._shared
-
     def _note(self, number: int, _: FrameType | None) -> None:
         # Only Ctrl-C escalates, because launchers often send SIGTERM twice.
-        again, self._received = self._received == number == signal.SIGINT, number
+        again, self.received = self.received == number == signal.SIGINT, number
         if again:
             self.__exit__()
             signal.raise_signal(number)
-
-
-def signal_of(vote: jax.Array | None) -> int:
-    """The signal that some process had received at the time of `vote`, or 0."""
-    return 0 if vote is None else int(np.asarray(vote).max())
+        elif self._interruptible:
+            self._interruptible = False
+            raise Halt

@@ -1,43 +1,41 @@
 """TensorBoard scalars, in files that can be rewound to a checkpoint.
 
-Each start of a run writes one file, named for the run and the number of that start. A checkpoint
-holds a mark: which file was open, and its length. Rewinding removes what came after, so no reader
-ever meets a step twice.
+A run's files are named for it, and numbered. A checkpoint holds a mark: which file was open, and its
+length. Rewinding removes what came after, so no reader ever meets a step twice.
 """
 
+import concurrent.futures
 import contextlib
 import os
+import re
+import struct
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxopt_suite.checkpoint.extras import require
+from jaxopt_suite.checkpoint.stores import Folder, Store
 
 Mark = list[int]
 
+_PREFIX = "events.out.tfevents."
 _SECONDS_BETWEEN_FLUSHES = 5.0
-_DIGITS = "[0-9]" * 6
+_LARGEST_UPLOAD = 2**20
 
 
 class Logs:
     """The logs of the run named `run`, from `step` on. Other runs' files are left alone."""
 
-    def __init__(self, directory: Path, run: str, step: int, mark: Mark | None) -> None:
-        records = require("tensorboardX.record_writer", "TensorBoard logs")
+    def __init__(self, directory: Store, run: str, step: int, mark: Mark | None) -> None:
+        self._checksum = require("tensorboardX.record_writer", "TensorBoard logs").masked_crc32c
         self._events = require("tensorboardX.proto.event_pb2", "TensorBoard logs")
-        self._directory = directory
+        self._directory, self._run = directory, run
         with self._naming_directory():
-            directory.mkdir(parents=True, exist_ok=True)
-            self._number = _rewind(directory, run, mark)
-            name = f"events.out.tfevents.{int(time.time())}.{run}.{self._number:06d}"
-            self._path = directory / name
-            self._writer = records.RecordWriter(str(self._path))
-        self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
-        self._write(file_version="brain.Event:2")
+            self._open(_rewind(directory, run, mark))
         if self._number:  # This makes a running TensorBoard forget what was rewound.
             restart = self._events.SessionLog(status=self._events.SessionLog.START)
             self._write(step=step + 1, session_log=restart)
+        self.mark()  # Fail now if logging would.
 
     def write(self, table: str, row: Mapping[str, Any]) -> None:
         """Log a row's scalars, tagged as in `train/loss`."""
@@ -46,24 +44,42 @@ class Logs:
             for name, x in row.items()
             if name != "step" and isinstance(x, int | float)
         ]
-        self._write(step=row["step"], summary={"value": values})
+        with self._naming_directory():
+            self._write(step=row["step"], summary={"value": values})
+            if time.monotonic() >= self._next_flush:
+                self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+                if self._length > _LARGEST_UPLOAD and not self._directory.is_local:
+                    self._file.close()
+                    self._open(self._number + 1)
+                self._file.flush()
 
     def mark(self) -> Mark:
+        """Where the logs stand, once all that is before that has been stored."""
         with self._naming_directory():
-            self._writer.flush()
-            return [self._number, self._path.stat().st_size]
+            self._file.sync()
+        return [self._number, self._length]
 
     def close(self) -> None:
         with self._naming_directory():
-            self._writer.close()
+            self._file.close()
+
+    def _open(self, number: int) -> None:
+        name, directory = f"{_PREFIX}{int(time.time())}.{self._run}.{number:06d}", self._directory
+        self._file = (
+            _Appended(directory, name)
+            if isinstance(directory, Folder)
+            else _Uploaded(directory, name)
+        )
+        self._number, self._length = number, 0
+        self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+        self._write(file_version="brain.Event:2")
 
     def _write(self, **fields: Any) -> None:
-        event = self._events.Event(wall_time=time.time(), **fields)
-        with self._naming_directory():
-            self._writer.write(event.SerializeToString())
-            if time.monotonic() >= self._next_flush:
-                self._writer.flush()
-                self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+        event = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = (struct.pack("<Q", len(event)), event)
+        self._length += self._file.write(
+            b"".join(x + struct.pack("<I", self._checksum(x)) for x in parts)
+        )
 
     @contextlib.contextmanager
     def _naming_directory(self) -> Iterator[None]:
@@ -74,13 +90,60 @@ class Logs:
             raise OSError(error.errno, message) from error
 
 
-def _rewind(directory: Path, run: str, mark: Mark | None) -> int:
+class _Appended:
+    def __init__(self, directory: Folder, name: str) -> None:
+        directory.path.mkdir(parents=True, exist_ok=True)
+        self._file = (directory.path / name).open("wb")
+        self.write, self.flush, self.close = self._file.write, self._file.flush, self._file.close
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+class _Uploaded:
+    """Nothing can be appended in a bucket, so a flush replaces the file, in the background."""
+
+    def __init__(self, directory: Store, name: str) -> None:
+        self._directory, self._name, self._content = directory, name, bytearray()
+        self._pool, self._sent = concurrent.futures.ThreadPoolExecutor(1), 0
+        self._upload = self._pool.submit(lambda: None)
+
+    def write(self, data: bytes) -> int:
+        self._content += data
+        return len(data)
+
+    def flush(self) -> None:
+        """Start an upload unless one is under way. If that one has failed, this makes up for it."""
+        if self._upload.done() and (self._sent < len(self._content) or self._upload.exception()):
+            self._sent = len(self._content)
+            self._upload = self._pool.submit(
+                self._directory.write, self._name, bytes(self._content)
+            )
+
+    def sync(self) -> None:
+        self._upload.exception()
+        self.flush()
+        self._upload.result()
+
+    def close(self) -> None:
+        with self._pool:
+            if self._upload.exception():  # Whatever ends the run has waited for the store already.
+                self._directory = self._directory.impatient()
+            self.sync()
+
+
+def _rewind(directory: Store, run: str, mark: Mark | None) -> int:
     """Remove what the run logged after `mark`, and return the number of its next file."""
-    files = {int(p.suffix[1:]): p for p in directory.glob(f"events.out.tfevents.*.{run}.{_DIGITS}")}
+    own = re.compile(rf"{re.escape(_PREFIX)}.*\.{run}\.([0-9]{{6,}})")
+    files = {int(x[1]): x[0] for x in map(own.fullmatch, directory.names(_PREFIX)) if x}
     marked, length = mark or (-1, 0)
-    for number, path in files.items():
+    for number, name in files.items():
         if number > marked:
-            path.unlink()
-        elif number == marked and path.stat().st_size > length:
-            os.truncate(path, length)
+            directory.remove(name)
+        elif number == marked and isinstance(directory, Folder):
+            if (directory.path / name).stat().st_size > length:
+                os.truncate(directory.path / name, length)
+        elif number == marked and len(content := directory.read(name)) > length:
+            directory.write(name, content[:length])
     return max([marked, *files]) + 1

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
+from jaxopt_suite.checkpoint.stores import Store
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.data_stream import DataStream
+from jaxopt_suite.loop.monitoring import Watched
 
 _DEFAULT_CHECKPOINT_EVERY = 1000
 
@@ -19,13 +20,15 @@ class FitOptions:
     eval_data: Iterable[PyTree] | Mapping[str, Iterable[PyTree]] | None
     eval_averaged: bool
     eval_every: int | None
-    checkpoint_dir: Path | None
+    checkpoint_dir: Store | None
     checkpoint_every: int | None
     keep: int | None
-    log_dir: Path | None
+    log_dir: Store | None
     log_every: int
     max_nonfinite: int | None
     progress: bool
+    steps_per_call: int
+    keep_best: Watched | None
 
     def is_complete(self, step: int, stream: DataStream) -> bool:
         return (self.steps is not None and step >= self.steps) or (
@@ -38,6 +41,12 @@ class FitOptions:
         if self.epochs is not None and (length := stream.epoch_length()):
             limits.append(step + (self.epochs - stream.epoch) * length - stream.in_epoch)
         return max(min(limits), step) if limits else None
+
+    def steps_to_a_pause(self, step: int, *, at_rows: bool) -> int:
+        """How many steps may share a call before the loop needs the state, or the run ends."""
+        saves = self.checkpoint_dir and (self.checkpoint_every or _DEFAULT_CHECKPOINT_EVERY)
+        intervals = (self.eval_every, saves, self.log_every * at_rows, self.steps)
+        return min([self.steps_per_call, *(every - step % every for every in intervals if every)])
 
     def evaluates_at(self, step: int, ends_epoch: bool) -> bool:
         due = step % self.eval_every == 0 if self.eval_every else ends_epoch

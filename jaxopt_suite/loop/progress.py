@@ -28,11 +28,13 @@ class Progress:
             layout = _BAR if total else _COUNTER
             self._bar = tqdm(total=total, initial=step, bar_format=layout, **_size())
 
-    def advance(self) -> None:
+    def advance(self, steps: int) -> None:
         if self._bar is not None:
-            self._bar.update()
+            self._bar.update(steps)
 
     def trained(self, row: Row, examples_per_second: float) -> None:
+        if not self._shown:
+            return
         parts = [f"loss {row['loss']:.4g}"]
         if "learning_rate" in row:
             parts.append(f"rate {row['learning_rate']:.3g}")

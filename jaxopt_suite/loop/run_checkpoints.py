@@ -3,29 +3,34 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.checkpoint import arrays, claims, folders, together
+from jaxopt_suite.checkpoint import claims, folders, history_files, together
 from jaxopt_suite.checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
     DamagedCheckpointError,
+    cannot_save,
 )
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.checkpoint.restoring import Restoring, report
-from jaxopt_suite.checkpoint.writing import STATE, Saving, cannot_save
+from jaxopt_suite.checkpoint.stores import Store
+from jaxopt_suite.checkpoint.writing import STATE, Contents, Saving
 from jaxopt_suite.core import modules
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.loop.history import Row
+from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
+
+T = TypeVar("T")
 
 
 class Resumed(NamedTuple):
@@ -40,51 +45,78 @@ class Resumed(NamedTuple):
 
 
 class RunCheckpoints:
-    """The `checkpoint_dir` of one run. At most one save is in progress."""
+    """The `checkpoint_dir` of one run. At most one save is in progress.
+
+    Attributes:
+        new_best: The record of the latest evaluation, if that is the best and is still unsaved.
+    """
 
     def __init__(
-        self, directory: Path, opt: optax.GradientTransformation, keep: int | None
+        self,
+        directory: Store,
+        opt: optax.GradientTransformation,
+        keep: int | None,
+        watched: Watched | None,
     ) -> None:
-        arrays.orbax()
         self._directory, self._opt, self._keep = directory, _without_added_guard(opt), keep
+        self._watched, self._best = watched, watched.worst if watched else 0.0
         self._saving: Saving | None = None
+        self._segments: list[history_files.Segment] = []
+        self.new_best: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[str]:
         """Claim the directory, failing now if saving would, and yield the run's name for logs."""
-        with claims.held(self._directory):
-            try:
-                name = together.on_first(lambda: claims.run_name(self._directory))
-            except OSError as error:
-                raise cannot_save(self._directory, error) from error
+        with claims.held(self._directory) as self._claim:
+            name = self._on_first(lambda: claims.run_name(self._directory))
+            running = claims.RUNNING.set(claims.Resumable(name, self._directory))
             try:
                 yield name
             finally:
+                claims.RUNNING.reset(running)
                 if self._saving is not None:  # The run has failed, but its last save may succeed.
                     self._saving.join()
 
     def resume(self, given: TrainState, memories: Mapping[str, PyTree]) -> Resumed | None:
         """Where the run stands, or `None` if it never saved."""
-        intact = self._intact_checkpoints()
-        if (newest := next(intact, None)) is None:
-            return None
+        names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
         # Only a fresh state shows the code's hyperparameters: a callback may have changed others'.
         is_fresh = int(given.batches_seen) == 0
-        restoring = Restoring(newest, STATE, given, self._opt, follow_like=is_fresh)
-        resumed, notes = Resumed(restoring.tree), restoring.notes
-        _check_order(newest, given, resumed.state)
-        own: Saved | None = newest
-        any_from_fit = functools.partial(folders.any_from_fit, self._directory)
-        if "loop" not in newest.manifest and together.on_first(any_from_fit):
-            own = next((saved for saved in intact if "loop" in saved.manifest), None)
-        if own is not None and "loop" in own.manifest:
-            loop, remembered = own.manifest["loop"], _memories(own, memories, notes)
+        notes: list[str] = []
+
+        def with_loop(saved: Saved, state: TrainState) -> Resumed | None:
+            if (loop := saved.manifest.get("loop")) is None:
+                return None
+            history, self._segments = saved.history()
+            remembered = _memories(saved, memories, notes)
             iterator_state = _own_iterator_state(loop["bookmarks"], notes)
-            prints, step = _own(loop.get("fingerprints", ())), own.manifest["step"]
-            resumed = Resumed(resumed.state, remembered, loop, step, iterator_state, prints)
+            prints, step = _own(loop.get("fingerprints", ())), saved.manifest["step"]
+            return Resumed(
+                state, remembered, loop | {"history": history}, step, iterator_state, prints
+            )
+
+        def newest(saved: Saved) -> tuple[Saved, Resumed]:
+            restoring = Restoring(saved, STATE, given, self._opt, follow_like=is_fresh)
+            notes[:] = restoring.notes
+            return saved, with_loop(saved, restoring.tree) or Resumed(restoring.tree)
+
+        if (found := self._first_intact(names, newest)) is None:
+            return None
+        saved, resumed = found
+        _check_order(saved, given, resumed.state)
+        any_from_fit = functools.partial(folders.any_from_fit, self._directory)
+        if resumed.loop is None and together.on_first(any_from_fit):
+            state = resumed.state
+            resumed = self._first_intact(names, lambda x: with_loop(x, state)) or resumed
+        self._resume_best(notes)
         if notes:
-            _warn(report(newest.folder, notes))
+            _warn(report(saved.folder, notes))
         return resumed
+
+    def evaluated(self, row: Row) -> None:
+        if (watched := self._watched) and watched.gain(self._best, value := watched.value(row)) > 0:
+            self._best = value
+            self.new_best = {"metric": watched.metric, "mode": watched.mode, "value": value}
 
     def save(
         self,
@@ -92,16 +124,35 @@ class RunCheckpoints:
         state: TrainState,
         memories: Mapping[str, PyTree],
         loop: Mapping[str, Any],
-        iterator_state: Any,
-        fingerprints: Any,
+        own_data: tuple[Any, Any],
+        *,
+        has_callbacks: bool,
     ) -> None:
+        """Start a save. `own_data` is this process's iterator state and fingerprints."""
         self.wait()
         trees = {STATE: state} | {_tree(name): x for name, x in memories.items() if x}
-        bookmarks, prints = zip(
-            *together.on_each(lambda: (iterator_state, fingerprints)), strict=True
+        bookmarks, prints = zip(*together.on_each(lambda: own_data), strict=True)
+        self._segments, rest = history_files.split(
+            loop["history"], self._segments, may_be_edited=has_callbacks
         )
+        files = [segment.name for segment in self._segments]
+        loop = {**loop, "history": rest, "history_files": files}
         notes = {"extra": None, "loop": {**loop, "bookmarks": bookmarks, "fingerprints": prints}}
-        self._saving = Saving(self._directory, step, trees, self._opt, notes, self._keep)
+        contents = Contents(step, trees, self._opt, notes, self._segments, self.new_best)
+        self._saving, self.new_best = Saving(self._claim, contents, self._keep, copy=True), None
+
+    def mark_if_best(self, step: int) -> None:
+        """For an evaluation that follows the checkpoint of its step, as the run's last may."""
+
+        def mark() -> None:
+            assert self._claim.lease is not None
+            if name := dict(folders.listing(self._directory)).get(step):
+                self._claim.lease.check()
+                folders.mark_best(self._directory, name, record)
+                folders.prune(self._directory, step, self._keep, by_fit=True)
+
+        if record := self.new_best or {}:
+            self._on_first(mark)
 
     def poll(self) -> None:
         """Raise if the last save has failed. Several processes learn of it at the next save."""
@@ -113,27 +164,48 @@ class RunCheckpoints:
         if saving is not None:
             saving.wait()
 
-    def _intact_checkpoints(self) -> Iterator[Saved]:
-        """The intact checkpoints, newest first. Damaged ones passed on the way are set aside."""
-        names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
+    def _on_first(self, write: Callable[[], T]) -> T:
+        try:
+            return together.on_first(write)
+        except OSError as error:
+            raise cannot_save(self._directory, error) from error
+
+    def _resume_best(self, notes: list[str]) -> None:
+        if (watched := self._watched) and (
+            best := together.on_first(lambda: folders.best(self._directory))
+        ):
+            if (best["metric"], best["mode"]) == (watched.metric, watched.mode):
+                self._best = best["value"]
+            else:
+                notes.append(
+                    f"keep_best was {best['metric'], best['mode']}, so the best starts anew"
+                )
+
+    def _first_intact(self, names: list[str], use: Callable[[Saved], T | None]) -> T | None:
+        """The first result of `use`, from the newest on. Damaged ones on the way are set aside.
+
+        The names that it has tried are removed from `names`.
+        """
         damaged: dict[str, DamagedCheckpointError] = {}
-        for name in reversed(names):
+        while names:
             try:
-                saved = Saved(self._directory / name)
+                result = use(Saved(self._directory / (name := names.pop())))
             except DamagedCheckpointError as error:
-                damaged[name] = error
+                damaged[name] = error.with_traceback(None)  # Let go of what was read.
                 continue
             for other, damage in damaged.items():
                 _warn(f"{damage}. It is set aside, and the run resumes from {name}.")
-                together.on_first(functools.partial(folders.set_aside, self._directory / other))
+                self._on_first(functools.partial(folders.set_aside, self._directory, other))
             damaged.clear()
-            yield saved
+            if result is not None:
+                return result
         if damaged:
             raise DamagedCheckpointError(
                 f"fit: no checkpoint of this run in {self._directory} is sound, and it will not "
                 "start again over them; move them away to do that. The newest: "
                 f"{next(iter(damaged.values()))}"
             )
+        return None
 
 
 def _check_order(saved: Saved, given: TrainState, restored: TrainState) -> None:
@@ -171,6 +243,8 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
     for name in (name for name in first if _tree(name) in trees):
         try:
             memories[name] = Restoring(saved, _tree(name), first[name], None).tree
+        except DamagedCheckpointError:
+            raise
         except CheckpointError:
             notes.append(f"the memory of the {_tree(name)} has another form, so it starts anew")
     known = [STATE, *map(_tree, first)]

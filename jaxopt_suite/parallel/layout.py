@@ -16,7 +16,7 @@ from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Stage
 from jaxopt_suite.core.rule import Rule, RuleState
 from jaxopt_suite.core.slot import Slot, followed_axes
-from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf, refilled
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf, is_nnx_variable, refilled
 from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, axes_in, axes_of
 
@@ -89,8 +89,13 @@ def given_specs(tree: PyTree, mesh: AnyMesh) -> PyTree:
         spec = sharding.spec if isinstance(sharding, NamedSharding) else P()
         return None if x is None else _on(mesh, spec if any(spec) else annotated or P(), x)
 
-    leaves = Tree(tree).leaves
-    return refilled(tree, map(given, leaves, variables.shardings(tree, "out_sharding")))
+    def is_boxed(node: Any) -> bool:  # In Flax linen's `Partitioned`.
+        return hasattr(node, "get_partition_spec") and not is_nnx_variable(node)
+
+    nodes = jax.tree.leaves(tree, lambda x: is_boxed(x) or is_leaf(x))
+    boxed = (x.get_partition_spec() if is_boxed(x) else None for x in nodes for _ in Tree(x).leaves)
+    pairs = zip(boxed, variables.shardings(tree, "out_sharding"), strict=True)
+    return refilled(tree, map(given, Tree(tree).leaves, (linen or nnx for linen, nnx in pairs)))
 
 
 def while_updating(specs: PyTree, params: PyTree, mesh: AnyMesh) -> PyTree:

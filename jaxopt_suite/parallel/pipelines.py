@@ -18,12 +18,12 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
 from jaxopt_suite.arrays.explicit import on_auto_axes_of
-from jaxopt_suite.core import checks, modules
+from jaxopt_suite.core import checks, modules, variables
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
 from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
 
-StageFn = Callable[[PyTree, PyTree, jax.Array | None], PyTree]
-"""`(params, x, key) -> x`."""
+StageFn = Callable[..., PyTree]
+"""`(params, x, key, micro-batch's number, *arrays that it shares with the other stages) -> x`."""
 
 
 def pipeline(
@@ -82,39 +82,55 @@ def pipeline(
     if (examples := _length("x", x, "example")) % count:
         raise ValueError(
             f"pipeline: {examples} examples do not divide into {count} micro-batches. If this is a "
-            "short last batch, drop it, as js.batches(..., drop_remainder=True) does, or pad it."
+            "short last batch, drop it, as js.batches(..., drop_remainder=True) does. With "
+            "per_device=True, a loss gets only one replica's share of each batch."
         )
 
-    def stage(params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
-        return _checked(_with_key(stage_fn, key)(settings.into(params), x), x)
+    advanced: set[int] = set()
+
+    def stage(params: PyTree, x: PyTree, key: jax.Array | None, microbatch: jax.Array) -> PyTree:
+        given = Tree(variables.forked(params, microbatch))
+        result = _with_key(stage_fn, key)(settings.into(given.example), x)
+        advanced.update(_advanced_streams(given))
+        return _checked(result, x)
 
     def run(params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
-        return _Pipeline(stage, _current(mesh), axis, count, remat)(params, x, key)
+        return _Pipeline(_current(mesh), axis, count, remat)(stage, params, x, key)
 
     if (now := _current(mesh)).explicit_axes:
         with jax.sharding.use_abstract_mesh(now.abstract_mesh):
-            return on_auto_axes_of(now, run, params, x, key, like=x)
-    return jax.jit(run)(params, x, key)
+            result = on_auto_axes_of(now, run, params, x, key, like=x)
+    else:
+        result = jax.jit(run)(params, x, key)
+    places = variables.places(params)
+    for i in advanced:  # The stages drew from copies of these streams.
+        places[i].holder[...] += 1
+    return result
 
 
 class _Pipeline:
     """The schedule, on a mesh whose axes are Auto."""
 
-    def __init__(self, stage: StageFn, mesh: AnyMesh, axis: str, count: int, remat: bool) -> None:
-        self._stage, self._mesh, self._count, self._remat = stage, mesh, count, remat
+    def __init__(self, mesh: AnyMesh, axis: str, count: int, remat: bool) -> None:
+        self._mesh, self._count, self._remat = mesh, count, remat
         self._devices = mesh.shape[axis]
         self._axis = axis if self._devices > 1 else None
         if self._axis in mesh.manual_axes:
             raise ValueError(f"pipeline: call it outside any shard_map over {axis!r}")
 
-    def __call__(self, params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
+    def __call__(self, stage: StageFn, params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
         devices, count = self._devices, self._count
-        params = self._by_device(jax.tree.map(lambda w: _cut(w, devices), params))
         inputs = jax.tree.map(lambda x: _cut(x, len(x) // count).swapaxes(0, 1), x)
+        # Each device gets a copy of any trained array that the stage closes over, as a weight.
+        example = jax.tree.map(lambda x: x[0], (params, inputs))
+        stage, shared = jax.closure_convert(stage, *example, key, jnp.int32(0))
+        copies = [jnp.broadcast_to(w, (devices, *w.shape)) for w in shared]
+        params = self._by_device((jax.tree.map(lambda w: _cut(w, devices), params), copies))
         # The ticks' gradients are summed in the dtype of these, which is never a narrow one.
         sums = jax.tree.map(lambda w: widen(w) if is_inexact(w) else w, params)
         places = jnp.arange(devices)
-        on_each = jax.vmap(self._on_one_device, (0, 0, 0, None, 0, 0), spmd_axis_name=self._axis)
+        on_each = functools.partial(self._on_one_device, stage)
+        on_each = jax.vmap(on_each, (0, 0, 0, None, 0, 0), spmd_axis_name=self._axis)
 
         def work(held: PyTree, time: jax.Array) -> PyTree:
             return self._by_device(on_each(params, sums, held, key, places, time - places))
@@ -141,6 +157,7 @@ class _Pipeline:
 
     def _on_one_device(
         self,
+        stage: StageFn,
         params: PyTree,
         sums: PyTree,
         x: PyTree,
@@ -148,25 +165,19 @@ class _Pipeline:
         place: jax.Array,
         microbatch: jax.Array,
     ) -> PyTree:
-        own = len(jax.tree.leaves(params)[0])
-
-        def run(params: PyTree, x: PyTree) -> PyTree:
-            def one(x: PyTree, scanned: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
-                counters = (place * own + scanned[1], jnp.maximum(microbatch, 0))
-                folded = (
-                    None if key is None else functools.reduce(jax.random.fold_in, counters, key)
-                )
-                return self._stage(scanned[0], x, folded), None
-
-            if own == 1:
-                return one(x, (jax.tree.map(lambda w: w[0], params), jnp.int32(0)))[0]
-            return lax.scan(one, x, (params, jnp.arange(own)))[0]
-
-        # An idle tick's gradient is dropped wherever it could leave the stage: at the weights, at
-        # the input, and at any array that `stage_fn` closes over.
-        run, shared = jax.closure_convert(run, params, x)
+        # An idle tick's gradient is dropped wherever it could leave the stage.
         gate = functools.partial(_gate, (microbatch >= 0) & (microbatch < self._count))
-        return run(*jax.tree.map(gate, (params, x, *shared), (sums, x, *shared)))
+        (params, shared), x = jax.tree.map(gate, (params, x), (sums, x))
+        own, number = len(jax.tree.leaves(params)[0]), jnp.maximum(microbatch, 0).astype(jnp.int32)
+
+        def one(x: PyTree, scanned: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
+            counters = (place * own + scanned[1], number)
+            folded = None if key is None else functools.reduce(jax.random.fold_in, counters, key)
+            return stage(scanned[0], x, folded, number, *shared), None
+
+        if own == 1:
+            return one(x, (jax.tree.map(lambda w: w[0], params), jnp.int32(0)))[0]
+        return lax.scan(one, x, (params, jnp.arange(own)))[0]
 
     def _by_device(self, tree: PyTree) -> PyTree:
         def pinned(x: jax.Array) -> jax.Array:
@@ -218,6 +229,18 @@ def _with_key(stage_fn: Callable[..., PyTree], key: jax.Array | None) -> Callabl
     if "key" in inspect.signature(stage_fn).parameters:
         return functools.partial(stage_fn, key=key)
     return lambda params, x: stage_fn(params, x, key)
+
+
+def _advanced_streams(given: Tree) -> list[int]:
+    """The positions of the random streams' counts that a stage has changed. Nothing else may."""
+    after, places = Tree(given.example).leaves, variables.places(given.example)
+    changed = [i for i, (x, y) in enumerate(zip(given.leaves, after, strict=False)) if x is not y]
+    if len(after) != len(given.leaves) or not all(places[i].is_stream() for i in changed):
+        raise ValueError(
+            "pipeline: stage_fn changes its weights' variables, as batch norm does, but a stage's "
+            "only result is x. Keep such layers outside the pipeline."
+        )
+    return changed
 
 
 def _length(name: str, tree: PyTree, entry: str) -> int:

@@ -21,6 +21,10 @@ FINISHED = -1
 """The size that a process announces when it has no more batches."""
 
 
+class OutOfStepError(RuntimeError):
+    """The processes are making different calls."""
+
+
 def spans_processes(mesh: AnyMesh) -> bool:
     return isinstance(mesh, Mesh) and mesh.is_multi_process
 
@@ -42,10 +46,15 @@ def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
     )
 
 
-def announce(purpose: str, part: PyTree, size: int, mesh: Mesh) -> jax.Array:
+def announce(purpose: str, part: PyTree, size: int, mesh: Any) -> jax.Array:
     """Start the exchange of `part_sizes`, without waiting for it."""
     message = np.array([size, _checksum(purpose), _checksum(_kind(part))], np.int32)
     return start_allgather(message, mesh)
+
+
+def announced(purpose: str, started: jax.Array, mesh: Any) -> list[int]:
+    """The number that each process announced with no part."""
+    return _checked_sizes(purpose, None, finish_allgather(started, mesh))
 
 
 def announced_sizes(purpose: str, part: PyTree, started: jax.Array, mesh: Mesh) -> list[int] | None:
@@ -65,7 +74,7 @@ def _kind(part: PyTree) -> dict[str, str]:
 def _checked_sizes(purpose: str, part: PyTree, messages: np.ndarray) -> list[int]:
     sizes, purposes, kinds = messages.T
     if len(set(purposes)) > 1:
-        raise RuntimeError(
+        raise OutOfStepError(
             f"{purpose}: the processes are out of step, for another is making a different call. "
             "Each must make the same calls in the same order, so each needs as many batches."
         )

@@ -17,6 +17,7 @@ from jaxopt_suite.parallel import batches, meshes, processes
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.parallel.layout import sharding_of
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes
+from jaxopt_suite.step import stacks
 from jaxopt_suite.step.microbatches import Microbatches, cut
 
 
@@ -82,6 +83,9 @@ class BatchPlacer:
         self._shardings = meshes.shardings(mesh, specs)
         self._cut = functools.partial(_cut, count=count, devices=meshes.size_of(mesh, axes))
         self._cut_on_mesh = meshes.compiled(self._cut, mesh, specs)
+        of_stack = Microbatches(stacked=P(None, None, axes), remainder=P())
+        self._stack_shardings = meshes.shardings(mesh, of_stack)
+        self._stack_on_mesh = meshes.compiled(stacks.on_devices, mesh, of_stack)
 
     def place(self, batch: PyTree) -> Microbatches | Part:
         """Start to move a batch. This neither waits nor involves another process."""
@@ -118,6 +122,20 @@ class BatchPlacer:
             return placed
         return self._complete(placed, self._sizes(purpose, placed))
 
+    def stack(self, purpose: str, group: list[PyTree], room: int) -> Microbatches:
+        """`whole` of each of some batches of one shape, stacked and padded to `room` of them."""
+        if batches.is_part(group[0], self._mesh):
+            size = batch_size(group[0], may_be_empty=True)
+            sizes = processes.part_sizes(purpose, group[0], size, self._mesh)
+            if len(set(sizes)) == 1 and self._cuts_alone(size):
+                stack = stacks.on_host(
+                    [cut(x, self._count).stacked for x in jax.device_get(group)], room
+                )
+                return Microbatches(batches.from_parts(stack, self._stack_shardings.stacked), None)
+        elif stacks.is_on_host(group[0]):
+            return meshes.put(stacks.on_host([*map(self._cut, group)], room), self._stack_shardings)
+        return self._stack_on_mesh(stacks.padded([self.whole(purpose, x) for x in group], room))
+
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterator[Microbatches]:
         """Global batches until every process has run out, though some may do so before others."""
         placed = None
@@ -142,11 +160,16 @@ class BatchPlacer:
         shards = processes.local_shards(self._mesh, self._axes)
         if not size or not shards or size % shards:
             return Part(part, size, None)
-        # With `per_device` the devices' shares are their own, so each process may cut its part.
-        if (self._count == 1 or self._per_device) and size % (self._count * shards) == 0:
+        if self._cuts_alone(size):
             stacked = batches.from_parts(cut(part, self._count).stacked, self._shardings.stacked)
             return Part(part, size, Microbatches(stacked, None))
         return Part(part, size, batches.from_parts(part, NamedSharding(self._mesh, P(self._axes))))
+
+    def _cuts_alone(self, size: int) -> bool:
+        """With `per_device` the devices' shares are their own, so each process may cut its part."""
+        shards = processes.local_shards(self._mesh, self._axes)
+        divides = bool(size and shards and size % (self._count * shards) == 0)
+        return divides and (self._count == 1 or self._per_device)
 
     def _sizes(self, purpose: str, part: Part) -> list[int]:
         sizes = None

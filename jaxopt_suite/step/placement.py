@@ -19,7 +19,7 @@ from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes, DataAxes
-from jaxopt_suite.step import microbatches, per_device
+from jaxopt_suite.step import microbatches, per_device, stacks
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
 from jaxopt_suite.step.microbatches import Microbatches, PieceFn, Totals
@@ -31,6 +31,9 @@ Start = Callable[[PyTree, PyTree, Any], TrainState]
 
 Program = Callable[..., Any]
 """`(layout, state, batch, *arguments) -> results`."""
+
+
+_stack_on_a_device = jax.jit(stacks.on_devices)
 
 
 class StepLayout:
@@ -62,7 +65,7 @@ class OneDevice:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._programs: dict[Program, Any] = {}
+        self._programs: dict[tuple[Program, int], Any] = {}
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         params = jax.jit(params)() if is_function(params) else jax.tree.map(jnp.array, params)
@@ -80,15 +83,33 @@ class OneDevice:
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
     ) -> Any:
         """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
-        if fn not in self._programs:
+        batch, args = snapshot((batch, args))
+        return self._program(fn, updates)(
+            _unshared(state, batch) if updates else state, batch, *args
+        )
 
-            def program(state: TrainState, batch: PyTree, *args: Any) -> Any:
+    def repeat(
+        self, fn: Program, state: TrainState, group: list[PyTree], room: int, *args: Any
+    ) -> Any:
+        """Update the state with each of at most `room` batches of one shape, in one program."""
+        if stacks.is_on_host(group[0]):
+            stack = stacks.on_host(group, room)
+        else:
+            stack = _stack_on_a_device(stacks.padded(group, room))
+        return self._program(fn, True, room)(
+            _unshared(state, ()), stack, np.int32(len(group)), *args
+        )
+
+    def _program(self, fn: Program, updates: bool, room: int = 0) -> Any:
+        if (fn, room) not in self._programs:
+
+            def one(state: TrainState, batch: PyTree, *args: Any) -> Any:
                 return fn(StepLayout(), state, microbatches.cut(batch, self._count), *args)
 
-            program.__name__ = fn.__name__
-            self._programs[fn] = jax.jit(program, donate_argnums=0 if updates else ())
-        batch, args = snapshot((batch, args))
-        return self._programs[fn](_unshared(state, batch) if updates else state, batch, *args)
+            program = stacks.repeated(one, room) if room else one
+            program.__name__ = fn.__name__ + "s" * bool(room)
+            self._programs[fn, room] = jax.jit(program, donate_argnums=0 if updates else ())
+        return self._programs[fn, room]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -179,7 +200,7 @@ class OnMesh:
         self._given: dict[Hashable, PyTree] = {}
         self._layouts: dict[Hashable, MeshLayout] = {}
         self._by_sharding: dict[Hashable, MeshLayout] = {}
-        self._programs: dict[tuple[Program, MeshLayout], Any] = {}
+        self._programs: dict[tuple[Program, MeshLayout, int], Any] = {}
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         made_here = is_function(params)
@@ -216,18 +237,30 @@ class OnMesh:
             )
         batch = self._batch_placer.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
         step_layout, state = self._resharded(_unshared(state, batch) if updates else state)
-        if (fn, step_layout) not in self._programs:
+        return self._program(fn, step_layout, updates)(state, batch, *snapshot(args))
 
-            def program(state: TrainState, batch: Microbatches, *args: Any) -> Any:
+    def repeat(
+        self, fn: Program, state: TrainState, group: list[PyTree], room: int, *args: Any
+    ) -> Any:
+        """Update the state with each of at most `room` batches of one shape, in one program."""
+        stack = self._batch_placer.stack("Trainer.step", group, room)
+        step_layout, state = self._resharded(_unshared(state, ()))
+        return self._program(fn, step_layout, True, room)(state, stack, np.int32(len(group)), *args)
+
+    def _program(self, fn: Program, step_layout: MeshLayout, updates: bool, room: int = 0) -> Any:
+        if (key := (fn, step_layout, room)) not in self._programs:
+
+            def one(state: TrainState, batch: Microbatches, *args: Any) -> Any:
                 state = lax.with_sharding_constraint(state, step_layout.state)
                 return fn(step_layout, state, unpadded(batch, self._axes.batch), *args)
 
-            program.__name__ = fn.__name__
+            program = stacks.repeated(one, room) if room else one
+            program.__name__ = fn.__name__ + "s" * bool(room)
             outputs, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
-            self._programs[fn, step_layout] = meshes.compiled(
+            self._programs[key] = meshes.compiled(
                 program, self._mesh, outputs, donate_argnums=donated
             )
-        return self._programs[fn, step_layout](state, batch, *snapshot(args))
+        return self._programs[key]
 
     def _resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
         """The layout for `state`, and `state` in it. A restored state may have to be moved."""

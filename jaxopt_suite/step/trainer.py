@@ -283,6 +283,14 @@ class Trainer:
         finite = np.isfinite(self._placement.run(self._nonfinite_leaves, state, batch, settings))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
+    def _steps(
+        self, state: TrainState, batches: list[PyTree], room: int
+    ) -> tuple[TrainState, Metrics]:
+        """For `fit`: `step` on at most `room` batches of one shape, with the metrics stacked."""
+        state, settings = _split(state)
+        state, metrics = self._placement.repeat(self._step, state, batches, room, settings, {})
+        return state._replace(params=settings.into(state.params)), metrics
+
     def _place_ahead(self, batch: PyTree, following: Callable[[], PyTree | None]) -> Any:
         """For `fit` on several processes: see `BatchPlacer.ahead`."""
         assert isinstance(self._placement, OnMesh)
@@ -309,8 +317,10 @@ class Trainer:
         extra: dict[str, Any],
     ) -> tuple[TrainState, Metrics]:
         loss, before = self._on(layout, batch, settings), Carried.of(state)
-        call, totals = loss.gradient(state, extra)
-        call, measured = call.measured()
+        with jax.named_scope("gradient"):
+            call, totals = loss.gradient(state, extra)
+        with jax.named_scope("guards"):
+            call, measured = call.measured()
         scale = current_loss_scale(state.opt_state)
         metrics = totals.means() | self._noted("sum", totals.tallies)
         own = {"grad_norm": jnp.where(call.live, times(norms.norm(measured), 1 / scale), 0)}
@@ -319,7 +329,8 @@ class Trainer:
         call = call.checked(None if gain is None else jnp.maximum(times(gain, 1 / scale), 1))
         finite = jnp.isfinite(metrics["loss"]) & totals.carried.stays_finite(before)
         call = call.dropped_unless(finite).replace(spare=loss.spare(state, call))
-        params, opt_state = run(self._stage, call, state.opt_state)
+        with jax.named_scope("optimizer"):
+            params, opt_state = run(self._stage, call, state.opt_state)
         live, skipped = call.live, jnp.asarray(call.overflow)
         if self._stage.contains(SkipSpikes):
             spike = ~skipped & (skipped_count(opt_state) > skipped_count(state.opt_state))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -190,6 +190,13 @@ def test_the_sharding_of_nnx_variables(eager, made_by_a_function):
     shared = [P("data", None), P("model", "data")]
     assert found == [*shared, P(None, "model"), *shared, P("data", "model")]
     assert_close(jax.tree.leaves(state.params), [np.full((4, 4), 0.9)] * 3)
+
+
+def test_the_names_of_a_linen_weight():
+    state = js.Trainer(loss_fn, SGD, mesh=MESH).init(
+        {"w": linen.Partitioned(jnp.ones((4, 4)), (None, "data"))}
+    )
+    assert jax.tree.leaves(specs((state.params, js.slots(state)))) == [P(None, "data")] * 2
 
 
 def test_an_nnx_variable_may_name_an_axis_that_this_mesh_lacks():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -132,6 +133,43 @@ def test_the_backward_pass_keeps_no_copy_of_the_weights_from_each_tick():
     run, weights = piped(grid(2, 2), 12, remat=False), jnp.ones((4, 64, 64))
     _, back = jax.vjp(lambda w: run(lambda w, x: jnp.tanh(x @ w), w, jnp.ones((12, 64))), weights)
     assert sum(x.size for x in jax.tree.leaves(back)) < 3 * weights.size
+
+
+@pytest.mark.parametrize("shape", [(), (WIDTH,), (WIDTH, WIDTH)])
+def test_a_weight_that_all_stages_share(shape):
+    def loss(run, shared):
+        return run(
+            lambda w, x: jnp.dot(layer(w, x), jnp.atleast_1d(shared) * jnp.eye(WIDTH)), stack(2), X
+        ).sum()
+
+    grads = (
+        jax.grad(functools.partial(loss, run))(jnp.full(shape, 0.5))
+        for run in (piped(grid(2, 2)), in_turn)
+    )
+    assert_close(*grads, atol=1e-4)
+
+
+def test_nnx_dropout_draws_anew_for_each_micro_batch_and_step():
+    def make(key):
+        return nnx.Dict(gain=nnx.Param(jnp.ones(())), drop=nnx.Dropout(0.5, rngs=nnx.Rngs(key)))
+
+    def masks(stages, x):
+        y = piped(mesh)(lambda stage, x: stage["gain"] * stage["drop"](x), stages, x)
+        return js.Loss(y.mean(), metrics={"y": y})
+
+    trainer = js.Trainer(masks, js.sgd(0.0), mesh=(mesh := grid(2, 2)))
+    state, rows = trainer.init(nnx.vmap(make)(jax.random.split(jax.random.key(0), 2))), []
+    for _ in range(2):
+        state, metrics = trainer.step(state, np.ones((6, 256)))
+        rows.extend(metrics["y"])
+    assert len(np.unique(rows, axis=0)) == 12
+    assert 0.2 < np.mean(np.array(rows) > 0) < 0.3
+
+
+def test_batch_statistics_are_refused_rather_than_lost():
+    stages = nnx.vmap(lambda _: nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0)))(jnp.arange(2))
+    with pytest.raises(ValueError, match="as batch norm does"):
+        piped(grid(2, 2))(lambda norm, x: norm(x), stages, X)
 
 
 def test_second_derivatives():

@@ -1,0 +1,257 @@
+"""Where files are kept: a folder on a file system, or a prefix in a bucket.
+
+Both offer only what a bucket guarantees: a file is written once and whole, and a listing shows every
+write and removal that has finished. Nothing is renamed, appended to or locked.
+"""
+
+import abc
+import contextlib
+import dataclasses
+import errno
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from jaxopt_suite.checkpoint.extras import require
+
+_RETRIES = "JAXOPT_SUITE_RETRIES"
+_LONGEST_DELAY = 16
+_SECONDS_FOR_A_REQUEST = 30
+_ERRORS = {
+    "PERMISSION_DENIED": errno.EACCES,
+    "UNAUTHENTICATED": errno.EACCES,
+    "NOT_FOUND": errno.ENXIO,
+}
+
+Location = str | os.PathLike[str]
+
+
+class Store(abc.ABC):
+    """A folder. A name within it may hold a `/`. Every failure is an `OSError`."""
+
+    is_local: bool
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def parents(self) -> list[Self]:
+        """The folders around it, from the nearest on."""
+
+    @abc.abstractmethod
+    def __truediv__(self, name: str) -> Self: ...
+
+    @abc.abstractmethod
+    def names(self, prefix: str = "") -> set[str]:
+        """The files and folders directly in it whose names start so; none if it does not exist."""
+
+    @abc.abstractmethod
+    def read(self, name: str) -> bytes:
+        """It raises `FileNotFoundError` if there is no such file."""
+
+    @abc.abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Store a file durably. One that a crash interrupts may be left short."""
+
+    @abc.abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file, or a folder with all that it holds, if it exists."""
+
+    @abc.abstractmethod
+    def kvstore(self) -> dict[str, Any]:
+        """Its specification for TensorStore."""
+
+    def digest(self, name: str) -> str:
+        return hashlib.sha256(self.read(name)).hexdigest()
+
+    def link(self, name: str, other: str) -> None:  # noqa: B027
+        """Give a file a second name, if that takes no space."""
+
+    def impatient(self) -> Self:
+        """This store, for work that is not worth waiting for if it is down."""
+        return self
+
+
+def open_store(location: Location) -> Store:
+    """The store at a URL or a path. A path is made absolute, to outlive a change of directory."""
+    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
+        raise TypeError(f"expected the path or the URL of a folder, got {location!r}")
+    if not (url := re.fullmatch(r"([a-z][a-z0-9]+):/+(.*)", text, re.IGNORECASE)):
+        return Folder(Path(text).expanduser().resolve())
+    parts = [part for part in url[2].split("/") if part]
+    if url[1].lower() not in ("s3", "gs") or not parts:
+        raise ValueError(
+            f"{text!r} is a URL, but not of the form s3://bucket/folder or gs://bucket/folder. For "
+            "any other store, mount it and pass a path."
+        )
+    if not (retries := os.environ.get(_RETRIES, "10")).isdecimal():
+        raise ValueError(f"{_RETRIES} must be a whole number, got {retries!r}")
+    require("tensorstore", "buckets")
+    return Bucket(url[1].lower(), parts[0], tuple(parts[1:]), int(retries))
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder(Store):
+    is_local = True
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parents(self) -> list[Self]:
+        return [type(self)(path) for path in self.path.parents]
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.path / name)
+
+    def names(self, prefix: str = "") -> set[str]:
+        try:
+            return {name for name in os.listdir(self.path) if name.startswith(prefix)}
+        except FileNotFoundError:
+            return set()
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def write(self, name: str, data: bytes) -> None:
+        path = self.path / name
+        with contextlib.suppress(
+            FileExistsError
+        ):  # If that is a file, `open` says so more clearly.
+            path.parent.mkdir(parents=True)
+            _sync_folder(path.parent.parent)
+        with path.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(path.parent)
+
+    def remove(self, name: str) -> None:
+        if (path := self.path / name).is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file that a reader has open.
+        else:
+            path.unlink(missing_ok=True)
+        _sync_folder(path.parent)
+
+    def kvstore(self) -> dict[str, Any]:
+        return {"driver": "file", "path": f"{self.path}/"}
+
+    def digest(self, name: str) -> str:
+        with (self.path / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def link(self, name: str, other: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / other).parent.mkdir(exist_ok=True)
+            os.link(self.path / name, self.path / other)
+
+
+def _sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Some file systems, and Windows, cannot.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket(Store):
+    """TensorStore finds the credentials, makes the requests and repeats those that fail."""
+
+    is_local = False
+
+    scheme: str
+    bucket: str
+    parts: tuple[str, ...]
+    retries: int = dataclasses.field(compare=False)
+
+    def __str__(self) -> str:
+        return "/".join([f"{self.scheme}://{self.bucket}", *self.parts])
+
+    @property
+    def name(self) -> str:
+        return (self.bucket, *self.parts)[-1]
+
+    @property
+    def parents(self) -> list[Self]:
+        lengths = reversed(range(len(self.parts)))
+        return [dataclasses.replace(self, parts=self.parts[:n]) for n in lengths]
+
+    def __truediv__(self, name: str) -> Self:
+        return dataclasses.replace(self, parts=(*self.parts, *name.split("/")))
+
+    def names(self, prefix: str = "") -> set[str]:
+        return {name.partition("/")[0] for name in self._list(prefix)} - {""}
+
+    def read(self, name: str) -> bytes:
+        if (found := self._wait(self._client().read(self._key(name)))).state == "missing":
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self}/{name}")
+        return found.value
+
+    def write(self, name: str, data: bytes) -> None:
+        self._wait(self._client().write(self._key(name), data))
+
+    def remove(self, name: str) -> None:
+        names = (x for x in self._list(name) if f"{x}/".startswith(f"{name}/"))
+        for removal in [self._client().write(self._key(x), None) for x in names]:
+            self._wait(removal)
+
+    def kvstore(self) -> dict[str, Any]:
+        return self._root() | {"path": self._key("")}
+
+    def impatient(self) -> Self:
+        return dataclasses.replace(self, retries=0)
+
+    def _key(self, name: str) -> str:
+        return "/".join([*self.parts, name])
+
+    def _list(self, prefix: str) -> list[str]:
+        start = self._key(prefix).encode()
+        end = start[:-1] + bytes([start[-1] + 1]) if start else b""
+        within = require("tensorstore", "buckets").KvStore.KeyRange(start, end)
+        keys = (key for key in self._wait(self._client().list(within)) if key.startswith(start))
+        return [key.decode().removeprefix(self._key("")) for key in keys]
+
+    def _root(self) -> dict[str, Any]:
+        driver = {"s3": "s3", "gs": "gcs"}[self.scheme]
+        # TensorStore counts the first attempt among the retries.
+        retries = dict(
+            max_retries=self.retries + 1, initial_delay="0.5s", max_delay=f"{_LONGEST_DELAY}s"
+        )
+        spec = {"driver": driver, "bucket": self.bucket, f"{driver}_request_retries": retries}
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        return spec | ({"endpoint": endpoint.rstrip("/")} if endpoint and driver == "s3" else {})
+
+    def _client(self) -> Any:
+        return _client(json.dumps(self._root()))
+
+    def _wait(self, future: Any) -> Any:
+        try:
+            return future.result(
+                timeout=(self.retries + 1) * (_LONGEST_DELAY + _SECONDS_FOR_A_REQUEST)
+            )
+        except TimeoutError as error:
+            raise OSError(errno.ETIMEDOUT, f"{self} does not answer") from error
+        except ValueError as error:
+            message = re.sub(r" \[[\w .]+=.*", "", str(error), flags=re.DOTALL)
+            number = _ERRORS.get(message.partition(":")[0], errno.EIO)
+            raise OSError(number, f"a request to {self} failed ({message})") from error
+
+
+@functools.cache
+def _client(spec: str) -> Any:
+    return require("tensorstore", "buckets").KvStore.open(json.loads(spec)).result()

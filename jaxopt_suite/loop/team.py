@@ -1,0 +1,104 @@
+"""Stopping all the processes of a run at the same point, since none can save alone."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.loop.interrupts import Halt, Interrupts
+from jaxopt_suite.parallel import processes
+from jaxopt_suite.parallel.batches import is_part
+from jaxopt_suite.parallel.processes import OutOfStepError
+
+T = TypeVar("T")
+
+_FAILED = 256  # Added to the number of a signal.
+
+
+class Team:
+    """The processes of a run. One process, or several that save nothing, need not agree."""
+
+    def __init__(self, mesh: Any, interrupts: Interrupts, *, resumable: bool) -> None:
+        self._mesh, self._interrupts, self._signal = mesh, interrupts, 0
+        self.votes = resumable and jax.process_count() > 1
+
+    @property
+    def signal(self) -> int:
+        """The signal to stop for, or 0. For several processes, it is that of the last vote."""
+        return self._signal if self.votes else self._interrupts.received
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """`work()`. If that fails in any process, all raise `Halt`, provided that they can save."""
+        try:
+            result = self.alike(work)
+        except Halt as halt:
+            self.count(self.vote(halt), halt)
+            raise
+        self.count(self.vote(None), None)
+        return result
+
+    def alike(self, work: Callable[[], T]) -> T:
+        """Like `attempt`, for work that fails in all the processes or in none."""
+        try:
+            return work()
+        except (Exception, SystemExit) as error:
+            if isinstance(error, OutOfStepError) or not self._interrupts.holding:
+                raise
+            raise Halt from error
+
+    def interruptible(self, work: Callable[[], T]) -> T:
+        """`work()`, which a signal cuts short unless other processes would be left waiting."""
+        return work() if self.votes else self._interrupts.reading(work)
+
+    def measuring(self, measure: Callable[[Any], T], data: Any) -> T:
+        """`measure(data)`, which a signal or a failing loader cuts short in all processes."""
+        if not self.votes:
+            return self._interrupts.reading(lambda: measure(data))
+        halts: list[Halt] = []
+
+        def watched(batches: Iterable[PyTree]) -> Iterator[PyTree]:
+            """A process with parts of batches may run out early: the others then go on alone."""
+
+            def read() -> list[PyTree]:
+                return self._interrupts.reading(lambda: [*itertools.islice(iterator, 1)])
+
+            iterator = itertools.chain.from_iterable([batches])
+            yield from (first := self.attempt(read))
+            if first and not is_part(first[0], self._mesh):
+                yield from iterator
+            try:
+                while found := read():
+                    yield from found
+            except Halt as halt:
+                halts.append(halt)
+
+        named = isinstance(data, Mapping)
+        result = self.alike(
+            lambda: measure({k: watched(x) for k, x in data.items()} if named else watched(data))
+        )
+        halt = next(iter(halts), None)
+        self.count(self.vote(halt), halt)
+        return result
+
+    def vote(self, halt: Halt | None) -> jax.Array | None:
+        """Start to tell the others of this process's signal and failure, without waiting."""
+        if not self.votes:
+            return None
+        value = self._interrupts.received + _FAILED * (halt is not None)
+        return processes.announce("fit", None, value, self._mesh)
+
+    def count(self, vote: jax.Array | None, halt: Halt | None) -> None:
+        """Wait for a vote, and raise `Halt` if any process had failed."""
+        if vote is None:
+            return
+        failed, signals = np.divmod(processes.announced("fit", vote, self._mesh), _FAILED)
+        self._signal = int(signals.max())
+        if halt is not None:
+            raise halt
+        if failed.any():
+            raise Halt from RuntimeError(
+                f"fit: process {failed.argmax()} has failed; see its error"
+            )
