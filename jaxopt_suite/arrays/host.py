@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 _ALIGNMENT = 64  # XLA:CPU uses a buffer with this alignment as it is, and copies any other.
+_SMALL = 2**15  # Copying this many bytes takes less time than aligning them.
 
 
 class _Private(np.ndarray):
@@ -19,9 +20,13 @@ class _Private(np.ndarray):
 
 
 def snapshot(tree: Any) -> Any:
-    """`tree`, with a read-only copy of each host array. A snapshot is not copied again."""
-    kinds = set(map(type, jax.tree.leaves(tree)))
-    return jax.tree.map(_snapshot, tree) if any(map(_is_on_host, kinds)) else tree
+    """`tree`, with a private copy of each host array. A large one is not copied a second time."""
+    leaves, structure = jax.tree.flatten(tree)
+    return (
+        jax.tree.unflatten(structure, map(_snapshot, leaves))
+        if any(map(_is_on_host, map(type, leaves)))
+        else tree
+    )
 
 
 @functools.cache
@@ -32,6 +37,8 @@ def _is_on_host(kind: type) -> bool:
 
 
 def _snapshot(x: Any) -> Any:
+    if type(x) is np.ndarray and x.nbytes <= _SMALL:
+        return x.copy()
     if not _is_on_host(x.__class__):
         return x
     if isinstance(getattr(x, "base", None), _Private) or (x := np.asarray(x)).dtype.hasobject:

@@ -1,11 +1,13 @@
 """Euclidean norms that neither overflow nor underflow, at the cost of one pass."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, wide_dtype, widen
@@ -13,6 +15,8 @@ from jaxopt_suite.arrays.platforms import by_platform
 
 Arrays = Sequence[jax.Array | None]
 Axes = tuple[int, ...] | None
+
+_SMALL = 4096
 
 
 def norms(arrays: Arrays) -> jax.Array:
@@ -49,29 +53,47 @@ root.defjvps(lambda tangent, y, _: tangent / jnp.where(y > 0, 2 * y, jnp.inf))
 
 
 def _rescaling_if_needed(arrays: Arrays) -> jax.Array:
-    """For a CPU, where each sum is a pass: rescale only if the plain sum is out of range."""
-    zero = jnp.zeros((), jnp.float32)
-    squares = [zero if x is None else _sum_of_squares(x) for x in arrays]
-    stacked = _stack(squares)
+    """For a CPU, where each sum is a pass: rescale only if the plain sum is out of range.
+
+    A kernel costs more to launch than a small sum takes, so small arrays of one size share one.
+    """
+    groups = collections.defaultdict[Any, list[int]](list)
+    for i, x in enumerate(arrays):
+        small = x is None or (x.size <= _SMALL and not jax.typeof(x).sharding.mesh.axis_names)
+        groups[(None if x is None else (x.size, x.dtype)) if small else i].append(i)
+    order = np.argsort([i for members in groups.values() for i in members])
+
+    def operand(members: list[int]) -> tuple[Any, Axes]:
+        found: list[Any] = [arrays[i] for i in members]
+        if found[0] is None:
+            return jnp.zeros((len(found), 1), jnp.float32), (1,)
+        return (
+            (found[0], None) if len(found) == 1 else (jnp.stack([x.ravel() for x in found]), (1,))
+        )
+
+    operands = [*map(operand, groups.values())]
+    squares = [_sum_of_squares(*x) for x in operands]
+    joined = _joined(squares)
 
     def rescaled() -> jax.Array:
-        pairs = zip(arrays, squares, strict=True)
-        return _stack([zero if x is None else _rescaled_norm(x, plain) for x, plain in pairs])
+        pairs = zip(operands, squares, strict=True)
+        return _joined([_rescaled_norm(x, plain, axes) for (x, axes), plain in pairs])
 
-    return lax.cond(_shift(stacked.sum()) == 1, lambda: root(stacked), rescaled)
+    result = lax.cond(_shift(joined.sum()) == 1, lambda: root(joined), rescaled)
+    return result if (np.diff(order) > 0).all() else result[order]
 
 
-def _stack(scalars: Sequence[jax.Array]) -> jax.Array:
+def _joined(parts: Sequence[jax.Array]) -> jax.Array:
     """Leaves may differ in precision, which strict promotion would refuse."""
-    widest = max((x.dtype for x in scalars), key=lambda dtype: dtype.itemsize)
-    return jnp.stack([x.astype(widest) for x in scalars])
+    widest = max((x.dtype for x in parts), key=lambda dtype: dtype.itemsize)
+    return jnp.concatenate([x.astype(widest).ravel() for x in parts])
 
 
 def _in_one_pass(arrays: Arrays) -> jax.Array:
     """For an accelerator, which fuses three sums into one read but runs a `cond` badly."""
     zeros = (jnp.zeros((), jnp.float32),) * 3
     sums = [zeros if x is None else _three_sums(x) for x in arrays]
-    return _best_root(*map(_stack, zip(*sums, strict=True)))
+    return _best_root(*map(_joined, zip(*sums, strict=True)))
 
 
 def _in_one_sum(x: jax.Array) -> jax.Array:

@@ -71,7 +71,9 @@ class Saved:
             self._agreeing(lambda: parts.fill(buffers, self.manifest["files"], self._file))
         else:
             self._verify_all()
-            self._agreeing(lambda: [self._from_orbax(stored[k][0], x) for k, x in buffers.items()])
+            self._agreeing(
+                lambda: [*map(self._from_orbax, (x for x, _ in stored.values()), buffers.values())]
+            )
         values = {key: _assembled(buffers.pop(key), *how) for key, how in stored.items()}
         return {
             name: np.full(x.shape, x.integer, x.dtype) if x.key is None else values[x.key]

@@ -15,8 +15,8 @@ class Batches:
     """What `batches` returns. Its length is the number of batches in an epoch."""
 
     def __init__(self, arrays: PyTree, batch_size: int, seed: int | None, drop: bool) -> None:
-        self._arrays = jax.tree.map(np.asarray, arrays)
-        self.examples, self.batch_size, self.seed = length_of(self._arrays), batch_size, seed
+        self._leaves, self._structure = jax.tree.flatten(arrays := jax.tree.map(np.asarray, arrays))
+        self.examples, self.batch_size, self.seed = length_of(arrays), batch_size, seed
         self.drop_remainder = drop
         if not len(self):
             raise ValueError(
@@ -49,7 +49,9 @@ class Batches:
     def _take(self, rows: np.ndarray) -> PyTree:
         if jax.process_count() > 1:
             rows = np.array_split(rows, jax.process_count())[jax.process_index()]
-        return jax.tree.map(lambda x: x[rows], self._arrays)
+        # `take` is the faster, but would first copy all of an array that is not contiguous.
+        parts = [x.take(rows, 0) if x.flags.c_contiguous else x[rows] for x in self._leaves]
+        return jax.tree.unflatten(self._structure, parts)
 
 
 def batches(

@@ -1,6 +1,5 @@
 """Sending the next batches to the devices, one or several to a call."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,9 @@ from jaxopt_suite.loop.interrupts import Halt
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.team import Team
 from jaxopt_suite.parallel import processes
-from jaxopt_suite.step.trainer import Metrics
+from jaxopt_suite.step.packing import PackedMetrics
+from jaxopt_suite.step.running import Running
+from jaxopt_suite.step.trainer import Metrics, Trainer
 
 
 class Sent(NamedTuple):
@@ -20,18 +21,20 @@ class Sent(NamedTuple):
 
     Attributes:
         start: How many steps came before them.
-        stacked: Whether each metric has a leading axis with an entry for each batch, and padding.
+        metrics: They are packed, unless a subclass's own `step` gave them.
     """
 
     start: int
     epoch: int
     batches: list[PyTree]
-    metrics: Metrics
-    stacked: bool
+    metrics: PackedMetrics | Metrics
 
 
 class Dispatcher:
-    """Takes a batch from the stream only once its step is under way, so a bad one loses nothing."""
+    """Takes a batch from the stream only once its step is under way, so a bad one loses nothing.
+
+    It holds the state from one step to the next, so `run.state` is stale until `settle` is called.
+    """
 
     def __init__(self, run: Run, stream: DataStream, team: Team, options: FitOptions) -> None:
         self._run, self._stream, self._team, self._options = run, stream, team, options
@@ -40,32 +43,46 @@ class Dispatcher:
         self._next: Any = None  # With several processes, the next batch, already on its way.
         self._halt: Halt | None = None
         self._vote: jax.Array | None = None
+        self._running: Running | None = None
+        self._has_own_step = getattr(run.trainer.step, "__func__", None) is not Trainer.step
+        if self._has_own_step and options.steps_per_call > 1:
+            raise ValueError(
+                "fit: steps_per_call would bypass this trainer's own step; leave it at 1"
+            )
+
+    def settle(self) -> None:
+        """Bring `run.state` up to date. The next step goes on from whatever it then is."""
+        running, self._running = self._running, None
+        if running is not None:
+            self._run.state = running.state()
 
     def send(self, limit: int) -> Sent:
         """Start at least one step and at most `limit`. Call `confirm` once they are recorded."""
-        run, room = self._run, self._options.steps_per_call
+        run = self._run
         if self._several:
             batches, given = self._agreed(limit)
         else:
             given = batches = self._stream.upcoming(limit)
-        run.state, metrics = self._team.alike(functools.partial(self._call, given))
+        metrics = self._team.alike(lambda: self._call(given))
         self._stream.advance(len(batches))
         start, run.step = run.step, run.step + len(batches)
         if self._on_accelerator:
             jax.copy_to_host_async(metrics)
-        return Sent(start, run.epoch, batches, metrics, room > 1)
+        return Sent(start, run.epoch, batches, metrics)
 
     def confirm(self) -> None:
         """Raise `Halt` if any process has failed to read the batch after these."""
         self._team.count(self._vote, self._halt)
 
     def _call(self, batches: list[Any]) -> Any:
-        trainer, state, room = self._run.trainer, self._run.state, self._options.steps_per_call
-        if room > 1:
-            return trainer._steps(state, batches, room)
-        return trainer.step(
-            state, trainer.place(batches[0]) if self._on_accelerator else batches[0]
-        )
+        run, room = self._run, self._options.steps_per_call
+        if self._on_accelerator and room == 1:
+            batches = [run.trainer.place(batches[0])]
+        if self._has_own_step:
+            run.state, metrics = run.trainer.step(run.state, batches[0])
+            return metrics
+        self._running = self._running or run.trainer._running(run.state, room)
+        return self._running.step(batches)
 
     def _agreed(self, limit: int) -> tuple[list[PyTree], list[Any]]:
         """The batches that all processes will train on, as they were read and as they are given.

@@ -138,8 +138,6 @@ def fit(
     )
     if keep_best is not None and (eval_data is None or checkpoint_dir is None):
         raise ValueError("fit: keep_best needs eval_data and checkpoint_dir")
-    if options.steps_per_call > 1 and getattr(trainer.step, "__func__", None) is not Trainer.step:
-        raise ValueError("fit: steps_per_call would bypass this trainer's own step; leave it at 1")
     length = count("steps_per_epoch", steps_per_epoch)
     resumable = checkpoint_dir is not None
     interrupts = Interrupts(enabled=resumable)

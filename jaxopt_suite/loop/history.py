@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
+from jaxopt_suite.step.packing import MetricsLayout, PackedMetrics
 
 Row = dict[str, Any]
 Table = dict[str, list[Any]]
@@ -32,13 +34,17 @@ def on_host(metrics: PyTree) -> dict[str, np.ndarray]:
     return {name: np.asarray(x, np.float64) for name, x in metrics.items()}
 
 
-def of_each_step(metrics: PyTree, count: int | None) -> list[Row]:
-    """The metrics of one step, or of `count` stacked ones, with each scalar as a Python float."""
-    arrays = on_host(metrics)
-    if count is None:
-        return [{name: x if x.ndim else float(x) for name, x in arrays.items()}]
-    columns = (x[:count] if x.ndim > 1 else x[:count].tolist() for x in arrays.values())
-    return [dict(zip(arrays, values, strict=True)) for values in zip(*columns, strict=True)]
+def of_each_step(metrics: PyTree, count: int) -> list[Row]:
+    """The metrics of a call's `count` steps, with each scalar as a Python float."""
+    if not isinstance(metrics, PackedMetrics):
+        return [{name: x if x.ndim else float(x) for name, x in on_host(metrics).items()}]
+    names = _names(metrics.layout)
+    return [dict(zip(names, row, strict=True)) for row in metrics.rows(count)]
+
+
+@functools.lru_cache(32)
+def _names(layout: MetricsLayout) -> list[str]:
+    return [*on_host(layout.structure.unflatten([np.float32(0)] * len(layout.shapes)))]
 
 
 def as_row(metrics: PyTree) -> Row:

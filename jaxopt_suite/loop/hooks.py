@@ -73,11 +73,11 @@ class Hooks:
         memories = jax.tree.map(
             lambda x: x.copy() if isinstance(x, np.ndarray) else x, self.memories
         )
-        before = run.state, run.epoch, memories, self.stopped, self.stopped_by
+        before = run.state, memories, self.stopped, self.stopped_by
         try:
             yield
         except BaseException:
-            run.state, run.epoch, self.memories, self.stopped, self.stopped_by = before
+            run.state, self.memories, self.stopped, self.stopped_by = before
             raise
 
     def call(self, event: str, run: Run, *arguments: Any) -> None:

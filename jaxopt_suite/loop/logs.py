@@ -29,7 +29,7 @@ class Logs:
     def __init__(self, directory: Store, run: str, step: int, mark: Mark | None) -> None:
         self._checksum = require("tensorboardX.record_writer", "TensorBoard logs").masked_crc32c
         self._events = require("tensorboardX.proto.event_pb2", "TensorBoard logs")
-        self._directory, self._run = directory, run
+        self._directory, self._run, self._next_flush = directory, run, 0.0
         with self._naming_directory():
             self._open(_rewind(directory, run, mark))
         if self._number:  # This makes a running TensorBoard forget what was rewound.

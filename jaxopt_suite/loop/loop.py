@@ -61,8 +61,8 @@ class Loop:
         self._hooks, self._interrupts = hooks, interrupts
         self._team = Team(trainer.mesh, interrupts, resumable=options.checkpoint_dir is not None)
         self._dispatcher = Dispatcher(self._run, stream, self._team, options)
-        self._recorder = Recorder(self._run, options)
-        self._profiler = Profiler(hooks.profiles)
+        self._recorder = Recorder(self._run, options, self._dispatcher.settle)
+        self._profiler = Profiler(hooks.profiles, self._recorder.wait)
         self._save_due = False
         self._due: list[_Task] = []
         self._checkpoints: RunCheckpoints | None = None
@@ -116,7 +116,7 @@ class Loop:
         total, shown = options.last_step(run.step, self._stream), options.progress and leader
         self._recorder.progress = Progress(run.step, total, options.epochs, shown=shown)
         stack.callback(self._recorder.progress.close)
-        stack.callback(self._profiler.close, run)
+        stack.callback(self._profiler.close)
         if resumed:
             self._recorder.say(f"resumed from step {run.step} in {options.checkpoint_dir}")
         self._call("on_start")
@@ -173,7 +173,8 @@ class Loop:
 
     def _save_last(self, is_unsaved: bool) -> None:
         self._recorder.read(leaving=0)
-        self._profiler.close(self._run)
+        self._profiler.close()
+        self._dispatcher.settle()
         if self._checkpoints is not None:
             if is_unsaved:
                 self._save(self._checkpoints)
@@ -194,6 +195,7 @@ class Loop:
 
     @functools.partial(jax.profiler.annotate_function, name="checkpoint")
     def _save(self, checkpoints: RunCheckpoints) -> None:
+        self._dispatcher.settle()
         run, recorder = self._run, self._recorder
         found = nonfinite_names(run.state.params)
         if nonfinite := [name for name in found if name not in self._nonfinite_at_start]:
@@ -230,12 +232,15 @@ class Loop:
             self._do_what_is_due()
             return
         if run.epoch <= stream.epoch:
-            with self._hooks.undone_on_failure(run):
-                run.epoch = stream.epoch + 1
+            before, run.epoch = run.epoch, stream.epoch + 1
+            try:
                 self._call("on_epoch_start")
+            except Halt:
+                run.epoch = before
+                raise
             if self._hooks.stopped:
                 return
-        with self._profiler.around(run):
+        with self._profiler.around(run.step):
             self._recorder.add(self._dispatcher.send(self._steps_in_a_call()))
         self._due = ["log"]
         self._interrupts.poll()
@@ -285,6 +290,7 @@ class Loop:
 
     def _call(self, event: str, *arguments: Any) -> None:
         if event in self._hooks.events:
+            self._dispatcher.settle()
             with self._hooks.undone_on_failure(self._run):
                 self._team.attempt(lambda: self._hooks.call(event, self._run, *arguments))
 
@@ -293,6 +299,7 @@ class Loop:
         if self._options.eval_data is None or table["step"][-1:] == [run.step]:
             return
         recorder.read(leaving=0)
+        self._dispatcher.settle()
         with jax.profiler.TraceAnnotation("evaluation"), recorder.clock_stopped():
             metrics = self._team.measuring(self._measure, self._options.eval_data)
             first = {"loss": None} if "loss" in metrics else {}

@@ -3,41 +3,41 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 
-from jaxopt_suite.arrays.host import has_data
-from jaxopt_suite.loop.callbacks import Profile, Run
+from jaxopt_suite.loop.callbacks import Profile
 
 
 class Profiler:
     """Starts and stops the traces that a run's `Profile` callbacks ask for."""
 
-    def __init__(self, profiles: Iterable[Profile]) -> None:
+    def __init__(self, profiles: Iterable[Profile], wait: Callable[[], object]) -> None:
+        self._wait = wait
         self._profiles = sorted(profiles, key=lambda profile: profile.start)
         self._active: Profile | None = None
         if any(a.stop > b.start for a, b in itertools.pairwise(self._profiles)):
             raise ValueError("fit: the steps of two Profile callbacks overlap")
         self.pauses = [step for x in self._profiles for step in (x.start, x.stop)]
 
-    def around(self, run: Run) -> contextlib.AbstractContextManager[object]:
-        """The context for the steps that follow `run.step`."""
-        wanted = next((x for x in self._profiles if x.start <= run.step < x.stop), None)
+    def around(self, step: int) -> contextlib.AbstractContextManager[object]:
+        """The context for the steps that follow this many."""
+        wanted = next((x for x in self._profiles if x.start <= step < x.stop), None)
         if wanted is not self._active:
-            self.close(run)
+            self.close()
             if wanted is not None:
-                jax.block_until_ready(run.state)
+                self._wait()
                 jax.profiler.start_trace(os.path.expanduser(wanted.directory))
                 self._active = wanted
         if wanted is None:
             return contextlib.nullcontext()
-        return jax.profiler.StepTraceAnnotation("train", step_num=run.step + 1)
+        return jax.profiler.StepTraceAnnotation("train", step_num=step + 1)
 
-    def close(self, run: Run) -> None:
+    def close(self) -> None:
         if self._active is not None:
             self._active = None
             try:
-                jax.block_until_ready([*filter(has_data, jax.tree.leaves(run.state))])
+                self._wait()
             finally:
                 jax.profiler.stop_trace()

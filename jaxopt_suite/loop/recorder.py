@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -34,8 +34,8 @@ class Recorder:
         streak: How many of the last steps that were read were non-finite.
     """
 
-    def __init__(self, run: Run, options: FitOptions) -> None:
-        self._run, self._options = run, options
+    def __init__(self, run: Run, options: FitOptions, settle: Callable[[], None]) -> None:
+        self._run, self._options, self._settle = run, options, settle
         self._pending = collections.deque[Sent]()
         self._row_ends: set[int] = set()
         self._burst, self._burst_time = 1, time.perf_counter()
@@ -46,6 +46,7 @@ class Recorder:
 
     def start_clock(self) -> None:
         self._clock, self._examples, self._speed = time.perf_counter(), 0, 0.0
+        self._is_timed = self._options.progress or self.logs is not None
 
     @contextlib.contextmanager
     def clock_stopped(self) -> Iterator[None]:
@@ -72,11 +73,14 @@ class Recorder:
             return False
         return True
 
+    def wait(self) -> None:
+        jax.block_until_ready([sent.metrics for sent in self._pending])
+
     def keep_up(self) -> None:
         """Read several fast steps at once, since waking for each would slow training on a CPU."""
         if len(self._pending) < _AHEAD + self._burst:
             return
-        self._pending[-_AHEAD - 1].metrics["loss"].block_until_ready()
+        jax.tree.leaves(self._pending[-_AHEAD - 1].metrics)[0].block_until_ready()
         self.read(leaving=_AHEAD)
         # Several processes must notice a divergence at the same step.
         if jax.process_count() == self._options.steps_per_call == 1:
@@ -88,12 +92,10 @@ class Recorder:
         """Fetch and record the metrics of all but the last `leaving` calls."""
         combined, limit = self._run.trainer._combined, self._options.max_nonfinite
         while len(self._pending) > leaving:
-            start, epoch, batches, metrics, stacked = self._pending.popleft()
-            examples = _examples_in(batches[0])
+            start, epoch, batches, metrics = self._pending.popleft()
+            examples = _examples_in(batches[0]) if self._is_timed else 0
             self.progress.advance(len(batches))
-            for step, own in enumerate(
-                of_each_step(metrics, len(batches) if stacked else None), start + 1
-            ):
+            for step, own in enumerate(of_each_step(metrics, len(batches)), start + 1):
                 self.window.add(own, combined)
                 self._examples += examples
                 if has_trained(own):
@@ -130,6 +132,7 @@ class Recorder:
             self.logs.write("train", row | each | {"examples_per_second": self._speed})
 
     def _diverged(self, step: int, batch: PyTree, loss: float) -> FloatingPointError:
+        self._settle()
         run = self._run
         # With the count of that step, the loss function gets the keys that it got then.
         state = run.state._replace(batches_seen=run.state.batches_seen - (run.step - step + 1))

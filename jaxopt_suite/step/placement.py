@@ -1,8 +1,9 @@
 """Placing a `Trainer`'s state and compiling its programs, for one device or for a mesh."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,30 @@ Program = Callable[..., Any]
 """`(layout, state, batch, *arguments) -> results`."""
 
 
-_stack_on_a_device = jax.jit(stacks.on_devices)
+class Form(Protocol):
+    """How a compiled program takes its arguments and gives its results. It is hashable."""
+
+    @property
+    def donates(self) -> bool: ...
+
+    def wrapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The program, given a function `(state, batch, *arguments) -> results`."""
+
+    def results(self, specs: TrainState) -> PyTree:
+        """How its results are sharded, given how the state is."""
+
+
+class _AsItIs(NamedTuple):
+    donates: bool
+
+    def wrapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return fn
+
+    def results(self, specs: TrainState) -> PyTree:
+        return (specs, P()) if self.donates else P()
+
+
+_UPDATING, _READING = _AsItIs(True), _AsItIs(False)
 
 
 class StepLayout:
@@ -60,12 +84,16 @@ class StepLayout:
         return params
 
 
+_NO_LAYOUT = StepLayout()
+
+
 class OneDevice:
     """Leaves every array where JAX puts it."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._programs: dict[tuple[Program, int], Any] = {}
+        self._programs: dict[tuple[Program, Form], Any] = {}
+        self.replicating = functools.cache(jax.jit)
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         params = jax.jit(params)() if is_function(params) else jax.tree.map(jnp.array, params)
@@ -84,32 +112,29 @@ class OneDevice:
     ) -> Any:
         """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
         batch, args = snapshot((batch, args))
-        return self._program(fn, updates)(
-            _unshared(state, batch) if updates else state, batch, *args
-        )
+        program = self.program(fn, _NO_LAYOUT, _UPDATING if updates else _READING)
+        return program(unshared(state, batch) if updates else state, batch, *args)
 
-    def repeat(
-        self, fn: Program, state: TrainState, group: list[PyTree], room: int, *args: Any
-    ) -> Any:
-        """Update the state with each of at most `room` batches of one shape, in one program."""
+    def whole(self, purpose: str, batch: PyTree) -> PyTree:
+        return snapshot(batch)
+
+    def stack(self, purpose: str, group: list[PyTree], room: int) -> PyTree:
         if stacks.is_on_host(group[0]):
-            stack = stacks.on_host(group, room)
-        else:
-            stack = _stack_on_a_device(stacks.padded(group, room))
-        return self._program(fn, True, room)(
-            _unshared(state, ()), stack, np.int32(len(group)), *args
-        )
+            return stacks.on_host(group, room)
+        return self.replicating(stacks.on_devices)(stacks.padded(snapshot(group), room))
 
-    def _program(self, fn: Program, updates: bool, room: int = 0) -> Any:
-        if (fn, room) not in self._programs:
+    def resharded(self, state: TrainState) -> tuple[StepLayout, TrainState]:
+        return _NO_LAYOUT, state
+
+    def program(self, fn: Program, step_layout: StepLayout, form: Form) -> Any:
+        if (program := self._programs.get((fn, form))) is None:
 
             def one(state: TrainState, batch: PyTree, *args: Any) -> Any:
-                return fn(StepLayout(), state, microbatches.cut(batch, self._count), *args)
+                return fn(step_layout, state, microbatches.cut(batch, self._count), *args)
 
-            program = stacks.repeated(one, room) if room else one
-            program.__name__ = fn.__name__ + "s" * bool(room)
-            self._programs[fn, room] = jax.jit(program, donate_argnums=0 if updates else ())
-        return self._programs[fn, room]
+            (named := form.wrapped(one)).__name__ = fn.__name__
+            program = self._programs[fn, form] = jax.jit(named, donate_argnums=(0,) * form.donates)
+        return program
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -196,11 +221,13 @@ class OnMesh:
         self._stage, self._axes = stage, axes
         self._batch_placer = BatchPlacer(mesh, axes.batch, count, per_device)
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
-        self.ahead = self._batch_placer.ahead
+        self.ahead, self.whole = self._batch_placer.ahead, self._batch_placer.whole
+        self.stack = self._batch_placer.stack
+        self.replicating = functools.cache(lambda fn: meshes.compiled(fn, mesh, P()))
         self._given: dict[Hashable, PyTree] = {}
         self._layouts: dict[Hashable, MeshLayout] = {}
         self._by_sharding: dict[Hashable, MeshLayout] = {}
-        self._programs: dict[tuple[Program, MeshLayout, int], Any] = {}
+        self._programs: dict[tuple[Program, MeshLayout, Form], Any] = {}
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         made_here = is_function(params)
@@ -235,34 +262,26 @@ class OnMesh:
                 "inside jit, the processes cannot join their parts of a batch. Pass "
                 "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
             )
-        batch = self._batch_placer.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
-        step_layout, state = self._resharded(_unshared(state, batch) if updates else state)
-        return self._program(fn, step_layout, updates)(state, batch, *snapshot(args))
+        batch = self.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
+        step_layout, state = self.resharded(unshared(state, batch) if updates else state)
+        program = self.program(fn, step_layout, _UPDATING if updates else _READING)
+        return program(state, batch, *snapshot(args))
 
-    def repeat(
-        self, fn: Program, state: TrainState, group: list[PyTree], room: int, *args: Any
-    ) -> Any:
-        """Update the state with each of at most `room` batches of one shape, in one program."""
-        stack = self._batch_placer.stack("Trainer.step", group, room)
-        step_layout, state = self._resharded(_unshared(state, ()))
-        return self._program(fn, step_layout, True, room)(state, stack, np.int32(len(group)), *args)
-
-    def _program(self, fn: Program, step_layout: MeshLayout, updates: bool, room: int = 0) -> Any:
-        if (key := (fn, step_layout, room)) not in self._programs:
+    def program(self, fn: Program, step_layout: Any, form: Form) -> Any:
+        if (key := (fn, step_layout, form)) not in self._programs:
 
             def one(state: TrainState, batch: Microbatches, *args: Any) -> Any:
                 state = lax.with_sharding_constraint(state, step_layout.state)
                 return fn(step_layout, state, unpadded(batch, self._axes.batch), *args)
 
-            program = stacks.repeated(one, room) if room else one
-            program.__name__ = fn.__name__ + "s" * bool(room)
-            outputs, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
+            (named := form.wrapped(one)).__name__ = fn.__name__
+            results, donated = form.results(step_layout.state), (0,) * form.donates
             self._programs[key] = meshes.compiled(
-                program, self._mesh, outputs, donate_argnums=donated
+                named, self._mesh, results, donate_argnums=donated
             )
         return self._programs[key]
 
-    def _resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
+    def resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
         """The layout for `state`, and `state` in it. A restored state may have to be moved."""
         leaves, structure = jax.tree.flatten(state)
         if meshes.is_traced(leaves):
@@ -324,7 +343,7 @@ class OnMesh:
         return MeshLayout(specs, gathered, updating, device_axes, whole_weights=not split)
 
 
-def _unshared(state: TrainState, batch: PyTree) -> TrainState:
+def unshared(state: TrainState, batch: PyTree) -> TrainState:
     """`state`, with a copy of any array that it holds twice, which could not be donated."""
     leaves, read = jax.tree.leaves(state), jax.tree.leaves(batch)
     seen = set(map(id, read))

@@ -37,20 +37,17 @@ def on_devices(batches: Sequence[PyTree]) -> PyTree:
 
 
 def repeated(step: Callable[..., Any], room: int) -> Callable[..., Any]:
-    """`(state, stack, count, *rest) -> (state, stacked metrics)`, for a step on one batch.
+    """`(state, stack, count) -> (state, stacked metrics)`, for a step on one batch.
 
     The count is an array, so one program serves for any. Barriers keep the loop's own work out of
     the step's kernels, which therefore round as they do in a program of their own.
     """
 
-    def several(
-        state: PyTree, stack: PyTree, count: jax.Array, *rest: Any
-    ) -> tuple[PyTree, PyTree]:
+    def several(state: PyTree, stack: PyTree, count: jax.Array) -> tuple[PyTree, PyTree]:
         @jax.jit  # Traced once for both `eval_shape` and the loop.
         def one(state: PyTree, i: jax.Array) -> tuple[PyTree, PyTree]:
             batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), stack)
-            state, metrics = step(state, lax.optimization_barrier(batch), *rest)
-            return state, lax.optimization_barrier(metrics)
+            return step(state, lax.optimization_barrier(batch))
 
         def body(i: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             state, metrics = one(carry[0], i)

@@ -30,6 +30,7 @@ from jaxopt_suite.step.gradient import BatchLoss
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import LossFn, Objective, counted
 from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
+from jaxopt_suite.step.running import Running
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.freeze import OnlyWeights
@@ -198,7 +199,9 @@ class Trainer:
         state, metrics = self._placement.run(
             self._step, state, batch, settings, extra, updates=True
         )
-        return state._replace(params=settings.into(state.params)), metrics
+        return state._replace(
+            params=settings.into(state.params)
+        ) if settings.values else state, metrics
 
     def evaluate(
         self,
@@ -283,13 +286,9 @@ class Trainer:
         finite = np.isfinite(self._placement.run(self._nonfinite_leaves, state, batch, settings))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
-    def _steps(
-        self, state: TrainState, batches: list[PyTree], room: int
-    ) -> tuple[TrainState, Metrics]:
-        """For `fit`: `step` on at most `room` batches of one shape, with the metrics stacked."""
-        state, settings = _split(state)
-        state, metrics = self._placement.repeat(self._step, state, batches, room, settings, {})
-        return state._replace(params=settings.into(state.params)), metrics
+    def _running(self, state: TrainState, room: int) -> Running:
+        """For `fit`: `state`, ready for calls of at most `room` steps."""
+        return Running(self._placement, self._step, *_split(state), room)
 
     def _place_ahead(self, batch: PyTree, following: Callable[[], PyTree | None]) -> Any:
         """For `fit` on several processes: see `BatchPlacer.ahead`."""
@@ -404,7 +403,7 @@ def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:
 def _split(state: TrainState) -> tuple[TrainState, Settings]:
     """The state as the compiled programs take it, with only arrays as leaves, and the rest."""
     params, settings = modules.split(_checked(state).params)
-    return state._replace(params=params), settings
+    return state._replace(params=params) if settings.values else state, settings
 
 
 def _checked(state: TrainState) -> TrainState:
