@@ -22,6 +22,7 @@ gc.set_threshold(200_000, 30, 100)  # Tracing makes many objects and little garb
 # Whatever URL a test names, a storage client must reach neither a cloud nor a metadata server. So
 # it gets dummy credentials and a port of our own, on which nothing listens until a test starts one.
 _nowhere = socket.socket()
+_nowhere.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 _nowhere.bind(("127.0.0.1", 0))
 atexit.register(_nowhere.close)
 _address = f"127.0.0.1:{_nowhere.getsockname()[1]}"

@@ -9,7 +9,7 @@ import jax
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["jaxopt_suite", "tensorstore", "tensorboardX"])
-PATIENCE = 120
+PATIENCE = 300
 
 
 class Child:

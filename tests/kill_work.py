@@ -1,9 +1,14 @@
 """What the children of `test_kill.py` do."""
 
+import itertools
+import math
 import os
 import resource
+import signal
+import threading
 import time
 import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +16,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import jaxopt_suite as js
+from jaxopt_suite.checkpoint import stores
+from tests import places
 
 NOBODY = 65534
 
@@ -33,36 +40,88 @@ def setup():
     return trainer, trainer.init(params, key=jax.random.key(0), model_state=np.float32(0))
 
 
+class Plan(NamedTuple):
+    """Where a run saves, and how it is to end early. No outcome depends on how fast it runs.
+
+    Attributes:
+        environment: For the storage client.
+        compiled: A cache of compiled programs, so that each restart is quick.
+        stalls_after: After so many steps it waits to be killed.
+        dies_at: It kills itself at that change to a checkpoint's files, half-way if it can.
+        terminated_after: After so many steps, the last process gets SIGTERM.
+    """
+
+    place: str
+    environment: dict
+    compiled: str
+    stalls_after: float = math.inf
+    dies_at: int | None = None
+    terminated_after: float = math.inf
+
+
 class Reporter(js.callbacks.Callback):
-    def __init__(self, send, pause):
-        self.send, self.pause = send, pause
+    def __init__(self, send, plan):
+        self.send, self.plan = send, plan
+
+    def on_start(self, run):
+        self.first = run.step
 
     def on_epoch_start(self, run):
         self.send(run.step)
-        time.sleep(self.pause)  # So that there are moments with no save in progress.
+        if self.plan is None:
+            return
+        if run.step - self.first >= self.plan.stalls_after:
+            threading.Event().wait()
+        is_last = jax.process_index() == jax.process_count() - 1
+        if run.step - self.first >= self.plan.terminated_after and is_last:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if self.plan.stalls_after < math.inf:
+            time.sleep(0.05)  # So that there are moments with no save in progress.
 
 
-def train(send, folder, steps, pause):
+def die_at(number):
+    changes = itertools.count(1)
+
+    def fatal(change):
+        def changing(store, name, *data):
+            if "step_" in f"{store}/{name}" and next(changes) == number:
+                if data and store.is_local:
+                    change(store, name, data[0][: len(data[0]) // 2])
+                os.kill(os.getpid(), signal.SIGKILL)
+            change(store, name, *data)
+
+        return changing
+
+    for kind in (stores.Folder, stores.Bucket):
+        kind.write, kind.remove = fatal(kind.write), fatal(kind.remove)
+
+
+def train(send, steps, plan=None):
     """Reports the step at the start of each epoch, and at last the state and the history."""
     warnings.simplefilter("error", js.checkpoint.CheckpointWarning)
-    if folder:  # Each restart is then quick. The run that they are compared with compiles anew.
-        jax.config.update("jax_compilation_cache_dir", str(folder.parent / "compiled"))
+    saving = {}
+    if plan is not None:
+        os.environ.update(plan.environment)
+        jax.config.update("jax_compilation_cache_dir", plan.compiled)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        folders = {"checkpoint_dir": f"{plan.place}/saved", "log_dir": f"{plan.place}/logs"}
+        saving = {**folders, "checkpoint_every": 13, "keep": 2}
+        if plan.dies_at and jax.process_index() == 0:
+            die_at(plan.dies_at)
     rng = np.random.RandomState(0)
     arrays = {"x": rng.randn(40, 128).astype("f"), "y": rng.randn(40, 64).astype("f")}
     plateau = js.callbacks.ReduceOnPlateau(patience=2, factor=0.9, min_delta=0.1)
-    saving = {"checkpoint_dir": folder / "saved", "checkpoint_every": 13} if folder else {}
-    state, history = js.fit(
-        *setup(),
-        js.batches(arrays, 8, seed=0),
-        steps=steps,
-        eval_data=js.batches(jax.tree.map(lambda x: x[:7], arrays), 8),
-        log_dir=folder and folder / "logs",
-        log_every=4,
-        callbacks=[Reporter(send, pause), plateau],
-        progress=False,
-        **saving,
-    )
+    with places.mounted():
+        state, history = js.fit(
+            *setup(),
+            js.batches(arrays, 8, seed=0),
+            steps=steps,
+            eval_data=js.batches(jax.tree.map(lambda x: x[:7], arrays), 8),
+            log_every=4,
+            callbacks=[Reporter(send, plan), plateau],
+            progress=False,
+            **saving,
+        )
     if jax.process_count() > 1:
         state = multihost_utils.process_allgather(state, tiled=True)
     send((jax.device_get(state), history))

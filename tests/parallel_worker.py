@@ -104,7 +104,7 @@ def a_module_with_frozen_weights(mesh):
         saving = dict(checkpoint_dir=folder, progress=False)
         state, _ = js.fit(trainer, trainer.init(Net()), data, steps=steps, **saving)
     assert_close(values(parallel.replicate(state.params, mesh)), values(expected.params))
-    assert {path.stat().st_nlink for path in folder.glob("*/frozen/manifest.ocdbt")} == {2}
+    assert {path.stat().st_nlink for path in folder.glob("shared/*.bin")} == {3}
     outputs = trainer.predict(trainer.reestimate(state, data, steps=2), data[:1], _outputs)
     expected = alone.reestimate(expected, BATCHES, steps=2)
     assert_close(outputs, alone.predict(expected, BATCHES[:1], _outputs))

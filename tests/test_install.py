@@ -15,7 +15,7 @@ TRAIN = """
 import sys
 from pathlib import Path
 
-for extra in ("flax", "orbax", "tensorboardX", "matplotlib"):
+for extra in ("flax", "tensorstore", "tensorboardX", "matplotlib"):
     sys.modules[extra] = None  # The core install has none of these.
 
 import numpy as np

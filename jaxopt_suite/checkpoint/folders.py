@@ -23,6 +23,7 @@ _PREFIX = "step_"
 _NAME = re.compile(r"step_([0-9]{8,})(?:\.([0-9]+))?")  # A step saved again gets a revision.
 _OLD_PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}")  # What versions 1 and 2 wrote in.
 _SHARED_FILE = re.compile(r"[0-9a-f]{32}[-0-9]*\.(bin|json)")
+_UNREADABLE = FileNotFoundError, NotADirectoryError, PermissionError
 
 Listing = list[tuple[int, str]]
 
@@ -71,7 +72,7 @@ def begin(directory: Store, step: int, is_undone: Callable[[Mapping[str, Any]], 
     name = f"{_PREFIX}{step:08d}" + (f".{taken[-1] + 1}" if taken else "")
     for marker in {name + _DAMAGED, name + _BEST} & names:  # Their folder was removed by hand.
         directory.remove(marker)
-    directory.write(name + INCOMPLETE, b"")
+    directory.mark(name + INCOMPLETE)
     return name
 
 
@@ -100,13 +101,13 @@ def prune(directory: Store, newest: int, keep: int | None, *, by_fit: bool) -> N
     for name in (name for _, name in saved if name not in kept):
         manifest = manifests.get(name) or peek(directory / name)
         if manifest and (by_fit or "loop" not in manifest):
-            directory.write(name + INCOMPLETE, b"")
+            directory.mark(name + INCOMPLETE)
             abandon(directory, name)
 
 
 def set_aside(directory: Store, name: str) -> None:
     """Take a damaged checkpoint out of the listing, without destroying it."""
-    directory.write(name + _DAMAGED, b"")
+    directory.mark(name + _DAMAGED)
 
 
 def mark_best(directory: Store, name: str, record: Mapping[str, Any]) -> None:
@@ -129,14 +130,7 @@ def peek(folder: Store) -> dict[str, Any]:
     try:
         manifest = json.loads(folder.read(MANIFEST))
         return manifest if manifest["format"] == FORMAT else {}
-    except (
-        FileNotFoundError,
-        NotADirectoryError,
-        PermissionError,
-        ValueError,
-        KeyError,
-        TypeError,
-    ):
+    except (*_UNREADABLE, ValueError, KeyError, TypeError):
         return {}
 
 

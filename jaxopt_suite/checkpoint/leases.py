@@ -1,6 +1,6 @@
 """A lease on a directory, so that only one job writes there.
 
-A lease is an empty file whose name holds its owner's token and its expiry, and the owner replaces it
+A lease is a file whose name holds its owner's token and its expiry, and the owner replaces it
 every few seconds. A job writes its own and then lists the others, so of two that start together at
 least one sees the other. The owner also locks a temporary file. By that, a job on the same machine
 knows at once whether the owner lives; any other must wait to see the lease renewed or run out.
@@ -51,7 +51,7 @@ class Lease:
         self._renew(self._directory)
         if self._lost:
             raise CheckpointError(
-                f"this job has lost its lease on {self._directory}, so it saves nothing more there. "
+                f"this job has lost its lease on {self._directory}, so it saves no more there. "
                 "Another job has taken the folder while this one was stalled, or it was deleted."
             )
 
@@ -92,7 +92,7 @@ class Lease:
         return {x[0]: (x[1], int(x[2]) / 1e6) for x in found if x and x[1] != self._token}
 
     def _write(self, store: Store) -> str:
-        store.write(name := f"{_PREFIX}{self._token}-{int((time.time() + SECONDS) * 1e6)}", b"")
+        store.mark(name := f"{_PREFIX}{self._token}-{int((time.time() + SECONDS) * 1e6)}")
         return name
 
     def _keep(self) -> None:
@@ -151,7 +151,7 @@ def _lives(witness: Path) -> bool | None:
 
 
 def _forget_locks() -> None:
-    """A data loader's forked workers may outlive a job that is killed, and must not speak for it."""
+    """A loader's forked workers may outlive a killed job, and must not speak for it."""
     while _locked:
         _locked.pop().close()
 

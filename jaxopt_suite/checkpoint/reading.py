@@ -71,9 +71,7 @@ class Saved:
             self._agreeing(lambda: parts.fill(buffers, self.manifest["files"], self._file))
         else:
             self._verify_all()
-            self._agreeing(
-                lambda: [*map(self._from_orbax, (x for x, _ in stored.values()), buffers.values())]
-            )
+            self._agreeing(lambda: [self._from_orbax(stored[k][0], x) for k, x in buffers.items()])
         values = {key: _assembled(buffers.pop(key), *how) for key, how in stored.items()}
         return {
             name: np.full(x.shape, x.integer, x.dtype) if x.key is None else values[x.key]
@@ -100,7 +98,7 @@ class Saved:
         return checksums.read(self.folder, name, self.digests.get(name))
 
     def _verify_all(self) -> None:
-        """Before version 3 there is no telling which files hold an array. Processes share the work."""
+        """Before version 3, any file may hold any array. The processes share the work."""
         share = [*self.digests.items()][jax.process_index() :: jax.process_count()]
         if not self._verified:
             self._agreeing(
@@ -112,23 +110,20 @@ class Saved:
         """Orbax wrote each array in Zarr's format, into an OCDBT database."""
         base = (self.folder / stored.folder).kvstore()
         spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": stored.key}}
+        tensorstore = require("tensorstore", "checkpoints of versions 1 and 2")
         try:
-            array = (
-                require("tensorstore", "checkpoints of versions 1 and 2")
-                .open(spec, write=False)
-                .result()
-            )
+            array = tensorstore.open(spec, write=False).result()
             for box, buffer in buffers.items():
                 buffer[...] = array[tuple(slice(*bounds) for bounds in box)].read().result()
-        except ValueError as error:
-            raise damaged(self.folder, f"{stored.folder}/{stored.key} is unreadable") from error
+        except ValueError as error:  # The files are sound, so it is the store that has failed.
+            raise OSError(f"cannot read {self.folder}/{stored.folder}: {error}") from error
 
     def _agreeing(self, work: Callable[[], T]) -> T:
         return together.each_alone(work) if self._together else work()
 
 
 def using(directory: Store, step: Step, use: Callable[[Saved], T], *, with_all: bool = True) -> T:
-    """`use(checkpoint)`. If a run prunes that checkpoint in the meantime, it is looked for again."""
+    """`use(checkpoint)`. If a run prunes that one meanwhile, it is looked for again."""
     first = together.on_first if with_all else lambda work: work()
     while True:
         name = first(lambda: _find(directory, step))
@@ -141,7 +136,7 @@ def using(directory: Store, step: Step, use: Callable[[Saved], T], *, with_all: 
 
 def _find(directory: Store, step: Step) -> str:
     """The name of the checkpoint of `step`, or of the newest."""
-    # A listing is not one instant's. It may show a run's new checkpoint too early, and its old too late.
+    # A listing takes time, so it may see the new checkpoint too early and the old too late.
     if not (saved := dict(folders.listing(directory) or folders.listing(directory))):
         is_one = MANIFEST in directory.names(MANIFEST)
         hint = "; that is one checkpoint, so pass the folder above it, and step=" if is_one else ""

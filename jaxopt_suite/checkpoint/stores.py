@@ -1,7 +1,7 @@
 """Where files are kept: a folder on a file system, or a prefix in a bucket.
 
-Both offer only what a bucket guarantees: a file is written once and whole, and a listing shows every
-write and removal that has finished. Nothing is renamed, appended to or locked.
+Both offer only what a bucket guarantees: a file is written once and whole, and a listing shows
+every write and removal that has finished. Nothing is renamed, appended to or locked.
 """
 
 import abc
@@ -68,6 +68,10 @@ class Store(abc.ABC):
     def kvstore(self) -> dict[str, Any]:
         """Its specification for TensorStore."""
 
+    def mark(self, name: str) -> None:
+        """Store a file whose name says all. Some servers refuse an empty one."""
+        self.write(name, b"\n")
+
     def digest(self, name: str) -> str:
         return hashlib.sha256(self.read(name)).hexdigest()
 
@@ -128,9 +132,7 @@ class Folder(Store):
 
     def write(self, name: str, data: bytes) -> None:
         path = self.path / name
-        with contextlib.suppress(
-            FileExistsError
-        ):  # If that is a file, `open` says so more clearly.
+        with contextlib.suppress(FileExistsError):  # If it is a file, `open` says so.
             path.parent.mkdir(parents=True)
             _sync_folder(path.parent.parent)
         with path.open("wb") as file:

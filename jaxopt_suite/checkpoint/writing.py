@@ -129,9 +129,8 @@ class Saving:
             **contents.notes,
         }
         self._manifest = json.dumps(manifest, default=as_json)  # The caller may change the notes.
-        json.loads(
-            json.dumps(contents.notes["extra"], default=as_json), object_pairs_hook=_distinct
-        )
+        extra = json.dumps(contents.notes["extra"], default=as_json)
+        json.loads(extra, object_pairs_hook=_distinct)
         return own, shared
 
     def _begin(self) -> str:
@@ -170,19 +169,15 @@ class Saving:
         finally:
             self._files.clear()
             self._written.set()
-        if (
-            self._lease is not None
-            and not committing
-            and not isinstance(self._error, CheckpointError)
-        ):
+        owns_folder = self._lease is not None and not isinstance(self._error, CheckpointError)
+        if owns_folder and not committing:
             with contextlib.suppress(OSError):  # The next save tries again.
                 folders.abandon(self._directory.impatient(), self.name)
 
     def _write(self, name: str) -> tuple[str, Any]:
         content, records = parts.joined(self._files.pop(name))
-        (self._directory if checksums.is_shared(name) else self._directory / self.name).write(
-            name, content
-        )
+        folder = self._directory if checksums.is_shared(name) else self._directory / self.name
+        folder.write(name, content)
         return name, (checksums.digest(content), records)
 
     def _reports(self) -> dict[str, Any] | None:

@@ -61,9 +61,7 @@ class DataStream:
         self.epoch = self.in_epoch = self._pass = self._in_pass = 0
         self.iterator_state: Any = None
         self._iterator: Any = None
-        self._ahead = collections.deque[
-            tuple[PyTree, Any]
-        ]()  # With the iterator's state after each.
+        self._ahead = collections.deque[tuple[PyTree, Any]]()  # Each with its iterator state.
         self._halt: Halt | None = None  # What ended the reading, after the batches that are ahead.
         self._last: PyTree = None  # The last batch taken.
         self._prints: dict[str, int] = {}  # The fingerprints of the "first" and "last" batches.

@@ -101,7 +101,7 @@ def fit(
             "fit: with several processes and no mesh, each would train alone on its part of the "
             "data. Pass mesh=js.parallel.data_mesh() to the Trainer."
         )
-    if not has_data(state.batches_seen):
+    if not all(map(has_data, jax.tree.leaves(state))):
         raise ValueError(
             "fit: this state has no data. If it was passed to fit or to a step, it was donated: "
             "use the state that was returned, or a new one from trainer.init."

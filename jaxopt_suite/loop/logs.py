@@ -65,11 +65,11 @@ class Logs:
 
     def _open(self, number: int) -> None:
         name, directory = f"{_PREFIX}{int(time.time())}.{self._run}.{number:06d}", self._directory
-        self._file = (
-            _Appended(directory, name)
-            if isinstance(directory, Folder)
-            else _Uploaded(directory, name)
-        )
+        self._file: _Appended | _Uploaded
+        if isinstance(directory, Folder):
+            self._file = _Appended(directory, name)
+        else:
+            self._file = _Uploaded(directory, name)
         self._number, self._length = number, 0
         self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
         self._write(file_version="brain.Event:2")

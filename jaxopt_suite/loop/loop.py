@@ -152,9 +152,7 @@ class Loop:
     def _train(self) -> None:
         """Step until the run is over, and save. If it must halt, it saves first."""
         try:
-            if (
-                self._team.votes and not self._is_over()
-            ):  # From here on, the dispatcher reads ahead.
+            if self._team.votes and not self._is_over():  # Later, the dispatcher reads ahead.
                 self._reading(lambda: self._stream.peek(0))
             self._do_what_is_due()
             while not self._is_over() and not self._team.signal:
@@ -197,6 +195,7 @@ class Loop:
     def _save(self, checkpoints: RunCheckpoints) -> None:
         self._dispatcher.settle()
         run, recorder = self._run, self._recorder
+        logs, memories = recorder.logs, self._hooks.memories
         found = nonfinite_names(run.state.params)
         if nonfinite := [name for name in found if name not in self._nonfinite_at_start]:
             raise FloatingPointError(
@@ -211,14 +210,9 @@ class Loop:
             "nonfinite": recorder.streak,
             "due": self._due,
             "stopped_by": self._hooks.stopped_by,
-            "log_mark": together.on_first(
-                lambda: recorder.logs.mark() if recorder.logs else self._mark
-            ),
+            "log_mark": together.on_first(lambda: logs.mark() if logs else self._mark),
         }
-        own, memories = (
-            (self._stream.iterator_state, self._stream.checksums()),
-            self._hooks.memories,
-        )
+        own = self._stream.iterator_state, self._stream.checksums()
         checkpoints.save(run.step, run.state, memories, loop, own, has_callbacks=bool(memories))
         self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
 

@@ -171,15 +171,12 @@ class RunCheckpoints:
             raise cannot_save(self._directory, error) from error
 
     def _resume_best(self, notes: list[str]) -> None:
-        if (watched := self._watched) and (
-            best := together.on_first(lambda: folders.best(self._directory))
-        ):
-            if (best["metric"], best["mode"]) == (watched.metric, watched.mode):
+        watched = self._watched
+        if watched and (best := together.on_first(lambda: folders.best(self._directory))):
+            if (before := (best["metric"], best["mode"])) == (watched.metric, watched.mode):
                 self._best = best["value"]
             else:
-                notes.append(
-                    f"keep_best was {best['metric'], best['mode']}, so the best starts anew"
-                )
+                notes.append(f"keep_best was {before}, so the best starts anew")
 
     def _first_intact(self, names: list[str], use: Callable[[Saved], T | None]) -> T | None:
         """The first result of `use`, from the newest on. Damaged ones on the way are set aside.

@@ -57,31 +57,9 @@ class Team:
         """`measure(data)`, which a signal or a failing loader cuts short in all processes."""
         if not self.votes:
             return self._interrupts.reading(lambda: measure(data))
-        halts: list[Halt] = []
-
-        def watched(batches: Iterable[PyTree]) -> Iterator[PyTree]:
-            """A process with parts of batches may run out early: the others then go on alone."""
-
-            def read() -> list[PyTree]:
-                return self._interrupts.reading(lambda: [*itertools.islice(iterator, 1)])
-
-            iterator = itertools.chain.from_iterable([batches])
-            yield from (first := self.attempt(read))
-            if first and not is_part(first[0], self._mesh):
-                yield from iterator
-            try:
-                while found := read():
-                    yield from found
-            except Halt as halt:
-                halts.append(halt)
-
-        named = isinstance(data, Mapping)
-        result = self.alike(
-            lambda: measure({k: watched(x) for k, x in data.items()} if named else watched(data))
-        )
-        halt = next(iter(halts), None)
-        self.count(self.vote(halt), halt)
-        return result
+        if isinstance(data, Mapping):
+            return self.alike(lambda: measure({k: self._in_step(x) for k, x in data.items()}))
+        return self.alike(lambda: measure(self._in_step(data)))
 
     def vote(self, halt: Halt | None) -> jax.Array | None:
         """Start to tell the others of this process's signal and failure, without waiting."""
@@ -102,3 +80,21 @@ class Team:
             raise Halt from RuntimeError(
                 f"fit: process {failed.argmax()} has failed; see its error"
             )
+
+    def _in_step(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
+        """`batches`, with a vote before each. Who runs out early goes on with empty parts."""
+        iterator, last = itertools.chain.from_iterable([batches]), None
+
+        def read() -> list[PyTree]:
+            return self._interrupts.reading(lambda: [*itertools.islice(iterator, 1)])
+
+        while True:
+            found = self.attempt(read)
+            if not any(processes.part_sizes("fit's evaluation", None, len(found), self._mesh)):
+                return
+            if found:
+                yield (last := found[0])
+            elif last is not None and is_part(last, self._mesh):
+                yield jax.tree.map(lambda x: x[:0], last)
+            else:  # The evaluation reports this.
+                return

@@ -33,10 +33,8 @@ class Packing:
         plain = (
             isinstance(x, jax.Array) and not (x.ndim or is_key(x) or x.weak_type) for x in leaves
         )
-        return cls(
-            structure,
-            _groups([x.dtype if ok else None for x, ok in zip(leaves, plain, strict=True)]),
-        )
+        dtypes = [x.dtype if ok else None for x, ok in zip(leaves, plain, strict=True)]
+        return cls(structure, _groups(dtypes))
 
     def split(self, state: PyTree) -> tuple[list[Any], list[list[Any]]]:
         """The larger leaves, and the scalars by group."""

@@ -70,9 +70,8 @@ class _Form:
 
         def program(packed: Any, *given: Any) -> tuple[Any, PackedMetrics]:
             state = self.packing.joined(packed[0], packing.unstacked(packed[1]))
-            state, metrics = (one if self.room == 1 else stacks.repeated(one, self.room))(
-                state, *given
-            )
+            steps = one if self.room == 1 else stacks.repeated(one, self.room)
+            state, metrics = steps(state, *given)
             larger, scalars = self.packing.split(state)
             return (larger, packing.stacked(scalars)), metrics
 

@@ -1,7 +1,8 @@
-"""A checkpoint of format version 1, which every later release must open. Never write it again.
+"""Checkpoints of each format version, which every later release must open. Never write them again.
 
-It is what `run(steps=3, checkpoint_dir=FOLDER)` saved. Each gradient is `GRADIENT`, so what it
-should hold can be worked out by hand.
+`checkpoint-v1` and `checkpoint-v3/run` are what `run(steps=3, ...)` saved. Each gradient is
+`GRADIENT`, so what they should hold can be worked out by hand. `checkpoint-v2` and
+`checkpoint-v3/frozen` hold `adapted()`, split over four devices.
 """
 
 import shutil
@@ -10,11 +11,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxopt_suite as js
 from tests.support import assert_close, wide
 
-FOLDER = Path(__file__).parents[1] / "reference" / "checkpoint-v1"
+REFERENCE = Path(__file__).parents[1] / "reference"
+FOLDER = REFERENCE / "checkpoint-v1"
+RUNS = pytest.mark.parametrize("folder", [FOLDER, REFERENCE / "checkpoint-v3/run"], ids=["1", "3"])
 GRADIENT = np.tile(np.float32([1, -0.5, 0.25, 2]), (64, 16))
 
 

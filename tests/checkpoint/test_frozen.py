@@ -89,7 +89,6 @@ def test_five_checkpoints_take_little_more_than_the_model(tmp_path, on_mesh):
         assert_equal(js.checkpoint.restore(folder, state, step=step).params["base"], PARAMS["base"])
     shutil.rmtree(folder)
     assert_equal(js.checkpoint.restore_params(tmp_path / "copy")["base"], PARAMS["base"])
-    assert js.checkpoint.metadata(tmp_path / "copy")["version"] == 2
 
 
 def test_saving_by_hand_without_the_optimizer(tmp_path):
@@ -120,7 +119,7 @@ def test_frozen_weights_that_were_changed_are_written_again(tmp_path, change):
 
 def test_damage_is_not_passed_on(tmp_path):
     state = run(tmp_path, 1)
-    largest = max((tmp_path / "step_00000001" / "frozen").rglob("*"), key=os.path.getsize)
+    largest = max((tmp_path / "shared").iterdir(), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[::-1])
     js.checkpoint.save(tmp_path, state, step=2)
     assert_equal(js.checkpoint.restore(tmp_path, state), state)
@@ -128,14 +127,18 @@ def test_damage_is_not_passed_on(tmp_path):
         js.checkpoint.restore(tmp_path, state, step=1)
 
 
-def test_without_hard_links_each_checkpoint_has_a_copy(tmp_path, monkeypatch):
+def test_without_hard_links_a_copy_needs_the_shared_folder(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EPERM, "no links here")
 
     monkeypatch.setattr(os, "link", refuse)
-    state = run(tmp_path, 2)
-    assert_equal(js.checkpoint.restore(tmp_path, state), state)
-    assert on_disk(tmp_path) > 1.7 * nbytes(PARAMS)
+    state, copy = run(folder := tmp_path / "run", 2), tmp_path / "copy"
+    assert on_disk(folder) < 1.3 * nbytes(PARAMS)
+    shutil.copytree(folder / "step_00000002", copy / "step_00000002")
+    with pytest.raises(js.checkpoint.DamagedCheckpointError, match="needs its folder 'shared'"):
+        js.checkpoint.restore(copy, state)
+    shutil.copytree(folder / "shared", copy / "shared")
+    assert_equal(js.checkpoint.restore(copy, state), state)
 
 
 def test_a_modules_constants_are_stored_once_beside_variables_that_change(tmp_path):

@@ -92,4 +92,4 @@ def test_fit_adds_its_history_and_its_position(tmp_path):
     _, history = fit(WHOLE, checkpoint_dir=tmp_path)
     assert metadata(tmp_path)["history"] == history
     keys = "epoch data bookmarks fingerprints history window nonfinite due stopped_by log_mark"
-    assert manifest(tmp_path)["loop"].keys() == {*keys.split()}
+    assert manifest(tmp_path)["loop"].keys() == {*keys.split(), "history_files"}

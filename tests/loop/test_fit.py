@@ -97,21 +97,21 @@ def test_a_generator_gives_one_epoch_and_no_more():
 
 
 def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
-    from jaxopt_suite.loop import loop
+    from jaxopt_suite.loop import recorder
 
-    taken, lags, on_host = [], [], loop.on_host
+    taken, lags, of_each_step = [], [], recorder.of_each_step
 
     def stream():
         for _ in range(90):
             taken.append(weakref.ref(y := WHOLE[0]["y"].copy()))
             yield {"x": WHOLE[0]["x"], "y": y}
 
-    def read(metrics):
+    def read(*sent):
         lags.append(len(taken) - len(lags) - 1)
         assert sum(ref() is not None for ref in taken) < 30
-        return on_host(metrics)
+        return of_each_step(*sent)
 
-    monkeypatch.setattr(loop, "on_host", read)
+    monkeypatch.setattr(recorder, "of_each_step", read)
     fit(stream(), log_every=2)
     assert min(lags[:70]) >= 3
 
@@ -360,17 +360,21 @@ def test_a_donated_state_is_refused():
 
 
 def test_the_train_extra_is_not_imported_with_the_package():
-    code = "import sys, jaxopt_suite; print([*{'orbax', 'tensorboardX'} & {*sys.modules}])"
+    code = "import sys, jaxopt_suite; print([*{'tensorstore', 'tensorboardX'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 @pytest.mark.parametrize(
-    ("module", "argument"),
-    [("orbax.checkpoint", "checkpoint_dir"), ("tensorboardX.record_writer", "log_dir")],
+    ("module", "arguments"),
+    [
+        ("tensorstore", {"checkpoint_dir": "s3://bucket/run"}),
+        ("tensorboardX.record_writer", {"log_dir": "logs"}),
+    ],
 )
 def test_without_the_train_extra_the_error_says_how_to_get_it(
-    module, argument, monkeypatch, tmp_path
+    module, arguments, monkeypatch, tmp_path
 ):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match="train extra: pip install orbax-checkpoint tensorboardX"):
-        fit(**{argument: tmp_path})
+    with pytest.raises(ImportError, match="train extra: pip install tensorstore tensorboardX"):
+        fit(**arguments)

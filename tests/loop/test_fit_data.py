@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
-from tests.fit_support import TRAINER, WHOLE, CrashError, On, bits, by_hand, fit
+from tests.fit_support import TRAINER, WHOLE, On, On, bits, by_hand, fit
 
 
 class Loader:
@@ -58,7 +58,7 @@ def cuts_a_batch_short():
 
 
 def crashes():
-    raise CrashError
+    raise OSError("the disk is gone")
 
 
 class Decay(js.callbacks.Callback):
@@ -90,7 +90,7 @@ def outcome(data=WHOLE, eval_data=WHOLE, **arguments):
 def test_a_source_that_fails_or_dies_of_a_signal_loses_nothing(
     source, read, mishap, step, tmp_path
 ):
-    with pytest.raises(CrashError) if mishap is crashes else stopped_by_ctrl_c():
+    with pytest.raises(OSError, match="is gone") if mishap is crashes else stopped_by_ctrl_c():
         outcome(**{source: Loader(read, mishap)}, checkpoint_dir=tmp_path, checkpoint_every=99)
     assert js.checkpoint.steps(tmp_path) == [step]
     assert outcome(checkpoint_dir=tmp_path, checkpoint_every=99) == outcome()
@@ -98,7 +98,7 @@ def test_a_source_that_fails_or_dies_of_a_signal_loses_nothing(
 
 def test_a_second_ctrl_c_acts_at_once(tmp_path):
     with stopped_by_ctrl_c():
-        fit(Loader(3, lambda: ends() + ends()), checkpoint_dir=tmp_path)
+        fit(checkpoint_dir=tmp_path, callbacks=[On(epoch_end=lambda _: ends() + ends())])
     assert js.checkpoint.steps(tmp_path) == []
 
 

@@ -45,7 +45,7 @@ def test_a_callback_may_save_but_not_where_fit_does(tmp_path):
 
     with pytest.raises(checkpoint.CheckpointError, match="save to another directory"):
         fit(WHOLE, epochs=2, checkpoint_dir=tmp_path, callbacks=saving_in(tmp_path))
-    assert checkpoint.steps(tmp_path) == [5]
+    assert checkpoint.steps(tmp_path) == [5, 10]
     fit(WHOLE, epochs=2, checkpoint_dir=tmp_path, callbacks=saving_in(tmp_path / "best"))
     assert checkpoint.steps(tmp_path / "best") == [10]
 

@@ -240,12 +240,13 @@ def test_weights_that_overflowed_are_not_saved_but_a_mask_is(tmp_path):
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
     resumable(tmp_path)
-    os.truncate(tmp_path / "saved/step_00000014/arrays/manifest.ocdbt", 9)
+    os.truncate(tmp_path / "saved/step_00000014/arrays-0-0.bin", 9)
     with pytest.warns(CheckpointWarning, match="00014 is damaged.*resumes from step_00000012"):
         assert resumable(tmp_path) == uninterrupted(14)
     assert_logs_are(tmp_path, uninterrupted(14)[1])
     assert js.checkpoint.steps(tmp_path / "saved") == [6, 12, 14]
-    assert len(list(tmp_path.glob("saved/step_00000014.damaged-*"))) == 1
+    assert (tmp_path / "saved/step_00000014.damaged").exists()
+    assert (tmp_path / "saved/step_00000014/arrays-0-0.bin").stat().st_size == 9
 
     for path in tmp_path.glob("saved/*/manifest.json"):
         path.unlink()

@@ -3,6 +3,7 @@
 `KILLS=20 pytest tests/loop/test_kill.py` kills each kind of run that many times; by default twice.
 """
 
+import functools
 import os
 import random
 import signal
@@ -14,18 +15,19 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
-from tests import kill_work
-from tests.children import PATIENCE, children, last_words
+from jaxopt_suite.checkpoint.stores import open_store
+from tests import kill_work, places
+from tests.children import children, last_words
 from tests.fit_support import bits, logged
 
 pytestmark = pytest.mark.cpu
 
 KILLS = int(os.environ.get("KILLS", "2"))
-STEPS = 25 * KILLS + 80
+STEPS = 30 * KILLS + 80
 
 
-def finish(processes, folder):
-    with children(processes, kill_work.train, folder, STEPS, 0) as group:
+def finish(processes, plan):
+    with children(processes, kill_work.train, STEPS, plan) as group:
         results = last_words(group)
         assert [child.process.exitcode for child in group] == [0] * processes
     outcomes = [(bits(state), repr(history)) for state, history in results]  # NaN is not NaN.
@@ -33,6 +35,7 @@ def finish(processes, folder):
     return outcomes[0], *results[0]
 
 
+@functools.cache
 def uninterrupted(processes):
     outcome, state, history = finish(processes, None)
     assert js.skipped_count(state) > 0, "the loss scale should have overflowed"
@@ -40,61 +43,59 @@ def uninterrupted(processes):
     return outcome
 
 
-def partial_saves(folder):
-    return set(folder.glob("saved/.partial-*"))
+def is_in_a_save(plan):
+    return any(name.endswith(".incomplete") for name in open_store(f"{plan.place}/saved").names())
 
 
-def start_and_kill(processes, folder, number):
-    """Kill the run in or just after a save if `number` is even, and else at any moment."""
-    rng, left_over = random.Random(f"{processes} {number}"), partial_saves(folder)
-    with children(processes, kill_work.train, folder, STEPS, 0.05) as group:
-        target = group[0].receive() + rng.randrange(5, 25)
-        while group[0].receive() < target:
-            pass
-        if number % 2:
-            time.sleep(rng.uniform(0, 0.2))
+def start_and_kill(processes, plan, number):
+    """Kill the run in a save if `number` is even, and else at any moment."""
+    rng = random.Random(f"{processes} {number}")
+    dies_at = None if number % 2 else rng.randint(2, 10) if number else 3
+    plan = plan._replace(stalls_after=30, dies_at=dies_at)
+    with children(processes, kill_work.train, STEPS, plan) as group:
+        if dies_at:
+            group[0].last_word()
         else:
-            deadline = time.monotonic() + PATIENCE
-            while partial_saves(folder) <= left_over:
-                assert time.monotonic() < deadline
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.05) * (number > 0))
+            target = group[0].receive() + rng.randrange(5, 25)
+            while group[0].receive() < target:
+                pass
+            time.sleep(rng.uniform(0, 0.2))
         for child in rng.sample(group, processes):
             child.process.kill()
             child.process.join()
             time.sleep(rng.uniform(0, 0.05))
         assert -signal.SIGKILL in [child.process.exitcode for child in group]
-    return bool(partial_saves(folder) - left_over)
+    return is_in_a_save(plan)
 
 
-def start_and_terminate(processes, folder):
-    with children(processes, kill_work.train, folder, STEPS, 0.05) as group:
-        seen = group[-1].receive()
-        group[-1].process.terminate()  # SIGTERM to one is to save and stop them all.
-        last_words(group)
+def start_and_terminate(processes, plan):
+    with children(processes, kill_work.train, STEPS, plan._replace(terminated_after=5)) as group:
+        signalled = last_words(group)[-1]  # SIGTERM to one is to save and stop them all.
         assert [child.process.exitcode for child in group] == [143] * processes
-    # A lone process discards a batch that it read after the signal, so it may stop where it was.
-    earliest = seen if processes == 1 else seen + 1
-    assert earliest <= js.checkpoint.steps(folder / "saved")[-1] < STEPS
+    assert 0 <= js.checkpoint.steps(f"{plan.place}/saved")[-1] - signalled <= 2
 
 
-def finish_and_compare(processes, folder):
-    outcome, state, history = finish(processes, folder)
+def finish_and_compare(processes, plan, folder):
+    outcome, state, history = finish(processes, plan)
     assert outcome == uninterrupted(processes)
-    assert not partial_saves(folder)
+    assert not is_in_a_save(plan)
+    scalars = logged(places.fetched(f"{plan.place}/logs", folder))
     for table in ("train", "eval"):
-        steps, values = zip(*logged(folder / "logs")[f"{table}/loss"], strict=True)
+        steps, values = zip(*scalars[f"{table}/loss"], strict=True)
         assert list(steps) == history[table]["step"]
         np.testing.assert_array_equal(values, np.float32(history[table]["loss"]))
-    assert bits(js.checkpoint.restore(folder / "saved", kill_work.setup()[1])) == bits(state)
+    assert bits(js.checkpoint.restore(f"{plan.place}/saved", kill_work.setup()[1])) == bits(state)
 
 
+@pytest.mark.parametrize("kind", ["mounted", "s3"])
 @pytest.mark.parametrize("processes", [1, 2], ids=["one", "two"])
-def test_after_kill_9_and_sigterm_the_run_ends_with_the_same_bits(processes, tmp_path):
-    in_a_save = [start_and_kill(processes, tmp_path, number) for number in range(KILLS)]
-    assert any(in_a_save)
-    start_and_terminate(processes, tmp_path)
-    finish_and_compare(processes, tmp_path)
+def test_after_kill_9_and_sigterm_the_run_ends_with_the_same_bits(processes, kind, tmp_path):
+    with places.place(kind, tmp_path) as place:
+        plan = kill_work.Plan(place, places.environment(), str(tmp_path / "compiled"))
+        in_a_save = [start_and_kill(processes, plan, number) for number in range(KILLS)]
+        assert in_a_save[0]
+        start_and_terminate(processes, plan)
+        finish_and_compare(processes, plan, tmp_path / "logs")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,113 @@
+"""What large states and long histories cost to save and restore."""
+
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxopt_suite as js
+from benchmarks import checkpoints
+from jaxopt_suite import checkpoint
+from jaxopt_suite.checkpoint import history_files, parts
+from jaxopt_suite.checkpoint.stores import Folder
+from tests.children import children, last_words
+from tests.fit_support import WHOLE, On, fit
+
+
+def peaks(send, folder):
+    send(checkpoints.peaks(folder, megabytes=400))
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="it reads Linux's counts")
+def test_memory_peaks_at_little_more_than_one_copy(tmp_path):
+    with children(1, peaks, tmp_path) as group:
+        (found,) = last_words(group)
+    assert found["save"] < 0.3
+    assert 0.9 < found["restore"] < 1.3
+    assert found["fit"] < 1.3
+
+
+def traffic(send, folder):
+    touched = {"read": set(), "write": set(), "digest": set()}
+
+    def noting(name, call):
+        return lambda store, file, *data: touched[name].add(file) or call(store, file, *data)
+
+    for name in touched:
+        setattr(Folder, name, noting(name, getattr(Folder, name)))
+    split = NamedSharding(js.parallel.data_mesh(), P("data"))
+    make = jax.jit(lambda: jnp.arange(4096.0).reshape(64, 64), out_shardings=split)
+    state = {"params": {"frozen": make(), "trained": -make()}}
+    for step in (1, 2):
+        checkpoint.save(folder, state, opt=js.freeze(js.sgd(1.0), "frozen"), step=step)
+    restored = checkpoint.restore(folder, state)
+    assert jax.tree.all(jax.tree.map(jnp.array_equal, restored, state))
+    send({name: {x for x in files if x.endswith(".bin")} for name, files in touched.items()})
+
+
+@pytest.mark.cpu
+def test_of_two_processes_neither_reads_the_others_bytes(tmp_path):
+    with children(2, traffic, tmp_path) as group:
+        first, second = last_words(group)
+    for own in (first, second):
+        assert len(own["write"]) == 2
+        assert own["read"] | own["digest"] == own["write"]
+    assert not first["write"] & second["write"]
+    whole = np.arange(4096.0).reshape(64, 64)
+    np.testing.assert_array_equal(checkpoint.restore_params(tmp_path)["trained"], -whole)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("saved", [P(), P("data"), P(None, None, "data")])
+@pytest.mark.parametrize("wanted", [P(), P(None, "data")])
+def test_arrays_cut_into_many_files_come_back_in_any_layout(saved, wanted, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "FILE_BYTES", 40)
+    x, mesh = np.arange(384, dtype=np.float32).reshape(4, 8, 12), js.parallel.data_mesh()
+    checkpoint.save(tmp_path, jax.device_put(x, NamedSharding(mesh, saved)))
+    assert max(path.stat().st_size for path in tmp_path.glob("*/*.bin")) <= 40
+    like = jax.device_put(0 * x, NamedSharding(mesh, wanted))
+    np.testing.assert_array_equal(checkpoint.restore(tmp_path, like), x)
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    monkeypatch.setattr(history_files, "_ROWS", 5)
+    monkeypatch.setattr(history_files, "_MERGED", 3)
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_a_save_writes_only_the_historys_new_rows(tmp_path, monkeypatch):
+    written, write = [], Folder.write
+
+    def measure(store, name, data):
+        if name.endswith(".incomplete") and not (store.path / name.partition(".")[0]).exists():
+            written.append(0)
+        if written:
+            written[-1] += len(data)
+        write(store, name, data)
+
+    monkeypatch.setattr(Folder, "write", measure)
+    for steps in (130, 300):
+        _, history = fit(WHOLE, steps=steps, log_every=1, checkpoint_dir=tmp_path, keep=1)
+    assert history == fit(WHOLE, steps=300, log_every=1)[1]
+    assert checkpoint.metadata(tmp_path)["history"] == history
+    assert len(written) == 60
+    assert np.median(written[-15:]) < 1.2 * np.median(written[:15])
+    assert len(os.listdir(tmp_path / "shared")) == 4  # 60 is 2020 in base 3.
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_old_rows_that_a_callback_edits_are_saved_as_edited(tmp_path):
+    def edit(run):
+        run.history["train"]["loss"][run.epoch] = -1.0
+
+    _, history = fit(
+        WHOLE, epochs=6, log_every=1, checkpoint_dir=tmp_path, callbacks=[On(epoch_end=edit)]
+    )
+    assert checkpoint.metadata(tmp_path)["history"] == history

@@ -1,0 +1,116 @@
+"""Several jobs at one directory: only one writes, and any may read meanwhile."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import tempfile
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import jaxopt_suite as js
+from jaxopt_suite import checkpoint
+from jaxopt_suite.checkpoint import leases
+from jaxopt_suite.checkpoint.stores import Folder, open_store
+from tests import places
+from tests.children import children
+from tests.fit_support import WHOLE, On, fit, fresh
+
+
+@pytest.fixture(params=["folder", "s3"])
+def place(request, tmp_path):
+    with places.place(request.param, tmp_path) as location:
+        yield location
+
+
+def hold(send, place, environment, seconds, temporary):
+    """With a temporary folder of its own, it is like a job on another machine."""
+    os.environ.update(environment)
+    leases.SECONDS, tempfile.tempdir = seconds, temporary
+    checkpoint.save(place, fresh())
+    waiting = On(start=lambda _: (send("holding"), threading.Event().wait()))
+    fit(checkpoint_dir=place, callbacks=[waiting])
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("far", [False, True], ids=["this machine", "another"])
+def test_a_second_job_is_refused_until_the_first_is_killed(place, far, tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "SECONDS", 3600.0)  # Only the first job's own expiry can end it.
+    first = place, places.environment(), 5.0 if far else 3600.0, str(tmp_path) if far else None
+    with children(1, hold, *first) as (child,):
+        assert child.receive() == "holding"
+        for second in (lambda: fit(checkpoint_dir=place), lambda: checkpoint.save(place, fresh())):
+            with pytest.raises(checkpoint.CheckpointError, match="another job is saving in"):
+                second()
+        assert checkpoint.restore(place, fresh()).batches_seen == 0
+    fit(WHOLE, checkpoint_dir=place)
+    assert checkpoint.steps(place) == [0, 5]
+    assert not open_store(place).names(".lease")
+
+
+def test_of_jobs_that_start_together_at_most_one_wins(place):
+    start = threading.Barrier(4)
+
+    def attempt(_):
+        start.wait()
+        with contextlib.suppress(checkpoint.CheckpointError):
+            return leases.Lease(open_store(place))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for _ in range(3):
+            winners = [*filter(None, pool.map(attempt, range(4)))]
+            assert len(winners) <= 1
+            for lease in winners:
+                lease.release()
+
+
+def test_a_job_that_stalled_past_its_lease_saves_no_more(place, monkeypatch):
+    def stall(run):
+        with monkeypatch.context() as later:
+            later.setattr(leases, "_lives", lambda _: None)
+            later.setattr(time, "time", lambda now=time.time: now() + 7200)
+            leases.Lease(open_store(place)).release()
+
+    monkeypatch.setattr(leases, "SECONDS", 3600.0)
+    with pytest.raises(checkpoint.CheckpointError, match="lost its lease"):
+        fit(WHOLE, checkpoint_dir=place, callbacks=[On(epoch_end=stall)])
+    assert checkpoint.steps(place) == []
+
+
+def test_a_read_that_is_overtaken_by_pruning_starts_again(tmp_path, monkeypatch):
+    read, newest = Folder.read, 0
+    checkpoint.save(tmp_path, {"n": np.int32(0)})
+    for overtaken in ("manifest.json", "SHA256SUMS", "arrays-0-0.bin"):
+
+        def prune_first(folder, name):
+            if name == overtaken:  # noqa: B023
+                monkeypatch.undo()
+                checkpoint.save(tmp_path, {"n": np.int32(newest)}, keep=1)  # noqa: B023
+            return read(folder, name)
+
+        newest += 1
+        monkeypatch.setattr(Folder, "read", prune_first)
+        assert checkpoint.restore_params(tmp_path) == {"n": newest}
+
+
+def test_reading_while_fit_prunes(place):
+    trainer, enough = js.Trainer(lambda w, _: -w, js.sgd(1.0)), threading.Event()
+    checkpoint.save(place, state := trainer.init(0.0))
+    like, found = trainer.init(0.0), set()
+    until_enough = [On(epoch_end=lambda run: enough.is_set() and run.stop())]
+    options = dict(checkpoint_dir=place, keep=1, callbacks=until_enough, progress=False)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        training = pool.submit(js.fit, trainer, state, [np.ones(1)], steps=10**6, **options)
+        try:
+            for _ in itertools.takewhile(lambda _: not training.done(), itertools.count()):
+                restored = checkpoint.restore(place, like)
+                assert restored.params == restored.batches_seen >= max(found, default=0)
+                found.add(int(restored.params))
+                if len(found) == 15:
+                    break
+        finally:
+            enough.set()
+        training.result()

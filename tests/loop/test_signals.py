@@ -1,0 +1,139 @@
+"""SIGTERM at awkward moments, and failures that strike one process of two."""
+
+import functools
+import itertools
+import os
+import signal
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+
+import jaxopt_suite as js
+from tests.children import children, last_words
+from tests.fit_support import ARRAYS, On, bits, fresh, loss_fn
+
+pytestmark = pytest.mark.cpu
+
+BATCH = {name: x[:4] for name, x in ARRAYS.items()}
+FOR_GOOD = 1000  # Seconds; longer than a test waits for a child.
+
+
+def is_last():
+    return jax.process_index() == jax.process_count() - 1
+
+
+@functools.cache
+def on_mesh():
+    return js.Trainer(loss_fn, js.adam(0.05), mesh=js.parallel.data_mesh())
+
+
+def train(folder, data=(BATCH,) * 9, **arguments):
+    options = {"checkpoint_dir": folder, "progress": False, "log_every": 1, **arguments}
+    state, history = js.fit(on_mesh(), fresh(on_mesh()), data, **options)
+    return bits(jax.tree.map(lambda x: x.addressable_data(0), state)), history
+
+
+class Loader:
+    """Calls `mishap` in the last process, in place of giving its batch number `at`."""
+
+    def __init__(self, at, mishap):
+        self.at, self.mishap = at, mishap
+
+    def __iter__(self):
+        for i in range(9):
+            yield self.mishap() if i == self.at and is_last() else BATCH
+
+
+def blocks():
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    time.sleep(FOR_GOOD)
+
+
+def in_a_loader(_, folder):
+    train(folder, Loader(4, blocks))
+
+
+def in_an_evaluation(_, folder):
+    train(folder, eval_data=Loader(2, blocks), eval_every=4)
+
+
+def in_an_endless_evaluation(_, folder):
+    class Endless:
+        def __iter__(self):
+            for i in itertools.count():
+                if i == 2 and is_last():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                yield BATCH
+
+    train(folder, eval_data=Endless(), eval_every=4)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("work", [in_a_loader, in_an_evaluation, in_an_endless_evaluation])
+def test_sigterm_ends_a_wait_and_the_steps_are_saved(work, processes, tmp_path):
+    with children(processes, work, tmp_path) as group:
+        last_words(group)
+        assert [child.process.exitcode for child in group] == [143] * processes
+    assert js.checkpoint.steps(tmp_path) == [4]
+
+
+def before_fit(_, folder):
+    if is_last():
+        os.kill(os.getpid(), signal.SIGTERM)
+    train(folder, steps=10**9)
+
+
+def after_fit(send, folder):
+    train(folder)
+    if is_last():
+        os.kill(os.getpid(), signal.SIGTERM)
+    for step in itertools.count(1000):
+        multihost_utils.sync_global_devices("step")
+        if multihost_utils.reached_preemption_sync_point(step):
+            return send("JAX noticed it")
+
+
+def test_a_sigterm_that_jaxs_handler_took_before_fit_is_honoured(tmp_path):
+    with children(2, before_fit, tmp_path) as group:
+        last_words(group)
+        assert [child.process.exitcode for child in group] == [143, 143]
+
+
+def test_jaxs_handler_is_back_after_fit(tmp_path):
+    with children(2, after_fit, tmp_path) as group:
+        assert last_words(group) == ["JAX noticed it"] * 2
+
+
+def failures(send, folder):
+    def fail(*_):
+        raise KeyError("broken")
+
+    def misshapen():
+        return BATCH | {"x": np.ones((4, 3), np.float32)}
+
+    calling = On(log=lambda run, _: run.step == 4 and is_last() and fail())
+    cases = {
+        "loader": {"data": Loader(4, fail)},
+        "batch": {"data": Loader(4, misshapen)},
+        "callback": {"callbacks": [calling]},
+        "evaluation": {"eval_data": Loader(2, fail)},
+    }
+    usual = {"eval_data": [BATCH] * (1 + jax.process_index()), "eval_every": 4}
+    expected = train(None, **usual)
+    for n, (name, broken) in itertools.product((1, 3), cases.items()):
+        options = {"folder": folder / f"{name} {n}", "steps_per_call": n, **usual}
+        message = "broken" if is_last() else "process 1 has failed"
+        with pytest.raises(Exception, match="differ" if name == "batch" else message):
+            train(**options | broken)
+        assert js.checkpoint.steps(options["folder"]) == [4], (name, n)
+        assert train(**options) == expected, (name, n)
+    send("all resumed")
+
+
+def test_a_failure_in_one_process_is_saved_and_raised_by_both(tmp_path):
+    with children(2, failures, tmp_path) as group:
+        assert last_words(group) == ["all resumed"] * 2
