@@ -29,7 +29,7 @@ def _rise(work: Callable[[], Any]) -> int:
 
 
 def peaks(place: str | Path, megabytes: int) -> dict[str, float]:
-    """Each rise as a multiple of the state. On a CPU, a restore's includes the arrays it returns."""
+    """Each rise as a multiple of the state. On a CPU, a restore's includes what it returns."""
     trainer = js.Trainer(lambda params, x: sum(map(jnp.sum, params)) * x[0], js.sgd(0.1))
     state = trainer.init([jnp.ones(megabytes * 10**6 // 4 // _LEAVES) for _ in range(_LEAVES)])
     state = jax.block_until_ready(trainer.step(state, np.ones(1, np.float32))[0])

@@ -127,9 +127,9 @@ def _check_growth(path: Path, old: Any, shape: tuple[int, ...]) -> None:
     for axis, entry in enumerate(getattr(sharding, "spec", ())):
         if shape[axis] % (parts := meshes.size_of(sharding.mesh, meshes.axes_of(entry))):
             warnings.warn(
-                f"resize_state: {parts} devices do not divide the new length {shape[axis]}, so from "
-                "now on an array is split along another axis, or replicated. To keep its layout, "
-                f"pad it to a multiple of {parts}.",
+                f"resize_state: {parts} devices do not divide the new length {shape[axis]}, so "
+                "from now on an array is split along another axis, or replicated. To keep its "
+                f"layout, pad it to a multiple of {parts}.",
                 stacklevel=2,
             )
 

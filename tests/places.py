@@ -26,15 +26,12 @@ class S3:
 
     def __init__(self):
         from moto.moto_server import werkzeug_app as moto
-        from werkzeug.serving import WSGIRequestHandler, make_server
-
-        class Handler(WSGIRequestHandler):
-            disable_nagle_algorithm = True
+        from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._app = moto.create_backend_app("s3")
         self._app.test_client().put("/bucket")
-        self._server = make_server("127.0.0.1", 0, self._answer, True, request_handler=Handler)
+        self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
         self._one_at_a_time = threading.Lock()  # Moto's listings are not thread-safe.
         self.url, self.requests, self.failure = f"http://127.0.0.1:{self._server.port}", [], None
         threading.Thread(target=self._server.serve_forever, daemon=True).start()

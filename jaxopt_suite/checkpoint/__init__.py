@@ -1,7 +1,7 @@
 """Checkpoints that are atomic, checked for damage, and keyed by name.
 
-A directory is a path, or an `s3://` or `gs://` URL. With several processes, all must save and restore
-together, in a directory that they share.
+A directory is a path, or an `s3://` or `gs://` URL. With several processes, all must save and
+restore together, in a directory that they share.
 """
 
 import warnings

@@ -1,7 +1,7 @@
 """Storing a run's frozen weights once.
 
-They go into shared files, which each later checkpoint lists as its own. An array's key is a checksum
-of its content, so weights that were changed in spite of being frozen are written again.
+They go into shared files, which each later checkpoint lists as its own. An array's key is a
+checksum of its content, so weights that were changed in spite of being frozen are written again.
 """
 
 import collections
@@ -63,7 +63,7 @@ def already_stored(directory: Store, keys: Collection[str]) -> Stored:
 
 
 def _unsound(directory: Store, digests: Mapping[str, str]) -> list[str]:
-    """Each process reads again the files that it wrote. A bucket checks its own, so there none is."""
+    """Each process reads again the files that it wrote, except in a bucket, which checks them."""
     present = {f"{SHARED}/{name}" for name in (directory / SHARED).names()}
 
     def is_sound(name: str) -> bool:

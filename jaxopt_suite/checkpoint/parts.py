@@ -1,7 +1,7 @@
 """Arrays as files of a few megabytes, each written and hashed by the process that holds its bytes.
 
-A shard is cut into boxes, and boxes are packed into files as raw little-endian values. So a state of
-many small leaves takes few requests, and a large one never needs much memory in flight.
+A shard is cut into boxes, and boxes are packed into files as raw little-endian values. So a state
+of many small leaves takes few requests, and a large one never needs much memory in flight.
 """
 
 import concurrent.futures

@@ -1,5 +1,6 @@
 """Finding a checkpoint, and reading the parts of it that this process needs."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -71,7 +72,8 @@ class Saved:
             self._agreeing(lambda: parts.fill(buffers, self.manifest["files"], self._file))
         else:
             self._verify_all()
-            self._agreeing(lambda: [self._from_orbax(stored[k][0], x) for k, x in buffers.items()])
+            for key, (array, _) in stored.items():
+                self._agreeing(functools.partial(self._from_orbax, array, buffers[key]))
         values = {key: _assembled(buffers.pop(key), *how) for key, how in stored.items()}
         return {
             name: np.full(x.shape, x.integer, x.dtype) if x.key is None else values[x.key]

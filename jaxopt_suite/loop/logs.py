@@ -1,7 +1,7 @@
 """TensorBoard scalars, in files that can be rewound to a checkpoint.
 
-A run's files are named for it, and numbered. A checkpoint holds a mark: which file was open, and its
-length. Rewinding removes what came after, so no reader ever meets a step twice.
+A run's files are named for it, and numbered. A checkpoint holds a mark: which file was open, and
+its length. Rewinding removes what came after, so no reader ever meets a step twice.
 """
 
 import concurrent.futures

@@ -1,4 +1,4 @@
-"""Reading the steps' metrics some time after they were sent, into the history, the bar and the logs."""
+"""Reading the steps' metrics, some steps late, into the history, the bar and the logs."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""Fewer arrays in and out of a step. A dispatch costs microseconds for each, however small it is."""
+"""Fewer arrays in and out of a step. A dispatch costs microseconds for each, however small."""
 
 import collections
 import dataclasses

@@ -81,9 +81,9 @@ def test_a_job_that_stalled_past_its_lease_saves_no_more(place, monkeypatch):
 
 
 def test_a_read_that_is_overtaken_by_pruning_starts_again(tmp_path, monkeypatch):
-    read, newest = Folder.read, 0
+    read = Folder.read
     checkpoint.save(tmp_path, {"n": np.int32(0)})
-    for overtaken in ("manifest.json", "SHA256SUMS", "arrays-0-0.bin"):
+    for newest, overtaken in enumerate(("manifest.json", "SHA256SUMS", "arrays-0-0.bin"), 1):
 
         def prune_first(folder, name):
             if name == overtaken:  # noqa: B023
@@ -91,7 +91,6 @@ def test_a_read_that_is_overtaken_by_pruning_starts_again(tmp_path, monkeypatch)
                 checkpoint.save(tmp_path, {"n": np.int32(newest)}, keep=1)  # noqa: B023
             return read(folder, name)
 
-        newest += 1
         monkeypatch.setattr(Folder, "read", prune_first)
         assert checkpoint.restore_params(tmp_path) == {"n": newest}
 

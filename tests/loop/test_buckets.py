@@ -124,7 +124,9 @@ def test_a_run_whose_store_stays_down_says_so_and_resumes_later(s3, monkeypatch)
     monkeypatch.setenv("JAXOPT_SUITE_RETRIES", "1")
     monkeypatch.setattr(checkpoint.leases, "SECONDS", 1.0)
     s3.failure = lambda *_: any("step_00000009/" in path for _, path in s3.requests) and 503
-    with pytest.raises(OSError, match=f"cannot save a checkpoint in {s3.run}.*Unavailable.*untouched"):
+    with pytest.raises(
+        OSError, match=f"cannot save a checkpoint in {s3.run}.*Unavailable.*untouched"
+    ):
         run(s3.run)
     s3.failure = None
     assert checkpoint.steps(s3.run) == [3, 6]

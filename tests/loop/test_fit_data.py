@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
-from tests.fit_support import TRAINER, WHOLE, On, On, bits, by_hand, fit
+from tests.fit_support import TRAINER, WHOLE, On, bits, by_hand, fit
 
 
 class Loader:
