@@ -4,9 +4,9 @@ import contextlib
 import contextvars
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxopt_suite.checkpoint import folders, together
 from jaxopt_suite.checkpoint.errors import CheckpointError, cannot_save
@@ -25,10 +25,20 @@ class Claim(NamedTuple):
 
 
 class Resumable(NamedTuple):
-    """A run that may take steps again after a crash: its name, and where it saves."""
+    """A run that may take steps again: its name, where it saves, and whether it has resumed."""
 
     name: str
     directory: Store
+    has_resumed: bool
+
+    def has_undone(self, directory: Store, later: Mapping[str, Any]) -> bool:
+        """Whether a callback saved this manifest, in steps that the run has lost.
+
+        Within the run's folder it may bear another name, as in a copy, or be too old to bear one.
+        """
+        if not later or "loop" in later or (name := later.get("run", "")) is None:
+            return False
+        return name == self.name or (self.has_resumed and self.directory in directory.parents)
 
 
 RUNNING = contextvars.ContextVar[Resumable | None]("running", default=None)

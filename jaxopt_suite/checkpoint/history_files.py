@@ -44,13 +44,7 @@ def split(
     history: Mapping[str, Any], segments: Sequence[Segment], *, may_be_edited: bool
 ) -> tuple[list[Segment], dict[str, Any]]:
     """The segments for `history`, which begin like the earlier `segments`, and the rest of it."""
-    columns = {
-        (name, column): values
-        for name, table in history.items()
-        if name in ("train", "eval")
-        for column, values in table.items()
-        if isinstance(column, str) and isinstance(values, list)
-    }
+    columns = _columns(history)
     starts, kept = dict.fromkeys(columns, 0), list[Segment]()
     for segment in segments:
         parts = segment.columns.items()
@@ -74,10 +68,29 @@ def whole(rest: Mapping[str, Any], segments: Sequence[Segment]) -> dict[str, Any
     return _with_columns(rest, {(t, c): x + rest[t][c] for (t, c), x in _joined(segments).items()})
 
 
+def latest(rest: Mapping[str, Any]) -> dict[str, Any]:
+    """The rows that are whole without the segments."""
+    columns = _columns(rest)
+    rows = {
+        table: min(len(x) for (t, _), x in columns.items() if t == table) for table, _ in columns
+    }
+    return _with_columns(rest, {k: x[len(x) - rows[k[0]] :] for k, x in columns.items()})
+
+
 def as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"extra must be JSON data, but it holds a {type(value).__name__}")
+
+
+def _columns(history: Mapping[str, Any]) -> Columns:
+    return {
+        (name, column): values
+        for name, table in history.items()
+        if name in ("train", "eval")
+        for column, values in table.items()
+        if isinstance(column, str) and isinstance(values, list)
+    }
 
 
 def _new(level: int, columns: Columns) -> Segment:

@@ -8,7 +8,6 @@ import abc
 import contextlib
 import dataclasses
 import errno
-import functools
 import hashlib
 import json
 import os
@@ -27,6 +26,8 @@ _ERRORS = {
     "UNAUTHENTICATED": errno.EACCES,
     "NOT_FOUND": errno.ENXIO,
 }
+
+_clients: dict[str, Any] = {}
 
 Location = str | os.PathLike[str]
 
@@ -230,16 +231,23 @@ class Bucket(Store):
 
     def _root(self) -> dict[str, Any]:
         driver = {"s3": "s3", "gs": "gcs"}[self.scheme]
-        # TensorStore counts the first attempt among the retries.
         retries = dict(
-            max_retries=self.retries + 1, initial_delay="0.5s", max_delay=f"{_LONGEST_DELAY}s"
+            max_retries=self.retries, initial_delay="0.5s", max_delay=f"{_LONGEST_DELAY}s"
         )
         spec = {"driver": driver, "bucket": self.bucket, f"{driver}_request_retries": retries}
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         return spec | ({"endpoint": endpoint.rstrip("/")} if endpoint and driver == "s3" else {})
 
     def _client(self) -> Any:
-        return _client(json.dumps(self._root()))
+        """A client's first request looks up the endpoint, and is a read.
+
+        If that fails under a listing, TensorStore 0.1.87 never serves another request.
+        """
+        if (spec := json.dumps(self._root())) not in _clients:
+            client = require("tensorstore", "buckets").KvStore.open(self._root()).result()
+            self._wait(client.read(self._key(".absent")))
+            _clients[spec] = client
+        return _clients[spec]
 
     def _wait(self, future: Any) -> Any:
         try:
@@ -252,8 +260,3 @@ class Bucket(Store):
             message = re.sub(r" \[[\w .]+=.*", "", str(error), flags=re.DOTALL)
             number = _ERRORS.get(message.partition(":")[0], errno.EIO)
             raise OSError(number, f"a request to {self} failed ({message})") from error
-
-
-@functools.cache
-def _client(spec: str) -> Any:
-    return require("tensorstore", "buckets").KvStore.open(json.loads(spec)).result()

@@ -137,10 +137,7 @@ class Saving:
         running = claims.RUNNING.get()
 
         def is_undone(later: Mapping[str, Any]) -> bool:
-            """Whether a callback saved it, in steps that its run has lost and is taking again."""
-            if running is None or not later or "loop" in later:
-                return False
-            return later.get("run") == running.name or running.directory in self._directory.parents
+            return running is not None and running.has_undone(self._directory, later)
 
         assert self._lease is not None
         self._lease.check()

@@ -238,13 +238,16 @@ class DataStream:
             if self._halt is not None:
                 raise self._halt
             try:
-                batch = self._guard(self._read)
+                self._ahead.append(self._guard(self._read_with_position))
             except Halt as halt:
                 self._halt = halt
                 raise
-            saves = self._resumable and batch is not _END and _saves_position(self._iterator)
-            self._ahead.append((batch, encode(self._iterator.get_state()) if saves else None))
         return self._ahead[index][0] is _END
+
+    def _read_with_position(self) -> tuple[Any, Any]:
+        batch = self._read()
+        saves = self._resumable and batch is not _END and _saves_position(self._iterator)
+        return batch, encode(self._iterator.get_state()) if saves else None
 
     def _read(self) -> Any:
         if self._iterator is None:

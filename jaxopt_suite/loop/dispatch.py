@@ -1,5 +1,6 @@
 """Sending the next batches to the devices, one or several to a call."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxopt_suite.loop.team import Team
 from jaxopt_suite.parallel import processes
 from jaxopt_suite.step.packing import PackedMetrics
 from jaxopt_suite.step.running import Running
+from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Metrics, Trainer
 
 
@@ -30,13 +32,32 @@ class Sent(NamedTuple):
     metrics: PackedMetrics | Metrics
 
 
+_STATE = vars(Run)["state"]
+
+
+class LiveRun(Run):
+    """A `Run` whose state is up to date whenever it is read, even from a loader."""
+
+    settle: Callable[[], None] = staticmethod(lambda: None)
+
+    @property
+    def state(self) -> TrainState:
+        self.settle()
+        return _STATE.__get__(self)
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self.settle()
+        _STATE.__set__(self, state)
+
+
 class Dispatcher:
     """Takes a batch from the stream only once its step is under way, so a bad one loses nothing.
 
-    It holds the state from one step to the next, so `run.state` is stale until `settle` is called.
+    It holds the state from one step to the next, and gives it back when `run.state` is used.
     """
 
-    def __init__(self, run: Run, stream: DataStream, team: Team, options: FitOptions) -> None:
+    def __init__(self, run: LiveRun, stream: DataStream, team: Team, options: FitOptions) -> None:
         self._run, self._stream, self._team, self._options = run, stream, team, options
         self._several = jax.process_count() > 1
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
@@ -44,13 +65,14 @@ class Dispatcher:
         self._halt: Halt | None = None
         self._vote: jax.Array | None = None
         self._running: Running | None = None
+        run.settle = self._settle
         self._has_own_step = getattr(run.trainer.step, "__func__", None) is not Trainer.step
         if self._has_own_step and options.steps_per_call > 1:
             raise ValueError(
                 "fit: steps_per_call would bypass this trainer's own step; leave it at 1"
             )
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Bring `run.state` up to date. The next step goes on from whatever it then is."""
         running, self._running = self._running, None
         if running is not None:

@@ -97,11 +97,7 @@ class Window:
 
     def add(self, metrics: Row, combined: Mapping[str, str]) -> None:
         """Add a step. `combined` has the metrics whose row is a `"sum"` or a `"max"`."""
-        counts, sums = has_trained(metrics), self.sums
-        self.final = [*_LATEST, *combined]
-        self.steps += 1
-        self.skipped += bool(metrics["skipped"])
-        self.counted += counts
+        counts, sums = has_trained(metrics), dict(self.sums)
         for name, value in metrics.items():
             if name in _LATEST:
                 sums[name] = value
@@ -118,6 +114,10 @@ class Window:
                 if not (counts or (name == "spike" and name in combined)):
                     value = np.zeros(shape)
                 sums[name] = sums.get(name, 0) + value
+        self.sums, self.final = sums, [*_LATEST, *combined]
+        self.steps += 1
+        self.skipped += bool(metrics["skipped"])
+        self.counted += counts
 
     def row(self) -> Row:
         """Means over the steps that trained, the latest rate and scale, and the number skipped."""

@@ -67,13 +67,13 @@ class Hooks:
         for watched in monitors:
             watched.value(metrics)
 
+    def copied_memories(self) -> dict[str, Any]:
+        return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, self.memories)
+
     @contextlib.contextmanager
     def undone_on_failure(self, run: Run) -> Iterator[None]:
         """Put back all that callbacks may change, so that a resumed run can call them again."""
-        memories = jax.tree.map(
-            lambda x: x.copy() if isinstance(x, np.ndarray) else x, self.memories
-        )
-        before = run.state, memories, self.stopped, self.stopped_by
+        before = run.state, self.copied_memories(), self.stopped, self.stopped_by
         try:
             yield
         except BaseException:

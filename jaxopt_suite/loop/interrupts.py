@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Interrupts:
     """
 
     def __init__(self, *, enabled: bool) -> None:
-        self._enabled, self._interruptible = enabled, False
+        self._enabled, self._interruptible, self._process = enabled, False, os.getpid()
         self._previous: dict[int, tuple[Any, int | None]] = {}
         self._asks_jax = enabled and jax.distributed.is_initialized()
         self.received, self.holding = 0, False
@@ -84,7 +85,7 @@ class Interrupts:
         except Halt:
             raise
         except BaseException as error:
-            if self.holding and (self.received or isinstance(error, Exception)):
+            if self.holding:
                 raise Halt from error
             raise
         finally:
@@ -100,6 +101,11 @@ class Interrupts:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _note(self, number: int, _: FrameType | None) -> None:
+        if os.getpid() != self._process:  # A loader's forked worker leaves Ctrl-C to the run.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
         # Only Ctrl-C escalates, because launchers often send SIGTERM twice.
         again, self.received = self.received == number == signal.SIGINT, number
         if again:

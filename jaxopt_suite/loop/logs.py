@@ -24,18 +24,24 @@ _LARGEST_UPLOAD = 2**20
 
 
 class Logs:
-    """The logs of the run named `run`, from `step` on. Other runs' files are left alone."""
+    """The logs of the run named `run`, from `step` on. Other runs' files are left alone.
+
+    Attributes:
+        failure: Why a write has failed. It is not raised at once, so that the run can save first.
+    """
 
     def __init__(self, directory: Store, run: str, step: int, mark: Mark | None) -> None:
         self._checksum = require("tensorboardX.record_writer", "TensorBoard logs").masked_crc32c
         self._events = require("tensorboardX.proto.event_pb2", "TensorBoard logs")
         self._directory, self._run, self._next_flush = directory, run, 0.0
+        self.failure: OSError | None = None
         with self._naming_directory():
             self._open(_rewind(directory, run, mark))
         if self._number:  # This makes a running TensorBoard forget what was rewound.
             restart = self._events.SessionLog(status=self._events.SessionLog.START)
             self._write(step=step + 1, session_log=restart)
-        self.mark()  # Fail now if logging would.
+        with self._naming_directory():
+            self._file.sync()  # Fail now if logging would.
 
     def write(self, table: str, row: Mapping[str, Any]) -> None:
         """Log a row's scalars, tagged as in `train/loss`."""
@@ -44,7 +50,9 @@ class Logs:
             for name, x in row.items()
             if name != "step" and isinstance(x, int | float)
         ]
-        with self._naming_directory():
+        if self.failure is not None:
+            return
+        with self._noting_failure():
             self._write(step=row["step"], summary={"value": values})
             if time.monotonic() >= self._next_flush:
                 self._next_flush = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
@@ -54,13 +62,16 @@ class Logs:
                 self._file.flush()
 
     def mark(self) -> Mark:
-        """Where the logs stand, once all that is before that has been stored."""
-        with self._naming_directory():
-            self._file.sync()
+        """Where the logs stand."""
         return [self._number, self._length]
 
+    def sync(self) -> None:
+        if self.failure is None:
+            with self._noting_failure():
+                self._file.sync()
+
     def close(self) -> None:
-        with self._naming_directory():
+        with self._noting_failure() if self.failure else self._naming_directory():
             self._file.close()
 
     def _open(self, number: int) -> None:
@@ -80,6 +91,14 @@ class Logs:
         self._length += self._file.write(
             b"".join(x + struct.pack("<I", self._checksum(x)) for x in parts)
         )
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            with self._naming_directory():
+                yield
+        except OSError as error:
+            self.failure = error
 
     @contextlib.contextmanager
     def _naming_directory(self) -> Iterator[None]:

@@ -6,20 +6,20 @@ alters a run. If one of those tasks fails, it is undone, and the checkpoint list
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jaxopt_suite.checkpoint import together
 from jaxopt_suite.checkpoint.stores import Store
-from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.data_stream import DataStream
-from jaxopt_suite.loop.dispatch import Dispatcher
+from jaxopt_suite.loop.dispatch import Dispatcher, LiveRun
 from jaxopt_suite.loop.history import History, Row, Window, append, as_row, last_row
 from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Halt, Interrupts
@@ -36,6 +36,14 @@ from jaxopt_suite.step.trainer import Trainer
 
 _Task = Literal["log", "on_log", "eval", "epoch_end"]
 """The tasks that may follow a step. `"log"` also finds out whether the step ended an epoch."""
+
+
+class _Moment(NamedTuple):
+    """What a checkpoint would hold now."""
+
+    state: TrainState
+    memories: Mapping[str, Any]
+    loop: Mapping[str, Any]
 
 
 class Loop:
@@ -56,12 +64,12 @@ class Loop:
         evaluates, step = options.eval_data is not None, int(state.batches_seen)
         if isinstance(options.eval_data, Mapping):
             del history["eval"]["loss"]
-        self._run = Run(trainer, state, step, 0, history, evaluates, {}, options.eval_averaged)
+        self._run = LiveRun(trainer, state, step, 0, history, evaluates, {}, options.eval_averaged)
         self._stream, self._options = stream, options
         self._hooks, self._interrupts = hooks, interrupts
         self._team = Team(trainer.mesh, interrupts, resumable=options.checkpoint_dir is not None)
         self._dispatcher = Dispatcher(self._run, stream, self._team, options)
-        self._recorder = Recorder(self._run, options, self._dispatcher.settle)
+        self._recorder = Recorder(self._run, options)
         self._profiler = Profiler(hooks.profiles, self._recorder.wait)
         self._save_due = False
         self._due: list[_Task] = []
@@ -70,6 +78,7 @@ class Loop:
             saving = directory, trainer.optimizer, options.keep, options.keep_best
             self._checkpoints = RunCheckpoints(*saving)
         self._mark: Mark | None = None
+        self._evaluated: _Moment | None = None
 
     def run(self) -> tuple[TrainState, History]:
         run, team, failure = self._run, self._team, None
@@ -168,15 +177,28 @@ class Loop:
         self._save_last(self._milestone() != self._saved_milestone)
         if self._team.signal:
             raise Halt
+        self._check_records(has_saved=True)
+
+    def _check_records(self, *, has_saved: bool) -> None:
+        """Halt if the history or the logs have failed. Several processes ask only after a save."""
+        logs = self._recorder.logs
+
+        def check() -> None:
+            if failure := self._recorder.failure or (logs and logs.failure):
+                raise failure
+
+        if not self._team.votes:
+            self._team.alike(check)
+        elif has_saved:
+            self._team.attempt(check)
 
     def _save_last(self, is_unsaved: bool) -> None:
         self._recorder.read(leaving=0)
-        self._profiler.close()
-        self._dispatcher.settle()
         if self._checkpoints is not None:
             if is_unsaved:
                 self._save(self._checkpoints)
             self._checkpoints.wait()
+        self._profiler.close()
 
     def _milestone(self) -> tuple[object, ...]:
         """What a checkpoint records of the run's progress. It can change without a step."""
@@ -190,31 +212,46 @@ class Loop:
             # A diverging run must not push out its good checkpoints.
             if checkpoints.new_best or not self._recorder.streak:
                 self._save(checkpoints)
+                self._check_records(has_saved=True)
 
     @functools.partial(jax.profiler.annotate_function, name="checkpoint")
     def _save(self, checkpoints: RunCheckpoints) -> None:
-        self._dispatcher.settle()
-        run, recorder = self._run, self._recorder
-        logs, memories = recorder.logs, self._hooks.memories
+        run, logs = self._run, self._recorder.logs
         found = nonfinite_names(run.state.params)
         if nonfinite := [name for name in found if name not in self._nonfinite_at_start]:
             raise FloatingPointError(
                 f"fit: by step {run.step} the weights hold an inf or a NaN, first at "
                 f"{nonfinite[0]!r}, so they are not saved. The learning rate may be too high."
             )
+        if logs is not None:
+            logs.sync()
+        moments = [self._moment()]
+        if (
+            checkpoints.new_best
+            and (best := self._evaluated)
+            and not _same_model(best.state, run.state)
+        ):
+            moments.insert(0, best)  # A callback has replaced the weights that were the best.
+        for state, memories, loop in moments:
+            own = self._stream.iterator_state, self._stream.checksums()
+            checkpoints.save(run.step, state, memories, loop, own, has_callbacks=bool(memories))
+        self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
+        self._evaluated = None
+
+    def _moment(self) -> _Moment:
+        run, recorder, logs = self._run, self._recorder, self._recorder.logs
+        evaluations = {name: copy.copy(column) for name, column in run.history["eval"].items()}
         loop = {
             "epoch": run.epoch,
             "data": self._stream.position(),
-            "history": run.history,
+            "history": {**run.history, "eval": evaluations},
             "window": recorder.window.saved(),
             "nonfinite": recorder.streak,
-            "due": self._due,
+            "due": [*self._due],
             "stopped_by": self._hooks.stopped_by,
             "log_mark": together.on_first(lambda: logs.mark() if logs else self._mark),
         }
-        own = self._stream.iterator_state, self._stream.checksums()
-        checkpoints.save(run.step, run.state, memories, loop, own, has_callbacks=bool(memories))
-        self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
+        return _Moment(run.state, self._hooks.copied_memories(), loop)
 
     def _is_over(self) -> bool:
         return self._hooks.stopped or self._options.is_complete(self._run.step, self._stream)
@@ -234,7 +271,7 @@ class Loop:
                 raise
             if self._hooks.stopped:
                 return
-        with self._profiler.around(run.step):
+        with self._team.alike(lambda: self._profiler.around(run.step)):
             self._recorder.add(self._dispatcher.send(self._steps_in_a_call()))
         self._due = ["log"]
         self._interrupts.poll()
@@ -268,6 +305,7 @@ class Loop:
         self._due = []
         if self._checkpoints is not None:
             self._save_if_due(self._checkpoints, ends_epoch)
+        self._check_records(has_saved=False)
 
     def _close_step(self, *, ends_epoch: bool) -> None:
         """Log the last step if a row is due, and schedule the tasks that follow."""
@@ -284,7 +322,6 @@ class Loop:
 
     def _call(self, event: str, *arguments: Any) -> None:
         if event in self._hooks.events:
-            self._dispatcher.settle()
             with self._hooks.undone_on_failure(self._run):
                 self._team.attempt(lambda: self._hooks.call(event, self._run, *arguments))
 
@@ -293,12 +330,13 @@ class Loop:
         if self._options.eval_data is None or table["step"][-1:] == [run.step]:
             return
         recorder.read(leaving=0)
-        self._dispatcher.settle()
         with jax.profiler.TraceAnnotation("evaluation"), recorder.clock_stopped():
             metrics = self._team.measuring(self._measure, self._options.eval_data)
             first = {"loss": None} if "loss" in metrics else {}
             row = {"step": run.step, "epoch": run.epoch} | first | metrics
             rows = len(table["step"])
+            if self._options.keep_best and self._hooks.events & {"on_eval", "on_epoch_end"}:
+                self._evaluated = self._moment()
             append(table, row)
             try:
                 with self._hooks.undone_on_failure(run):
@@ -330,7 +368,14 @@ class Loop:
         self._evaluate()
         if self._checkpoints is not None:
             self._checkpoints.mark_if_best(self._run.step)
+        self._check_records(has_saved=True)
+        self._profiler.warn_if_unreached(self._run.step)
         self._call("on_end")
+
+
+def _same_model(a: TrainState, b: TrainState) -> bool:
+    leaves = (jax.tree.leaves((x.params, x.model_state)) for x in (a, b))
+    return all(x is y for x, y in itertools.zip_longest(*leaves))
 
 
 def _first_batches(data: Any) -> Any:

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import os
+import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 
 import jax
@@ -19,6 +21,9 @@ class Profiler:
         self._active: Profile | None = None
         if any(a.stop > b.start for a, b in itertools.pairwise(self._profiles)):
             raise ValueError("fit: the steps of two Profile callbacks overlap")
+        for profile in self._profiles:  # Fail now if writing would.
+            os.makedirs(directory := os.path.expanduser(profile.directory), exist_ok=True)
+            tempfile.TemporaryFile(dir=directory).close()
         self.pauses = [step for x in self._profiles for step in (x.start, x.stop)]
 
     def around(self, step: int) -> contextlib.AbstractContextManager[object]:
@@ -33,6 +38,11 @@ class Profiler:
         if wanted is None:
             return contextlib.nullcontext()
         return jax.profiler.StepTraceAnnotation("train", step_num=step + 1)
+
+    def warn_if_unreached(self, last: int) -> None:
+        for profile in (x for x in self._profiles if x.start >= last):
+            message = f"fit: the run ended at step {last}, so {profile} has written nothing"
+            warnings.warn(message, stacklevel=5)
 
     def close(self) -> None:
         if self._active is not None:

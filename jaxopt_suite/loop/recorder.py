@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 
@@ -32,10 +32,11 @@ class Recorder:
 
     Attributes:
         streak: How many of the last steps that were read were non-finite.
+        failure: Why a step's metrics did not fit. It is raised once the run can save.
     """
 
-    def __init__(self, run: Run, options: FitOptions, settle: Callable[[], None]) -> None:
-        self._run, self._options, self._settle = run, options, settle
+    def __init__(self, run: Run, options: FitOptions) -> None:
+        self._run, self._options = run, options
         self._pending = collections.deque[Sent]()
         self._row_ends: set[int] = set()
         self._burst, self._burst_time = 1, time.perf_counter()
@@ -43,6 +44,7 @@ class Recorder:
         self.window, self.streak = Window(), 0
         self.progress = Progress(0, None, None, shown=False)
         self.logs: Logs | None = None
+        self.failure: Exception | None = None
 
     def start_clock(self) -> None:
         self._clock, self._examples, self._speed = time.perf_counter(), 0, 0.0
@@ -96,7 +98,10 @@ class Recorder:
             examples = _examples_in(batches[0]) if self._is_timed else 0
             self.progress.advance(len(batches))
             for step, own in enumerate(of_each_step(metrics, len(batches)), start + 1):
-                self.window.add(own, combined)
+                try:
+                    self.window.add(own, combined)
+                except ValueError as error:
+                    self.failure = self.failure or error
                 self._examples += examples
                 if has_trained(own):
                     self.streak = 0
@@ -132,7 +137,6 @@ class Recorder:
             self.logs.write("train", row | each | {"examples_per_second": self._speed})
 
     def _diverged(self, step: int, batch: PyTree, loss: float) -> FloatingPointError:
-        self._settle()
         run = self._run
         # With the count of that step, the loss function gets the keys that it got then.
         state = run.state._replace(batches_seen=run.state.batches_seen - (run.step - step + 1))

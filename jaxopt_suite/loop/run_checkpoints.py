@@ -69,7 +69,8 @@ class RunCheckpoints:
         """Claim the directory, failing now if saving would, and yield the run's name for logs."""
         with claims.held(self._directory) as self._claim:
             name = self._on_first(lambda: claims.run_name(self._directory))
-            running = claims.RUNNING.set(claims.Resumable(name, self._directory))
+            resumes = self._on_first(lambda: bool(folders.listing(self._directory)))
+            running = claims.RUNNING.set(claims.Resumable(name, self._directory, resumes))
             try:
                 yield name
             finally:
@@ -87,7 +88,11 @@ class RunCheckpoints:
         def with_loop(saved: Saved, state: TrainState) -> Resumed | None:
             if (loop := saved.manifest.get("loop")) is None:
                 return None
-            history, self._segments = saved.history()
+            try:
+                history, self._segments = saved.history()
+            except DamagedCheckpointError as error:  # The earlier checkpoints share that file.
+                history, self._segments = history_files.latest(loop["history"]), []
+                notes.append(f"the history has lost its older rows ({error})")
             remembered = _memories(saved, memories, notes)
             iterator_state = _own_iterator_state(loop["bookmarks"], notes)
             prints, step = _own(loop.get("fingerprints", ())), saved.manifest["step"]

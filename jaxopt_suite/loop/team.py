@@ -44,7 +44,7 @@ class Team:
         """Like `attempt`, for work that fails in all the processes or in none."""
         try:
             return work()
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             if isinstance(error, OutOfStepError) or not self._interrupts.holding:
                 raise
             raise Halt from error

@@ -145,6 +145,16 @@ def test_a_store_that_is_down_is_not_taken_for_an_empty_or_damaged_one(s3, monke
     assert checkpoint.steps(s3.run) == [3, 6]
 
 
+def test_a_store_that_is_down_from_the_start_works_once_it_is_up(s3, monkeypatch):
+    monkeypatch.setenv("JAXOPT_SUITE_RETRIES", "0")
+    s3.failure = lambda *_: 503
+    for _ in range(3):
+        with pytest.raises(OSError, match=f"a request to {s3.run} failed"):
+            checkpoint.steps(s3.run)
+    s3.failure = None
+    assert checkpoint.save(s3.run, {"n": 1}) == 0
+
+
 def test_a_wrong_bucket_or_a_refusal_fails_before_training(s3):
     def never():
         pytest.fail("it has begun to train")

@@ -1,10 +1,14 @@
 """An error in a callback or a batch loses no step."""
 
+import contextlib
+import shutil
+
 import jax
 import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from tests import places
 from tests.fit_support import WHOLE, On, bits, fit
 
 DATA = WHOLE * 2
@@ -71,3 +75,117 @@ def test_if_the_save_fails_too_the_first_error_is_the_one_raised(tmp_path):
 
     with pytest.raises(KeyError, match=r"(?s)broken.*could not save step 2 first.*lost its lease"):
         outcome(DATA, On(log=ruin), checkpoint_dir=tmp_path)
+
+
+def test_an_iterator_whose_position_cannot_be_read(saving):
+    class Data:
+        read = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.read += 1
+            return WHOLE[0]
+
+        def get_state(self):
+            return 1 / (8 - self.read)
+
+        def set_state(self, state): ...
+
+    with pytest.raises(ZeroDivisionError):
+        fit(Data(), steps=20, **saving)
+    assert js.checkpoint.steps(saving["checkpoint_dir"]) == [7]
+
+
+def test_a_callback_that_raises_keyboard_interrupt(saving):
+    def interrupt(run):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(DATA, callbacks=[On(epoch_end=interrupt)], **saving)
+    assert js.checkpoint.steps(saving["checkpoint_dir"]) == [len(DATA)]
+
+
+def test_a_metric_that_changes_shape(saving):
+    trainer = js.Trainer(lambda w, x: js.Loss(w * x.sum(), metrics={"x": x[0]}), js.sgd(0.1))
+    data = [np.ones((2, 2 if i == 5 else 3), np.float32) for i in range(8)]
+    with pytest.raises(ValueError, match="the metric 'x' had shape"):
+        js.fit(trainer, trainer.init(0.0), data, progress=False, **saving)
+    assert js.checkpoint.steps(saving["checkpoint_dir"]) == [8]
+
+
+def test_logs_that_fail(saving, monkeypatch):
+    monkeypatch.setenv("JAXOPT_SUITE_RETRIES", "0")
+    with contextlib.closing(places.S3()) as s3:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
+        outage = On(start=lambda run: setattr(s3, "failure", lambda *_: 503))
+        with pytest.raises(OSError, match="cannot write logs in s3://bucket/logs"):
+            fit(DATA, log_dir="s3://bucket/logs", callbacks=[outage], **saving)
+    assert js.checkpoint.steps(saving["checkpoint_dir"]) == [len(DATA)]
+
+
+def test_a_damaged_file_of_the_history_costs_only_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(js.checkpoint.history_files, "_ROWS", 4)
+    saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 2, "log_every": 1}
+    fit(DATA, steps=6, **saving)
+    (segment,) = tmp_path.glob("shared/*.json")
+    segment.write_text("{}")
+    with pytest.warns(js.checkpoint.CheckpointWarning, match="lost its older rows"):
+        state, history = fit(DATA, steps=8, **saving)
+    assert history["train"]["step"] == [5, 6, 7, 8]
+    assert bits(state) == bits(fit(DATA, steps=8)[0])
+
+
+@pytest.mark.parametrize("by_a_callback", [False, True])
+def test_a_callback_does_not_replace_what_its_run_never_saved(by_a_callback, tmp_path):
+    snapshot = On(epoch_end=lambda run: js.checkpoint.save(tmp_path / "snapshots", run.state))
+    if by_a_callback:
+        fit(DATA, epochs=2, callbacks=[snapshot], checkpoint_dir=tmp_path / "another run")
+    else:
+        js.checkpoint.save(tmp_path / "snapshots", {"n": 1}, step=2 * len(DATA))
+        fit(DATA, steps=1, checkpoint_dir=tmp_path)
+    with pytest.raises(js.checkpoint.CheckpointError, match="holds the later step"):
+        fit(DATA, callbacks=[snapshot], checkpoint_dir=tmp_path)
+    assert js.checkpoint.steps(tmp_path / "snapshots")[-1] == 2 * len(DATA)
+
+
+def test_a_loader_may_read_the_state():
+    runs, seen = [], []
+
+    def data():
+        for batch in WHOLE:
+            seen.append(bits(runs[0].state))
+            yield batch
+
+    fit(data(), callbacks=[On(start=runs.append)])
+    assert seen[:3] == [bits(fit(WHOLE, steps=n)[0]) for n in range(3)]
+
+
+def test_the_best_step_has_the_weights_that_were_evaluated(saving):
+    def spoil(run):
+        run.state = run.state._replace(
+            params=jax.tree.map(lambda x: x + run.epoch, run.state.params)
+        )
+
+    options = {
+        "eval_data": WHOLE,
+        "callbacks": [On(epoch_end=spoil)],
+        "keep_best": "loss",
+        "keep": 1,
+    }
+    folder = saving["checkpoint_dir"]
+    state, history = fit(DATA, epochs=3, **options, **saving)
+    assert np.argmin(history["eval"]["loss"]) == 0
+    assert bits(js.checkpoint.restore(folder, state, step="best")) == bits(fit(DATA)[0])
+    shutil.rmtree(folder / f"step_{3 * len(DATA):08d}")  # As after a crash between the two saves.
+    resumed, again = fit(DATA, epochs=3, **options, **saving)
+    assert (bits(resumed), again) == (bits(state), history)
+
+
+def test_a_profile_that_cannot_be_written_or_is_never_reached(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError):
+        fit(DATA, steps=1, callbacks=[js.callbacks.Profile(tmp_path / "file/profile")])
+    with pytest.warns(UserWarning, match="ended at step 2, so Profile.* has written nothing"):
+        fit(DATA, steps=2, callbacks=[js.callbacks.Profile(tmp_path)])

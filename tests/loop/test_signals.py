@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import multiprocessing
 import os
 import signal
 import threading
 import time
+import warnings
 
 import jax
 import numpy as np
@@ -79,6 +81,28 @@ def test_sigterm_ends_a_wait_and_the_steps_are_saved(work, processes, tmp_path):
         last_words(group)
         assert [child.process.exitcode for child in group] == [143] * processes
     assert js.checkpoint.steps(tmp_path) == [4]
+
+
+def with_a_forked_worker(send, folder):
+    def data():
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()
+        worker = context.Process(target=lambda: (ready.set(), time.sleep(600)))
+        multiprocessing.current_process().daemon = False
+        worker.start()
+        ready.wait()
+        worker.terminate()
+        worker.join()
+        send(worker.exitcode)
+        yield BATCH
+
+    with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork.
+        train(folder, data=data(), steps=1)
+
+
+def test_sigterm_ends_a_loaders_forked_worker(tmp_path):
+    with children(1, with_a_forked_worker, tmp_path) as group:
+        assert last_words(group) == [-signal.SIGTERM]
 
 
 def before_fit(_, folder):

@@ -16,7 +16,8 @@ import jaxopt_suite as js
 from benchmarks import devices
 from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
-from jaxopt_suite.loop.interrupts import Interrupts, signal_of
+from jaxopt_suite.loop.interrupts import Interrupts
+from jaxopt_suite.loop.team import Team
 from jaxopt_suite.parallel.exchange import allgather
 from tests.support import assert_equal, compilations
 
@@ -136,12 +137,12 @@ def test_a_slot_follows_its_own_weight_when_another_is_under_the_slots_name():
 def test_processes_exchange_values_whatever_mesh_the_user_has_set(mesh, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "process_count", lambda: 2)
-        interrupts = Interrupts(enabled=True)
+        team = Team(None, interrupts := Interrupts(enabled=True), resumable=True)
+    interrupts.received = 15
     with jax.set_mesh(mesh):
         assert allgather(np.arange(2)).tolist() == [[0, 1]]
-        vote = interrupts.vote()
-        assert vote is not None
-        assert signal_of(vote) == 0
+        team.count(team.vote(None), None)
+    assert team.signal == 15
 
 
 def test_pmap_helpers():

@@ -135,6 +135,7 @@ def test_equinox_matches_its_own_loop(on_mesh):
     assert_close(values((state.params, state.model_state)), values((model, model_state)), atol=1e-5)
     expected = equinox_loss(eqx.nn.inference_mode(model), BATCHES[0], model_state)
     assert_close(history["eval"]["loss"][0], expected.value)
+    trainer.step(equinox_start(trainer), BATCHES[0])
     with compilations() as events:
         trainer.step(state, BATCHES[0])
     assert not events
