@@ -40,7 +40,7 @@ class Interrupts:
     """
 
     def __init__(self, *, enabled: bool) -> None:
-        self._enabled, self._interruptible, self._process = enabled, False, os.getpid()
+        self._enabled, self._interruptible = enabled, False
         self._previous: dict[int, tuple[Any, int | None]] = {}
         self._asks_jax = enabled and jax.distributed.is_initialized()
         self.received, self.holding = 0, False
@@ -101,11 +101,6 @@ class Interrupts:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if os.getpid() != self._process:  # A loader's forked worker leaves Ctrl-C to the run.
-            if number == signal.SIGTERM:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            return
         # Only Ctrl-C escalates, because launchers often send SIGTERM twice.
         again, self.received = self.received == number == signal.SIGINT, number
         if again:
@@ -114,3 +109,15 @@ class Interrupts:
         elif self._interruptible:
             self._interruptible = False
             raise Halt
+
+
+def _forget_handlers() -> None:
+    """A loader's forked worker ends at SIGTERM, and leaves Ctrl-C to the run."""
+    handlers: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: lambda *_: None}
+    for number, handler in handlers.items():
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), Interrupts):
+            signal.signal(number, handler)
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_forget_handlers)
