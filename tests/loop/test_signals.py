@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import multiprocessing
 import os
 import signal
 import threading
@@ -85,15 +84,12 @@ def test_sigterm_ends_a_wait_and_the_steps_are_saved(work, processes, tmp_path):
 
 def with_a_forked_worker(send, folder):
     def data():
-        context = multiprocessing.get_context("fork")
-        ready = context.Event()
-        worker = context.Process(target=lambda: (ready.set(), time.sleep(600)))
-        multiprocessing.current_process().daemon = False
-        worker.start()
-        ready.wait()
-        worker.terminate()
-        worker.join()
-        send(worker.exitcode)
+        if not (worker := os.fork()):
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                os._exit(1)
+        send(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
         yield BATCH
 
     with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork.
