@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_suite.arrays.landmarks import landmark
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.rounding import from_bits, to_bits
 
@@ -16,6 +17,11 @@ BLOCK = 64
 _TILE_ROWS, _LANES = 8, 2 * BLOCK  # A TPU stores a matrix as tiles of this shape.
 
 
+def shape_of_scales(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-1], -(-shape[-1] // BLOCK)
+
+
+@landmark
 def largest(x: jax.Array) -> jax.Array:
     """Each block's maximum. `x` must be float32, finite and non-negative."""
     return by_platform(
@@ -26,7 +32,17 @@ def largest(x: jax.Array) -> jax.Array:
     )
 
 
-def combine(op: Callable[..., jax.Array], x: jax.Array, per_block: jax.Array) -> jax.Array:
+@landmark
+def multiply(x: jax.Array, per_block: jax.Array) -> jax.Array:
+    return _combine(jnp.multiply, x, per_block)
+
+
+@landmark
+def divide(x: jax.Array, per_block: jax.Array) -> jax.Array:
+    return _combine(jnp.divide, x, per_block)
+
+
+def _combine(op: Callable[..., jax.Array], x: jax.Array, per_block: jax.Array) -> jax.Array:
     """`op(value, per_block[b])` for each value of `x`, where `b` is the value's block."""
 
     def spread() -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import abs_square, is_narrow, real_dtype, times, wide_dtype, widen
+from jaxopt_suite.arrays.landmarks import landmark
 from jaxopt_suite.arrays.platforms import by_platform
 
 Arrays = Sequence[jax.Array | None]
@@ -26,6 +27,7 @@ def norms(arrays: Arrays) -> jax.Array:
     return by_platform(arrays, cpu=_rescaling_if_needed, accelerator=_in_one_pass)
 
 
+@landmark
 def fused_norm(x: jax.Array) -> jax.Array:
     """The norm of a value that a rule computes, which an accelerator should not have to store."""
     return by_platform(

@@ -6,8 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+
+from jaxopt_suite.arrays.landmarks import landmark
 
 _EXPONENT = 0x7F800000
 _GOLDEN_RATIO = 0x9E3779B9
@@ -37,14 +40,22 @@ def random_bits(
     So every device, every sharding and a resumed run all draw the same bits. For an array that was
     gathered from a table, `rows` are its indices, and it gets the bits that those rows would get.
     """
-    counter = seed  # Start from the seed, so that XLA finds no large constant to fold and store.
+    return mix(counter(seed, shape, rows))
+
+
+@functools.partial(landmark, static=(1,))
+def counter(seed: jax.Array, shape: tuple[int, ...], rows: jax.Array | None) -> jax.Array:
+    """`counter_at` each element's index in the flattened array."""
+    total = seed  # Start from the seed, so that XLA finds no large constant to fold and store.
     for axis, length in enumerate(shape):
         index = jnp.arange(length) if axis or rows is None else rows
         stride = jnp.uint32(math.prod(shape[axis + 1 :]) * _GOLDEN_RATIO % 2**32)
-        counter = (
-            counter[..., None] + lax.expand_dims(index.astype(jnp.uint32), range(axis)) * stride
-        )
-    return mix(counter)
+        total = total[..., None] + lax.expand_dims(index.astype(jnp.uint32), range(axis)) * stride
+    return total
+
+
+def counter_at(seed: jax.Array, position: jax.Array) -> jax.Array:
+    return seed + position * np.uint32(_GOLDEN_RATIO)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

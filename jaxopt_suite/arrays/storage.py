@@ -98,7 +98,7 @@ def _decode_blocks(data: jax.Array, scales: jax.Array) -> jax.Array:
     _, zero, offset = _code(data.dtype)
     codes = data.astype(jnp.int32)
     level = from_bits((jnp.abs(codes).astype(jnp.uint32) << _DROPPED_BITS) + zero) - offset
-    x = blocks.combine(jnp.multiply, level, scales)
+    x = blocks.multiply(level, scales)
     if data.dtype == jnp.int8:
         return jnp.where(codes < 0, -x, x)
     return jnp.where(codes == _INFINITE_CODE, jnp.inf, x)
@@ -121,7 +121,7 @@ def _encode_blocks(
     if scales is None:
         scales = jnp.minimum(blocks.largest(magnitude) / (1 - offset), 2.0**126)
     divisors = jnp.maximum(scales, jnp.finfo(jnp.float32).tiny)
-    level = blocks.combine(jnp.divide, magnitude, divisors) + offset
+    level = blocks.divide(magnitude, divisors) + offset
     noise = jnp.uint32(1 << (_DROPPED_BITS - 1)) if bits is None else bits >> (32 - _DROPPED_BITS)
     codes = jnp.minimum((to_bits(level) - zero + noise) >> _DROPPED_BITS, top).astype(jnp.int32)
     if dtype == jnp.int8:

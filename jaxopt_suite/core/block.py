@@ -105,6 +105,8 @@ class LeafSpec(ByValue):
     rounding: str
     applying: bool
     owners: tuple[Hashable, ...] = ()  # The mesh axes whose devices each update their own rows.
+    fused: bool | str = False
+    layout: jax.P | None = None  # How a fused leaf is split, if its traced arrays may not show it.
 
 
 class LeafState(NamedTuple):

@@ -22,6 +22,7 @@ class CommonOptions(TypedDict, total=False):
     lazy: bool
     state_dtype: DTypeLike | None
     rounding: Literal["compensated", "stochastic", "nearest"]
+    fused: bool | Literal["auto"]
 
 
 class MaskOptions(CommonOptions, total=False):
@@ -52,6 +53,7 @@ def from_rule(
     lazy: bool = True,
     state_dtype: DTypeLike | None = None,
     rounding: str = "compensated",
+    fused: bool | Literal["auto"] = False,
 ) -> Optimizer:
     """Make an optimizer from a function that updates one array.
 
@@ -82,6 +84,8 @@ def from_rule(
         state_dtype: `"bfloat16"` or `"int8"` stores large slots in 2 or about 1 byte per value.
         rounding: How 16-bit weights are rounded. `"compensated"` keeps the dropped bits in 2 more
             bytes, `"stochastic"` rounds without bias, and `"nearest"` loses small updates.
+        fused: Whether to run an elementwise rule as a one-pass kernel, on a CPU (which needs the
+            extra `fused`) or a TPU. `"auto"` does so only on a CPU, and if the extra is installed.
 
     Example:
         >>> def _signum(grad, slots, h):
@@ -101,7 +105,9 @@ def from_rule(
     """
     if not callable(rule):
         raise TypeError(f"{name}: the rule must be a function (grad, slots, h), got {rule!r}")
-    _check_names(name, [*hyperparams, *(options or {}), *(selectors or {})])
+    if fused != "auto":
+        fused = checks.flag(name, "fused", fused)
+    _check_names(name, [*hyperparams, *(options or {}), *(selectors or {})], fused=bool(fused))
     if "learning_rate" not in hyperparams:
         raise ValueError(f"{name}: hyperparams must include 'learning_rate', got {[*hyperparams]}")
     for slot_name, slot in (slots or {}).items():
@@ -128,6 +134,7 @@ def from_rule(
             name, "rounding", rounding, ("compensated", "stochastic", "nearest")
         ),
         reach=checks.choice(name, "reach", reach, ("element", "row", "leaf", None)),
+        fused=fused,
     )
     return optimizer_of(stage)
 
@@ -138,9 +145,11 @@ def stored_as(rule: str, state_dtype: DTypeLike | None) -> str | None:
     return None if name == "float32" else name
 
 
-def _check_names(rule: str, names: list[str]) -> None:
+def _check_names(rule: str, names: list[str], *, fused: bool) -> None:
     """Names must be unique, since the rule reads them all as attributes of one `Context`."""
     taken = {"step", "param", "key", "norm", "group", *RuleOptions.__annotations__}
+    if not fused:  # A rule from before this option may have an argument of that name.
+        taken.remove("fused")
     for name in names:
         if name in taken:
             raise ValueError(f"{rule}: the name {name!r} is taken; give this argument another name")

@@ -17,6 +17,8 @@ from jaxopt_suite.arrays import counts, scratch, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
+from jaxopt_suite.core import fusing
+from jaxopt_suite.kernels.program import UnsupportedError
 from jaxopt_suite.core.block import Block, Inputs, LeafSpec, LeafState, RuleFn, update_block
 from jaxopt_suite.core.rows import Gathered, Masked, Rows
 
@@ -65,6 +67,28 @@ def _lift(
 ) -> tuple[Any, LeafState]:
     if spec.owners:
         return _on_owners(spec, inputs, param, state)
+    through_xla = functools.partial(_through_xla, spec)
+    if spec.fused:
+        return fusing.fused(spec, _in_a_kernel(spec), through_xla, inputs, param, state)
+    return through_xla(inputs, param, state)
+
+
+def why_not_fused(job: Job, platform: str) -> str | None:
+    """Why this leaf runs through XLA in spite of `fused`; `None` if it gets a kernel."""
+    try:
+        fusing.plan(job.spec, _in_a_kernel(job.spec), platform, *job[1:])
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _in_a_kernel(spec: LeafSpec) -> fusing.Update:
+    return functools.partial(_run, spec, for_xla=False)
+
+
+def _through_xla(
+    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+) -> tuple[Any, LeafState]:
     coded = any(slot.scales is not None for slot in state.slots.values())
     cpu = accelerator = functools.partial(_run, spec)
     if _has_large_temporaries(spec, inputs.grad, state):
@@ -165,6 +189,7 @@ def _run(
     state: LeafState,
     scales: Mapping[str, jax.Array | None] | None = None,
     start: jax.Array | None = None,
+    for_xla: bool = True,
 ) -> tuple[Any, LeafState]:
     """Gather, update and scatter. `scales` are the 8-bit slots' new ones, if they are known."""
     spec = spec.with_tracers(inputs.traced_options)
@@ -190,7 +215,7 @@ def _run(
     if param is None:
         return rows.as_update(update), state._replace(slots=slots)
     state = LeafState(slots, jax.tree.map(rows.put, state.residual, new.residual))
-    if rows.indices is None:
+    if rows.indices is None and for_xla:
         update = fuse_on_tpu(update, jax.tree.leaves(state), inputs.step < 0)
     if spec.applying:
         return rows.put(param, widen(weight) + update), state

@@ -90,14 +90,17 @@ class Rule(Stage):
     state_dtype: str | None
     rounding: str
     reach: str | None = "row"
+    fused: bool | str = False
 
     def arguments(self) -> dict[str, Any]:
         common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
         own = {"weight_decay": None, **self.hyperparams, **self.options, **self.selectors}
+        common += ("fused",) * bool(self.fused)  # Without it, older releases can read the config.
         return own | {name: getattr(self, name) for name in common}
 
     def settings(self) -> Iterator[tuple[Groups, str, Any]]:
-        return (((), k, x) for k, x in {"type": self.name, **self.arguments()}.items())
+        arguments = dataclasses.replace(self, fused=False).arguments()  # A run may switch it.
+        return (((), k, x) for k, x in {"type": self.name, **arguments}.items())
 
     def is_built_in(self) -> bool:
         return is_built_in(self.name, self.rule)
@@ -183,6 +186,9 @@ class Rule(Stage):
                 jobs[i] = Job(spec(variants[i], grad.shape, *flags[i]), inputs, param, trained[i])
                 if isinstance(grad, SparseRows):
                     jobs[i] = self._for_rows(jobs[i], call.specs and call.specs[i])
+                elif self.fused and call.specs:
+                    laid_out = dataclasses.replace(jobs[i].spec, layout=call.specs[i])
+                    jobs[i] = jobs[i]._replace(spec=laid_out)
             elif missed[i] is not None:
                 missed[i] = counts.plus(missed[i], live)
         outputs: list[Any] = [None] * len(leaves)
@@ -218,6 +224,7 @@ class Rule(Stage):
             lazy=self.lazy,
             rounding=self.rounding,
             applying=applying,
+            fused=self.fused,
         )
 
     def _init_leaf(self, leaf: str, param: jax.Array, variant: Variant) -> LeafState:

@@ -1,0 +1,102 @@
+"""Kernels for the CPU: compiled in memory by LLVM, and called by XLA through `jax.ffi`."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import importlib.resources
+import math
+import string
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_suite.arrays.blocks import BLOCK
+from jaxopt_suite.kernels import llvm
+from jaxopt_suite.kernels.program import Program, UnsupportedError
+from jaxopt_suite.kernels.shards import Shard
+
+MISSING = "needs the extra 'fused': pip install 'llvmlite>=0.45'"
+_OLDEST_LLVMLITE = 0, 45
+
+_compiling = threading.Lock()
+
+
+def check(program: Program, shape: tuple[int, ...]) -> None:
+    """Raise `UnsupportedError` unless this machine can run `program`."""
+    if not is_installed():
+        raise UnsupportedError(MISSING)
+    if jnp.float16 in program.dtypes and not _features().get("f16c", True):
+        raise UnsupportedError("uses float16, which this processor cannot convert")
+
+
+@functools.cache
+def is_installed() -> bool:
+    try:
+        version = importlib.metadata.version("llvmlite")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return tuple(map(int, version.split(".")[:2])) >= _OLDEST_LLVMLITE
+
+
+def launch(program: Program, shard: Shard, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    with _compiling:
+        name, _ = _registered(source(program))
+    aliases = {x.replaces + 1: i for i, x in enumerate(program.outputs) if x.replaces is not None}
+    call = jax.ffi.ffi_call(
+        name, shard.results(program), input_output_aliases=aliases, vmap_method="broadcast_all"
+    )
+    return call(shard.starts(_row_axis(program, shard)).ravel(), *operands)
+
+
+def source(program: Program) -> str:
+    """The whole module. It does not depend on the leaf's shape, so most models need one or two."""
+    handler = importlib.resources.files(__package__).joinpath("handler.ll").read_text("utf-8")
+    operands = 1 + len(program.reads)
+    sizes = {"OPERANDS": operands, "JOB_BYTES": 8 * (7 + operands + len(program.outputs))}
+    import os
+    lanes = int(os.environ.get("LANES", 16))
+    return string.Template(handler).substitute(sizes) + llvm.row_function(program, lanes)
+
+
+def _row_axis(program: Program, shard: Shard) -> int:
+    """The axis from which on a shard is one row to the kernel: as long a run as can be."""
+    if program.has_blocks and shard.shape[-1] % BLOCK:
+        return len(shard.shape) - 1
+    return max((i for i, (a, b) in enumerate(zip(shard.shape, shard.whole, strict=True)) if a != b), default=0)
+
+
+@functools.cache
+def _features() -> Any:
+    import llvmlite.binding
+
+    return llvmlite.binding.get_host_cpu_features()
+
+
+@functools.cache
+def _registered(text: str) -> tuple[str, Any]:
+    """The name under which XLA finds this code, and the object that keeps it in memory."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        binding.get_host_cpu_name(), _features().flatten(), opt=2, jit=True
+    )
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    name = f"jaxopt_suite_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+    handler = ctypes.CFUNCTYPE(None)(engine.get_function_address("handler"))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return name, engine

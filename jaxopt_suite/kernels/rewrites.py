@@ -1,0 +1,86 @@
+"""The primitives that no back end has, in terms of those that all have, with XLA's results.
+
+Each function takes a primitive's operands and parameters. A value of 8 or 16 bits is given, and
+returned, in the type that it is held as.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_suite.arrays.landmarks import landmark
+from jaxopt_suite.arrays.rounding import from_bits, round_nearest, to_bits
+from jaxopt_suite.kernels.program import UnsupportedError, held_as
+
+
+def _integer_pow(x: jax.Array, *, y: int) -> jax.Array:
+    if y < 0:
+        return 1 / _integer_pow(x, y=-y)
+    if y < 2:
+        return x if y else jnp.ones_like(x)
+    half = _integer_pow(x * x, y=y // 2)
+    return half * x if y % 2 else half
+
+
+def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -> jax.Array:
+    if x.dtype != jnp.float32:
+        raise UnsupportedError(f"rounds {x.dtype}")
+    rounded = x
+    if (dropped := 23 - mantissa_bits) > 0:
+        bits = to_bits(x)
+        to_even = np.uint32(2 ** (dropped - 1) - 1) + (bits >> dropped & 1)
+        rounded = from_bits((bits + to_even) & np.uint32(2**32 - 2**dropped))
+    if exponent_bits < 8:
+        size, limit = jnp.abs(rounded), 2.0 ** 2 ** (exponent_bits - 1)
+        rounded *= jnp.where(size >= limit, np.float32(np.inf), (size >= 4 / limit).astype(x.dtype))
+    return jnp.where(x != x, x, rounded)
+
+
+@functools.partial(landmark, static=(1,))
+def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A conversion between two held types, of a value that fits. Every back end has it."""
+    return x.astype(dtype)
+
+
+def convert(x: jax.Array, *, new_dtype: np.dtype) -> jax.Array:
+    held, is_float = held_as(new_dtype), jnp.issubdtype(x.dtype, jnp.floating)
+    if new_dtype == jnp.bool:
+        return x != 0
+    if x.dtype == jnp.bool:
+        return lax.select(x, np.ones((), held), np.zeros((), held))
+    if jnp.issubdtype(new_dtype, jnp.floating):
+        return cast(x, held) if held == new_dtype else round_nearest(cast(x, held), new_dtype)
+    info = np.iinfo(new_dtype)
+    if is_float:  # Out of range it saturates, and a NaN gives 0.
+        low, above = float(info.min), float(info.max + 1)
+        whole = cast(jnp.where(x < above, jnp.maximum(x, low), 0), held)
+        return jnp.where(x >= above, np.array(info.max, held), whole)
+    if not (spare := 8 * (held.itemsize - new_dtype.itemsize)):
+        return cast(x, held)
+    return cast(x, held) << spare >> spare if info.min else cast(x, held) & info.max
+
+
+def _ignoring_parameters(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    return functools.wraps(fn)(lambda *operands, **_: fn(*operands))
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "exp2": lambda x: jnp.exp(x * np.log(2).item()),
+    "is_finite": lambda x: jnp.abs(x) < np.inf,
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
+    "rsqrt": lambda x: 1 / jnp.sqrt(x),
+    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -jnp.ones_like(x), x)),
+    "square": lambda x: x * x,
+}
+
+REWRITES: dict[str, Callable[..., jax.Array]] = {
+    **{name: _ignoring_parameters(fn) for name, fn in _PLAIN.items()},
+    "integer_pow": _integer_pow,
+    "reduce_precision": _reduce_precision,
+}

@@ -1,0 +1,77 @@
+"""Launching a kernel on each device's own shard of a leaf."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_suite.arrays import blocks
+from jaxopt_suite.kernels.program import Program, UnsupportedError
+
+Shape = tuple[int, ...]
+
+
+class Shard(NamedTuple):
+    """A part of a leaf of the shape `whole`, whose first element has the position `origin`."""
+
+    shape: Shape
+    whole: Shape
+    origin: Any
+
+    def stride(self, axis: int) -> np.uint32:
+        return np.uint32(math.prod(self.whole[axis + 1 :]) % 2**32)
+
+    def starts(self, axes: int) -> jax.Array:
+        """For each index into this many leading axes, the position of its first element."""
+        shape = self.shape[:axes]
+        steps = (lax.broadcasted_iota(jnp.uint32, shape, i) * self.stride(i) for i in range(axes))
+        return sum(steps, jnp.full(shape, self.origin, jnp.uint32))
+
+    def results(self, program: Program) -> list[jax.ShapeDtypeStruct]:
+        shapes = {"element": self.shape, "block": blocks.shape_of_scales(self.shape)}
+        return [jax.ShapeDtypeStruct(shapes[x.layout], x.dtype) for x in program.outputs]
+
+
+Launch = Callable[[Program, Shard, Sequence[jax.Array]], Sequence[jax.Array]]
+
+
+def shard_shape(program: Program, shape: Shape, mesh: Any, spec: jax.P) -> Shape:
+    counts = [math.prod(mesh.shape[x] for x in jax.tree.leaves(axes)) for axes in spec]
+    counts += [1] * (len(shape) - len(counts))
+    if np.mod(shape, counts).any():
+        raise UnsupportedError("is split unevenly")
+    if program.has_blocks and counts[-1] > 1 and shape[-1] % (counts[-1] * blocks.BLOCK):
+        raise UnsupportedError("has 8-bit blocks that span devices")
+    return tuple(size // count for size, count in zip(shape, counts, strict=True))
+
+
+def on_each_device(
+    launch: Launch, program: Program, whole: Shape, mesh: Any, spec: jax.P
+) -> Callable[..., Sequence[jax.Array]]:
+    """A function of the program's operands. The leaf is split over `mesh` as `spec` says."""
+    shard = Shard(shard_shape(program, whole, mesh, spec), whole, np.uint32(0))
+    if not (axes := {*mesh.axis_names} - {*mesh.manual_axes}):
+        return lambda *operands: launch(program, shard, operands)
+    in_specs = tuple(jax.P() if x.op == "scalar" else spec for x in program.reads)
+
+    @functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=in_specs, out_specs=spec, axis_names=axes, check_vma=False
+    )
+    def run(*operands: jax.Array) -> Sequence[jax.Array]:
+        origin = sum(
+            lax.axis_index(names).astype(jnp.uint32) * np.uint32(shard.shape[i]) * shard.stride(i)
+            for i, names in enumerate(spec)
+            if names
+        )
+        return launch(program, shard._replace(origin=origin), operands)
+
+    def placed(x: jax.Array, spec: jax.P) -> jax.Array:
+        explicit = (tuple(a for a in jax.tree.leaves(x) if a in mesh.explicit_axes) or None for x in spec)
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*explicit))) if mesh.explicit_axes else x
+
+    return lambda *operands: run(*map(placed, operands, in_specs))

@@ -1,0 +1,207 @@
+"""From a function of whole arrays to a kernel's program, by way of its jaxpr.
+
+The function is traced at the leaf's true shape. Whatever does not depend on the leaf's arrays, such
+as a bias correction, is left to XLA and becomes an operand. The rest must be elementwise.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from jaxopt_suite.arrays import blocks, norms, rounding
+from jaxopt_suite.kernels import rewrites
+from jaxopt_suite.kernels.program import (
+    ON_FLOATS,
+    OPERATIONS,
+    SHIFTS,
+    Node,
+    Output,
+    Program,
+    UnsupportedError,
+    held_as,
+    reachable,
+)
+
+_CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
+_SAME_VALUE = "copy", "copy_p", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient"
+_EXACT_IN_ANY_WIDTH = "select_n", "max", "min", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"
+
+
+class Translation(NamedTuple):
+    """A program and its operands. `results` gives the function's, from the program's outputs."""
+
+    program: Program
+    operands: list[jax.Array]
+    results: Callable[[Sequence[jax.Array]], Any]
+
+
+def translate(
+    fn: Callable[..., Any], args: tuple[Any, ...], shape: tuple[int, ...], replaced: Any
+) -> Translation:
+    """Translate `fn(*args)`, or raise `UnsupportedError`.
+
+    Args:
+        shape: The leaf's shape.
+        replaced: For each result, the array of `args` over which it is written, or `None`.
+    """
+    if math.prod(shape) < 2:
+        raise UnsupportedError("has no more than one element")
+    traced, described = jax.make_jaxpr(fn, return_shape=True)(*args)
+    types, structure = jax.tree.flatten(described)
+    translator = _Translator(shape)
+    given = [translator.read(x) if x.shape == shape else x for x in jax.tree.leaves(args)]
+    values = translator.run(traced, given)
+    olds = structure.flatten_up_to(replaced)
+    written = {i: x for i, x in enumerate(values) if isinstance(x, Node)}
+    nodes = reachable([*written.values(), *(translator.read(olds[i]) for i in written if olds[i] is not None)])
+    used = [(node, x) for node, x in translator.operands.values() if node in set(nodes)]
+    places = {id(x): i for i, (_, x) in enumerate(used)}
+    outputs = []
+    for i, node in written.items():
+        if not (layout := translator.layout(types[i])):
+            raise UnsupportedError("has a slot of another shape")
+        outputs.append(Output(node, layout, types[i].dtype, places.get(id(olds[i]))))
+
+    def results(arrays: Sequence[jax.Array]) -> Any:
+        new = dict(zip(written, arrays, strict=True))
+        return structure.unflatten(new.get(i, x) for i, x in enumerate(values))
+
+    program = Program([node for node, _ in used], [x.dtype for _, x in used], outputs)
+    return Translation(program, [x for _, x in used], results)
+
+
+class _Translator:
+    """Evaluates a jaxpr on values that are either `Node`s or, outside the kernel, JAX's arrays."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._layouts = {blocks.shape_of_scales(shape): "block", shape: "element"}
+        self._bfloat16: set[Node] = set()  # Those that need no rounding to it.
+        self.operands: dict[int, tuple[Node, Any]] = {}
+
+    def layout(self, x: Any) -> str | None:
+        return self._layouts.get(x.shape)
+
+    def read(self, x: Any) -> Node:
+        if isinstance(x, Node):
+            return x
+        if x.size == 1 and not isinstance(x, jax.core.Tracer):
+            return _constant(np.asarray(x).item(), x.dtype)
+        if id(x) not in self.operands:
+            if not (op := self.layout(x) or ("scalar" if x.size == 1 else None)):
+                raise UnsupportedError("has values per row or column")
+            self.operands[id(x)] = (node := Node(op, held_as(x.dtype))), x
+            if x.dtype == jnp.bfloat16:
+                self._bfloat16.add(node)
+        return self.operands[id(x)][0]
+
+    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def value(x: Any) -> Any:
+            return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known[x]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, [*map(value, eqn.invars)])
+            results = results if eqn.primitive.multiple_results else [results]
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [*map(value, jaxpr.outvars)]
+
+    def _equation(self, eqn: Any, args: list[Any]) -> Any:
+        name, params = eqn.primitive.name, eqn.params
+        inside = any(isinstance(x, Node) for x in args)
+        if name == "jit" and (result := self._landmark(params["name"], args, eqn.outvars)):
+            return [result]
+        if name in _CALLS and (inside or name != "jit"):
+            return self.run(params.get("jaxpr") or params["call_jaxpr"], args)
+        if name in _SAME_VALUE:
+            return args[0]
+        before, after = (x[0].aval if x else None for x in (eqn.invars, eqn.outvars))
+        if name == "convert_element_type" and isinstance(args[0], np.ndarray):
+            return args[0].astype(after.dtype)
+        if name == "broadcast_in_dim" and before.size == 1 < after.size:
+            return self.read(args[0])
+        if name in ("broadcast_in_dim", "reshape") and before.shape == after.shape:
+            return args[0]
+        if not inside:
+            return eqn.primitive.bind(*args, **params)
+        if name not in (*OPERATIONS, *rewrites.REWRITES, *_CASTS):
+            raise UnsupportedError(f"uses {name}")
+        node = self._elementwise(name, [*map(self.read, args)], before.dtype, after.dtype, params)
+        if after.dtype == jnp.bfloat16:
+            self._bfloat16.add(node)
+        return node
+
+    def _landmark(self, name: str, args: list[Any], results: Any) -> Node | None:
+        if name == rewrites.cast.__name__:
+            x, dtype = self.read(args[0]), results[0].aval.dtype
+            return x if x.dtype == dtype else Node("convert", dtype, (x,))
+        if name == norms.fused_norm.__name__:
+            raise UnsupportedError("takes a norm")
+        if name == rounding.counter.__name__:
+            position = Node("position", np.dtype(np.uint32))
+            return self._inline(rounding.counter_at, self.read(args[0]), position)
+        if name == blocks.largest.__name__:
+            return Node("largest", np.dtype(np.float32), (self.read(args[0]),))
+        if op := {blocks.multiply.__name__: "mul", blocks.divide.__name__: "div"}.get(name):
+            return Node(op, np.dtype(np.float32), tuple(map(self.read, args)))
+        return None
+
+    def _elementwise(
+        self, name: str, inputs: list[Node], before: np.dtype, after: np.dtype, params: Any
+    ) -> Node:
+        x, dtype = inputs[0], held_as(after)
+        if name == "convert_element_type":
+            if before == after or (x.dtype == after != jnp.bool):
+                return x
+            return self._inline(functools.partial(rewrites.convert, new_dtype=after), x)
+        narrow = before if x.dtype != before else after if dtype != after else None
+        if narrow is not None and name not in _EXACT_IN_ANY_WIDTH:
+            raise UnsupportedError(f"computes in {narrow}")
+        if name == "reduce_precision" and x in self._bfloat16 and _spares_bfloat16(**params):
+            return x
+        if name in rewrites.REWRITES:
+            return self._inline(functools.partial(rewrites.REWRITES[name], **params), *inputs)
+        if name == "bitcast_convert_type" and x.dtype.itemsize == dtype.itemsize:
+            return Node("bitcast", dtype, (x,))
+        if not _is_plain(name, inputs, params):
+            raise UnsupportedError(f"uses this form of {name}")
+        return Node(name, dtype, tuple(inputs))
+
+    def _inline(self, fn: Callable[..., jax.Array], *inputs: Node) -> Node:
+        with jax.sharding.use_abstract_mesh(_NO_MESH), jax.numpy_dtype_promotion("standard"):
+            traced = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((), x.dtype) for x in inputs))
+        return self.read(self.run(traced, inputs)[0])
+
+
+_CASTS = "convert_element_type", "bitcast_convert_type"
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+def _constant(value: Any, dtype: np.dtype) -> Node:
+    return Node("constant", held_as(dtype), value=held_as(dtype).type(value))
+
+
+def _spares_bfloat16(exponent_bits: int, mantissa_bits: int) -> bool:
+    return exponent_bits >= 8 and mantissa_bits >= 7
+
+
+def _is_plain(name: str, inputs: list[Node], params: Any) -> bool:
+    """Whether this use of a primitive means the same to every back end."""
+    last = inputs[-1]
+    if name == "select_n":
+        return len(inputs) == 3 and inputs[0].dtype == jnp.bool
+    if name in SHIFTS:
+        return last.op == "constant" and 0 <= last.value < 8 * last.dtype.itemsize
+    if name == "round":
+        return params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    if name in ON_FLOATS:
+        return all(x.dtype.kind == "f" for x in inputs)
+    return name in OPERATIONS and (last.dtype != jnp.bool or name in ("and", "or", "xor", "not"))
