@@ -13,7 +13,7 @@ from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Stage, optimizer_of
-from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.core.rule import Rule, Variant
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
 from jaxopt_suite.wrappers.freeze import OnlyWeights
 
@@ -27,6 +27,7 @@ class Row(NamedTuple):
     decay: Hyperparam | None
     state_dtypes: tuple[str, ...]
     state_bytes: int
+    path: str = "XLA"
 
 
 class Description(str):
@@ -45,6 +46,9 @@ class Description(str):
         text = [
             "  ".join([*map(str.ljust, x[:-1], widths), x[-1].rjust(widths[-1])]) for x in lines
         ]
+        if any(x.path != "XLA" for x in rows.values()):
+            paths = ["path", *(x.path for x in rows.values())]
+            text = [f"{line}  {path}" for line, path in zip(text, paths, strict=True)]
         size = sum(math.prod(x.shape) for x in rows.values())
         share = f", {state_bytes / size:.2f} per weight" if size else ""
         self = cls("\n".join([*text, f"{size:,} weights; {state_bytes:,} bytes of state{share}"]))
@@ -61,10 +65,11 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
     Nothing is allocated, and `params` may hold `jax.ShapeDtypeStruct`s, or tuples as the shapes of
     float32 weights. A weight's bytes include what wrappers keep for it, and the total also has the
     counters. The rule and the decay cannot be seen inside an optax transformation or chain.
+    With `fused`, a last column says whether a dense gradient gets a kernel here, or else why not.
 
     Returns:
         A string to print. Its attribute `rows` maps each weight's path to a named tuple with
-        `shape`, `dtype`, `rule`, `decay`, `state_dtypes` and `state_bytes`.
+        `shape`, `dtype`, `rule`, `decay`, `state_dtypes`, `state_bytes` and `path`.
 
     Example:
         >>> params = {"mlp": jnp.ones((64, 256)), "head": jnp.ones((256, 10)), "bias": jnp.ones(10)}
@@ -90,13 +95,13 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
     for leaf in state:
         held.get(_weight_of(leaf), []).append(leaf)
     rows, copies = {}, variables.copies(params)
-    for i, (rule, decay) in _treatments(stage, tree).items():
+    for i, (rule, decay, path) in _treatments(stage, tree).items():
         weight, leaves = tree.leaves[i], held[tree.names[i]]
         main = [x.value for x in leaves if x.kind != "scales" and (x.value.ndim or not weight.ndim)]
         dtypes = tuple(dict.fromkeys(x.dtype.name.replace("uint8", "int8") for x in main))
         rule = "shared" if copies[i] else rule
         rows[tree.names[i]] = Row(
-            weight.shape, weight.dtype.name, rule, decay, dtypes, _bytes(leaves)
+            weight.shape, weight.dtype.name, rule, decay, dtypes, _bytes(leaves), path
         )
     return Description.of(rows, _bytes(state))
 
@@ -109,15 +114,24 @@ def _described(node: Any) -> Any:
     return jax.ShapeDtypeStruct(node, np.float32) if _is_shape(node) else node
 
 
-def _treatments(stage: Stage, tree: Tree) -> dict[int, tuple[str, Hyperparam | None]]:
-    """The name of each floating leaf's rule, and its decay."""
+def _treatments(stage: Stage, tree: Tree) -> dict[int, tuple[str, Hyperparam | None, str]]:
+    """The name of each floating leaf's rule, its decay, and the path that its update takes."""
     trainers = {i: x for i, x in enumerate(stage.trainers(tree)) if is_inexact(tree.leaves[i])}
-    found: dict[int, Any] = {i: ("optax" if x else "frozen", None) for i, x in trainers.items()}
+    found: dict[int, Any] = {
+        i: ("optax" if x else "frozen", None, "XLA") for i, x in trainers.items()
+    }
     for rule in {x for x in trainers.values() if isinstance(x, Rule)}:
         variants = rule.variants(tree, [i for i, x in trainers.items() if x == rule])
         decay = rule.decay(tree)
-        found |= {i: (variant.name, decay[i]) for i, variant in variants.items()}
+        found |= {i: (x.name, decay[i], _path(rule, tree, i, x)) for i, x in variants.items()}
     return found
+
+
+def _path(rule: Rule, tree: Tree, leaf: int, variant: Variant) -> str:
+    found = ["XLA"]
+    if rule.fused:
+        jax.eval_shape(lambda x: found.append(rule.path(tree, leaf, variant, x)), tree.leaves[leaf])
+    return found[-1]
 
 
 def _weight_of(leaf: Leaf) -> Any:

@@ -11,8 +11,8 @@ from docs import build_api
 
 PACKAGE = Path(jaxopt_suite.__file__).parent
 ORDER = [
-    *("arrays", "core", "optimizers", "wrappers", "schedules", "config", "autodiff", "parallel"),
-    *("step", "checkpoint", "loop", "compat"),
+    *("arrays", "kernels", "core", "optimizers", "wrappers", "schedules", "config", "autodiff"),
+    *("parallel", "step", "checkpoint", "loop", "compat"),
 ]
 
 

@@ -13,7 +13,7 @@ from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.optimizers import adam
 
-_OURS = ("mask", "lazy", "state_dtype", "rounding")
+_OURS = ("mask", "lazy", "state_dtype", "rounding", "fused")
 
 
 def our_options(owner: str, given: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """The optimizers of `torch.optim`, without their first argument, `params`.
 
-`foreach`, `fused`, `capturable` and `differentiable` are accepted and ignored. Rows that
-a sparse gradient lacks get a zero gradient, except in `SparseAdam`; pass `lazy=True` to skip them.
-For parameter groups use `js.partition`, or `mask=` if they differ only in whether they decay.
+`foreach`, `capturable` and `differentiable` are accepted and ignored, and `fused=True` is our
+`fused="auto"`, which needs no extra. Rows that a sparse gradient lacks get a zero gradient, except
+in `SparseAdam`; pass `lazy=True` to skip them. For parameter groups use `js.partition`, or `mask=`
+if they differ only in whether they decay.
 
 >>> opt = js.compat.torch.AdamW(lr=1e-3, betas=(0.9, 0.95), mask="kernel")
 >>> sorted(js.slots(opt.init({"kernel": jnp.ones((2, 2))})))
@@ -44,15 +45,15 @@ def _options(
     *,
     decoupled: bool = False,
     lazy: bool = False,
+    fused: bool | None = None,
 ) -> dict[str, Any]:
     """The options of every rule. Weight decay reaches every row, so it overrules `lazy`."""
     if checks.flag(owner, "maximize", maximize):
         raise ValueError(f"{owner}: maximize=True is not supported; negate the objective instead")
     strength = unless_zero(weight_decay)
     mode = "decoupled" if checks.flag(owner, "decoupled_weight_decay", decoupled) else "coupled"
-    return our_options(
-        owner, ours, weight_decay=strength, decay_mode=mode, lazy=lazy and strength is None
-    )
+    defaults = dict(weight_decay=strength, decay_mode=mode, lazy=lazy and strength is None)
+    return our_options(owner, ours, **defaults, fused="auto" if fused else False)
 
 
 def _betas(owner: str, betas: Any) -> tuple[Hyperparam, Hyperparam]:
@@ -80,7 +81,7 @@ def SGD(
     mu = unless_zero(momentum)
     if nesterov and (mu is None or unless_zero(dampening) is not None):
         raise ValueError("SGD: nesterov=True needs a momentum and no dampening")
-    options = _options("SGD", ours, maximize, weight_decay, lazy=mu is None)
+    options = _options("SGD", ours, maximize, weight_decay, lazy=mu is None, fused=fused)
     return sgd.sgd(lr, mu, nesterov, dampening=0 if mu is None else dampening, **options)
 
 
@@ -119,7 +120,9 @@ def Adam(
     **ours: Any,
 ) -> Optimizer:
     """`js.adam` or `js.amsgrad`, with the weight decay added to the gradient."""
-    options = _options("Adam", ours, maximize, weight_decay, decoupled=decoupled_weight_decay)
+    options = _options(
+        "Adam", ours, maximize, weight_decay, decoupled=decoupled_weight_decay, fused=fused
+    )
     return adam_family(amsgrad)(lr, *_betas("Adam", betas), eps, **options)
 
 
@@ -139,7 +142,9 @@ def AdamW(
     **ours: Any,
 ) -> Optimizer:
     """`Adam` with decoupled weight decay. The last flag lets `AdamW(**optimizer.defaults)` work."""
-    options = _options("AdamW", ours, maximize, weight_decay, decoupled=decoupled_weight_decay)
+    options = _options(
+        "AdamW", ours, maximize, weight_decay, decoupled=decoupled_weight_decay, fused=fused
+    )
     return adam_family(amsgrad)(lr, *_betas("AdamW", betas), eps, **options)
 
 
@@ -169,7 +174,7 @@ def Adagrad(
     **ours: Any,
 ) -> Optimizer:
     """`js.adagrad`, with ε outside the root."""
-    options = _options("Adagrad", ours, maximize, weight_decay, lazy=True)
+    options = _options("Adagrad", ours, maximize, weight_decay, lazy=True, fused=fused)
     rate = decayed(lr, lr_decay)
     return adagrad.adagrad(rate, initial_accumulator_value, eps, eps_in_sqrt=False, **options)
 

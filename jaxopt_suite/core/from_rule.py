@@ -105,8 +105,8 @@ def from_rule(
     """
     if not callable(rule):
         raise TypeError(f"{name}: the rule must be a function (grad, slots, h), got {rule!r}")
-    if fused != "auto":
-        fused = checks.flag(name, "fused", fused)
+    if not isinstance(fused, bool) and fused != "auto":
+        raise TypeError(f"{name}: fused must be True, False or 'auto', got {fused!r}")
     _check_names(name, [*hyperparams, *(options or {}), *(selectors or {})], fused=bool(fused))
     if "learning_rate" not in hyperparams:
         raise ValueError(f"{name}: hyperparams must include 'learning_rate', got {[*hyperparams]}")

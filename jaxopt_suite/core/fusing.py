@@ -22,12 +22,28 @@ def fused(spec: LeafSpec, pure: Update, through_xla: Update, *args: Any) -> tupl
     """`pure(*args)` as a kernel where one can take it, and otherwise `through_xla(*args)`."""
 
     def on(platform: str) -> Update:
-        return functools.partial(kernel_or, through_xla, functools.partial(_run, spec, pure, platform))
+        return functools.partial(
+            kernel_or, through_xla, functools.partial(_run, spec, pure, platform)
+        )
 
     return by_platform(*args, cpu=on("cpu"), tpu=on("tpu"), accelerator=through_xla)
 
 
-def plan(
+def path(
+    spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, param: Any, state: LeafState
+) -> str:
+    """`"kernel"`, or why `fused` would choose XLA."""
+    mesh, layout = (sharding := jax.typeof(param).sharding).mesh, sharding.spec
+    try:
+        program = _plan(spec, pure, platform, inputs, param, state).program
+        shards.shard_shape(program, param.shape, mesh, layout)
+    except UnsupportedError as error:
+        return f"XLA: {error}"
+    is_hidden = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return "kernel only under a Trainer, which knows its layout" if is_hidden else "kernel"
+
+
+def _plan(
     spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, param: Any, state: LeafState
 ) -> Translation:
     """The leaf's kernel for this platform. If there is none, `UnsupportedError` says why."""
@@ -47,7 +63,9 @@ def plan(
     return found
 
 
-def _run(spec: LeafSpec, pure: Update, platform: str, target: Target, inputs: Inputs, *rest: Any) -> Any:
+def _run(
+    spec: LeafSpec, pure: Update, platform: str, target: Target, inputs: Inputs, *rest: Any
+) -> Any:
     shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((rest, inputs.grad))]
     mesh = next((x.mesh for x in shardings if x.mesh.axis_names), shardings[0].mesh)
     layout = spec.layout
@@ -59,7 +77,7 @@ def _run(spec: LeafSpec, pure: Update, platform: str, target: Target, inputs: In
     if platform == "tpu":
         launch = functools.partial(tpu.launch, interpret=target.platform != "tpu")
     try:
-        program, operands, results = plan(spec, pure, platform, inputs, *rest)
+        program, operands, results = _plan(spec, pure, platform, inputs, *rest)
         run = shards.on_each_device(launch, program, inputs.grad.shape, mesh, layout)
     except UnsupportedError as error:
         if str(error) == cpu.MISSING and spec.fused is True:

@@ -18,7 +18,6 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.core import fusing
-from jaxopt_suite.kernels.program import UnsupportedError
 from jaxopt_suite.core.block import Block, Inputs, LeafSpec, LeafState, RuleFn, update_block
 from jaxopt_suite.core.rows import Gathered, Masked, Rows
 
@@ -73,13 +72,9 @@ def _lift(
     return through_xla(inputs, param, state)
 
 
-def why_not_fused(job: Job, platform: str) -> str | None:
-    """Why this leaf runs through XLA in spite of `fused`; `None` if it gets a kernel."""
-    try:
-        fusing.plan(job.spec, _in_a_kernel(job.spec), platform, *job[1:])
-    except UnsupportedError as error:
-        return str(error)
-    return None
+def path_of(job: Job, platform: str) -> str:
+    """Whether a fused leaf gets a kernel, or else why not."""
+    return fusing.path(job.spec, _in_a_kernel(job.spec), platform, *job[1:])
 
 
 def _in_a_kernel(spec: LeafSpec) -> fusing.Update:

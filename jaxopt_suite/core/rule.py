@@ -17,7 +17,7 @@ from jaxopt_suite.core import hyperparams
 from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState, RuleFn, name_hash
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams
-from jaxopt_suite.core.lift import Job, lift
+from jaxopt_suite.core.lift import Job, lift, path_of
 from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
 from jaxopt_suite.core.reach import owners, warn_if_rows_mix
 from jaxopt_suite.core.selectors import Selector, select
@@ -130,6 +130,15 @@ class Rule(Stage):
         """Each leaf's weight decay."""
         strength = self.hyperparams.get("weight_decay")
         return [strength if decays else None for decays, *_ in self._flags(tree)]
+
+    def path(self, tree: Tree, leaf: int, variant: Variant, param: jax.Array) -> str:
+        """Whether a dense update of this traced weight is a kernel on this machine, or why not."""
+        state, count = self._init_leaf(tree.names[leaf], param, variant), jnp.ones((), jnp.int32)
+        held = hyperparams.initial(self.hyperparams, count)
+        values = hyperparams.resolve(self.hyperparams, held, count, np.True_)
+        inputs = Inputs(param, None, values, count, count, name_hash(tree.names[leaf]), None)
+        spec = self._spec(True, variant, param.shape, *self._flags(tree)[leaf])
+        return path_of(Job(spec, inputs, param, state), jax.default_backend())
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
         self._flags(tree)  # A wrong selector should fail here, not at the first update.

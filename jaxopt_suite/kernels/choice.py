@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -43,7 +42,9 @@ def kernel_or(plain: Callable[..., Any], kernel: Callable[..., Any], *args: Any)
 def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Any]) -> Any:
     module, axes = context.module_context, context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
-        devices = math.prod(n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes)
+        devices = math.prod(
+            n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes
+        )
     else:
         devices = axes.num_devices
     run = functools.partial(kernel, Target(module.platforms[0], devices > 1))

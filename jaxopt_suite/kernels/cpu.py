@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.resources
-import math
 import string
 import threading
 from collections.abc import Sequence
@@ -13,11 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxopt_suite.arrays.blocks import BLOCK
-from jaxopt_suite.kernels import llvm
 from jaxopt_suite.kernels.program import Program, UnsupportedError
+from jaxopt_suite.kernels.row_loop import row_function
 from jaxopt_suite.kernels.shards import Shard
 
 MISSING = "needs the extra 'fused': pip install 'llvmlite>=0.45'"
@@ -59,15 +57,19 @@ def source(program: Program) -> str:
     operands = 1 + len(program.reads)
     sizes = {"OPERANDS": operands, "JOB_BYTES": 8 * (7 + operands + len(program.outputs))}
     import os
+
     lanes = int(os.environ.get("LANES", 16))
-    return string.Template(handler).substitute(sizes) + llvm.row_function(program, lanes)
+    return string.Template(handler).substitute(sizes) + row_function(program, lanes)
 
 
 def _row_axis(program: Program, shard: Shard) -> int:
     """The axis from which on a shard is one row to the kernel: as long a run as can be."""
     if program.has_blocks and shard.shape[-1] % BLOCK:
         return len(shard.shape) - 1
-    return max((i for i, (a, b) in enumerate(zip(shard.shape, shard.whole, strict=True)) if a != b), default=0)
+    return max(
+        (i for i, (a, b) in enumerate(zip(shard.shape, shard.whole, strict=True)) if a != b),
+        default=0,
+    )
 
 
 @functools.cache

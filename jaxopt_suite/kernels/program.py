@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -64,9 +64,7 @@ class Program(NamedTuple):
 
     @property
     def has_blocks(self) -> bool:
-        return any(x.op == "block" for x in self.reads) or any(
-            x.layout == "block" for x in self.outputs
-        )
+        return "block" in (*(x.op for x in self.reads), *(x.layout for x in self.outputs))
 
 
 def held_as(dtype: Any) -> np.dtype:
@@ -80,12 +78,13 @@ def held_as(dtype: Any) -> np.dtype:
     raise UnsupportedError(f"uses {dtype}")
 
 
-def reachable(roots: list[Node]) -> list[Node]:
-    """The nodes that `roots` need, each after its inputs."""
+def reachable(roots: list[Node], but: Collection[Node] = ()) -> list[Node]:
+    """The nodes that `roots` need, each after its inputs, `but` not what only those need."""
     done: dict[Node, None] = {}
     stack = roots[::-1]
     while stack:
-        if missing := [x for x in stack[-1].inputs if x not in done]:
+        inputs = () if stack[-1] in but else stack[-1].inputs
+        if missing := [x for x in inputs if x not in done]:
             stack += missing[::-1]
         else:
             done[stack.pop()] = None

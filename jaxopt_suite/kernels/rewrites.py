@@ -36,7 +36,7 @@ def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -
         to_even = np.uint32(2 ** (dropped - 1) - 1) + (bits >> dropped & 1)
         rounded = from_bits((bits + to_even) & np.uint32(2**32 - 2**dropped))
     if exponent_bits < 8:
-        size, limit = jnp.abs(rounded), 2.0 ** 2 ** (exponent_bits - 1)
+        size, limit = jnp.abs(rounded), 2.0**2 ** (exponent_bits - 1)
         rounded *= jnp.where(size >= limit, np.float32(np.inf), (size >= 4 / limit).astype(x.dtype))
     return jnp.where(x != x, x, rounded)
 

@@ -60,7 +60,12 @@ def on_each_device(
     in_specs = tuple(jax.P() if x.op == "scalar" else spec for x in program.reads)
 
     @functools.partial(
-        jax.shard_map, mesh=mesh, in_specs=in_specs, out_specs=spec, axis_names=axes, check_vma=False
+        jax.shard_map,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=spec,
+        axis_names=axes,
+        check_vma=False,
     )
     def run(*operands: jax.Array) -> Sequence[jax.Array]:
         origin = sum(
@@ -71,7 +76,13 @@ def on_each_device(
         return launch(program, shard._replace(origin=origin), operands)
 
     def placed(x: jax.Array, spec: jax.P) -> jax.Array:
-        explicit = (tuple(a for a in jax.tree.leaves(x) if a in mesh.explicit_axes) or None for x in spec)
-        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*explicit))) if mesh.explicit_axes else x
+        explicit = (
+            tuple(a for a in jax.tree.leaves(x) if a in mesh.explicit_axes) or None for x in spec
+        )
+        return (
+            jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*explicit)))
+            if mesh.explicit_axes
+            else x
+        )
 
     return lambda *operands: run(*map(placed, operands, in_specs))

@@ -48,7 +48,9 @@ def launch(
     arrays = {i: _stacked(x, node.op) for i, (node, x) in enumerate(given) if node.op != "scalar"}
     scalars = [x.reshape(()).astype(node.dtype) for node, x in given if node.op == "scalar"]
     floats = jnp.stack([*(x for x in scalars if x.dtype.kind == "f"), np.float32(0)])
-    integers = jnp.stack([*(x.astype(jnp.int32) for x in scalars if x.dtype.kind != "f"), np.int32(0)])
+    integers = jnp.stack(
+        [*(x.astype(jnp.int32) for x in scalars if x.dtype.kind != "f"), np.int32(0)]
+    )
     starts = shard.starts(len(leading)).ravel().astype(jnp.int32)
 
     tiles = {
@@ -59,11 +61,17 @@ def launch(
     places = {operand: place for place, operand in enumerate(arrays, 3)}
     outputs = pl.pallas_call(
         functools.partial(_kernel, program, length, shard.stride(len(leading))),
-        [jax.eval_shape(functools.partial(_stacked, layout=a), x) for x, a in zip(results, layouts, strict=True)],
+        [
+            jax.eval_shape(functools.partial(_stacked, layout=a), x)
+            for x, a in zip(results, layouts, strict=True)
+        ],
         grid=(math.prod(leading), pl.cdiv(rows, _ROWS), pl.cdiv(length, _COLUMNS)),
-        in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)] * 3 + [tiles[program.reads[i].op] for i in arrays],
+        in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)] * 3
+        + [tiles[program.reads[i].op] for i in arrays],
         out_specs=[tiles[layout] for layout in layouts],
-        input_output_aliases={places[x.replaces]: i for i, x in enumerate(program.outputs) if x.replaces is not None},
+        input_output_aliases={
+            places[x.replaces]: i for i, x in enumerate(program.outputs) if x.replaces is not None
+        },
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
         interpret=interpret,
         name="jaxopt_suite_update",
@@ -80,7 +88,13 @@ def _stacked(x: jax.Array, layout: str) -> jax.Array:
 
 
 def _kernel(
-    program: Program, length: int, stride: np.uint32, floats: Any, integers: Any, starts: Any, *refs: Any
+    program: Program,
+    length: int,
+    stride: np.uint32,
+    floats: Any,
+    integers: Any,
+    starts: Any,
+    *refs: Any,
 ) -> None:
     """A value is a scalar, has the shape `_SCALES` if it is one per block, or else is a tile."""
     from jax.experimental import pallas as pl
@@ -88,7 +102,10 @@ def _kernel(
     rows = pl.program_id(1) * _ROWS + lax.broadcasted_iota(jnp.int32, _TILE, 0)
     columns = pl.program_id(2) * _COLUMNS + lax.broadcasted_iota(jnp.int32, _TILE, 1)
     position = starts[0, pl.program_id(0)] + rows * stride.astype(np.int32) + columns
-    arrays, tables = iter(refs), {True: (floats, itertools.count()), False: (integers, itertools.count())}
+    arrays, tables = (
+        iter(refs),
+        {True: (floats, itertools.count()), False: (integers, itertools.count())},
+    )
     known: dict[Node, Any] = {}
     for node in program.reads:
         if node.op == "scalar":
@@ -118,11 +135,15 @@ def _kernel(
 
 
 def _operation(node: Node, *inputs: jax.Array) -> jax.Array:
-    if node.op == "bitcast" or (node.op == "convert" and "f" not in node.dtype.kind + inputs[0].dtype.kind):
+    if node.op == "bitcast" or (
+        node.op == "convert" and "f" not in node.dtype.kind + inputs[0].dtype.kind
+    ):
         return lax.bitcast_convert_type(inputs[0], node.dtype)
     if node.op == "convert":
         return inputs[0].astype(node.dtype)
-    if node.op in ("min", "max") and node.dtype.kind == "u":  # A TPU has these only for signed ones.
+    if (
+        node.op in ("min", "max") and node.dtype.kind == "u"
+    ):  # A TPU has these only for signed ones.
         return jnp.where((inputs[0] < inputs[1]) == (node.op == "min"), *inputs)
     return OPERATIONS[node.op](*inputs)
 

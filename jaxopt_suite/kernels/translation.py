@@ -54,14 +54,19 @@ def translate(
     if math.prod(shape) < 2:
         raise UnsupportedError("has no more than one element")
     traced, described = jax.make_jaxpr(fn, return_shape=True)(*args)
+    if traced.effects:
+        raise UnsupportedError("has a side effect")
     types, structure = jax.tree.flatten(described)
     translator = _Translator(shape)
     given = [translator.read(x) if x.shape == shape else x for x in jax.tree.leaves(args)]
     values = translator.run(traced, given)
     olds = structure.flatten_up_to(replaced)
     written = {i: x for i, x in enumerate(values) if isinstance(x, Node)}
-    nodes = reachable([*written.values(), *(translator.read(olds[i]) for i in written if olds[i] is not None)])
-    used = [(node, x) for node, x in translator.operands.values() if node in set(nodes)]
+    if not written or types[min(written)].shape != shape:
+        raise UnsupportedError("does not read its gradient")
+    overwritten = [translator.read(olds[i]) for i in written if olds[i] is not None]
+    nodes = set(reachable([*written.values(), *overwritten]))
+    used = [(node, x) for node, x in translator.operands.values() if node in nodes]
     places = {id(x): i for i, (_, x) in enumerate(used)}
     outputs = []
     for i, node in written.items():

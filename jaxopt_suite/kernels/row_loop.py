@@ -1,0 +1,179 @@
+"""The CPU's one loop, in LLVM's text: a program, run on one block of a row after another.
+
+If the program needs block maxima, a first sweep over the block finds them, and leaves on the stack
+what the second needs. A short last block is copied to the stack and back, so the same code serves.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxopt_suite.arrays.blocks import BLOCK
+from jaxopt_suite.kernels.program import Node, Program, reachable
+from jaxopt_suite.kernels.vectors import BITS, Builder, Vector
+
+_FUNCTION = """
+define private void @row(
+    ptr %data, i64 %member, i64 %row, i64 %length, i64 %row.begin, i64 %first, i64 %end) {{
+entry:
+  %starts = load ptr, ptr %data
+  %start.at = getelementptr i32, ptr %starts, i64 %row
+  %start = load i32, ptr %start.at
+  %row.offset = mul i64 %row, %length
+  {entry}
+  br label %begin
+begin:
+  %block = phi i64 [ %first, %entry ], [ %next, %finish ]
+  %in.row = sub i64 %block, %row.begin
+  %column = mul i64 %in.row, {size}
+  %offset = add i64 %row.offset, %column
+  %rest = sub i64 %length, %column
+  %count = call i64 @llvm.umin(i64 %rest, i64 {size})
+  %short = icmp ult i64 %count, {size}
+  {begin}
+  br i1 %short, label %copy.in, label %compute
+copy.in:
+  {copy_in}
+  br label %compute
+compute:
+  {compute}
+  br i1 %short, label %copy.out, label %finish
+copy.out:
+  {copy_out}
+  br label %finish
+finish:
+  %next = add i64 %block, 1
+  %all = icmp eq i64 %next, %end
+  br i1 %all, label %return, label %begin
+return:
+  ret void
+}}
+"""
+
+
+def row_function(program: Program, lanes: int) -> str:
+    """The function `@row`, which `handler.ll` calls. A vector has `lanes` elements."""
+    parts = _Row(program, lanes).parts
+    return _FUNCTION.format(size=BLOCK, **{k: "\n  ".join(lines) for k, lines in parts.items()})
+
+
+class _Row:
+    """Writes the `parts` of `_FUNCTION`. Operands are known by their nodes, results by number."""
+
+    def __init__(self, program: Program, lanes: int) -> None:
+        self.parts = {x: list[str]() for x in ("entry", "begin", "copy_in", "compute", "copy_out")}
+        self._build, self._known = Builder(lanes), dict[Node, Vector]()
+        self._in_memory: dict[Node, tuple[np.dtype, str]] = {}
+        for i, (node, dtype) in enumerate(zip(program.reads, program.dtypes, strict=True), 1):
+            self._read(node, dtype, self._buffer(i))
+        places = []
+        for i, output in enumerate(program.outputs, 1 + len(program.reads)):
+            base, is_block = self._buffer(i), output.layout == "block"
+            places.append(base if is_block else self._block_of(output.dtype, base, "copy_out"))
+        self._find_maxima([x.node for x in program.outputs])
+        with self._sweep("last") as build:  # An array may be written over, so all loads come first.
+            values = [build.convert(self._value(x.node), x.dtype) for x in program.outputs]
+            for output, value, place in zip(program.outputs, values, places, strict=True):
+                is_block = output.layout == "block"
+                build.store(value, place, "%block" if is_block else self._lane, one=is_block)
+
+    def _in(self, part: str) -> Builder:
+        self._build.lines = self.parts[part]
+        return self._build
+
+    def _buffer(self, index: int) -> str:
+        build = self._in("entry")
+        return build.emit(f"load ptr, ptr {build.address(np.dtype(np.intp), '%data', index)}")
+
+    def _room(self, dtype: np.dtype) -> str:
+        return self._in("entry").emit(f"alloca [{BLOCK * dtype.itemsize} x i8], align 128")
+
+    def _read(self, node: Node, dtype: np.dtype, base: str) -> None:
+        if node.op == "element":
+            self._in_memory[node] = dtype, self._block_of(dtype, base, "copy_in")
+        else:
+            part, index = ("entry", "%member") if node.op == "scalar" else ("begin", "%block")
+            build = self._in(part)
+            self._known[node] = build.convert(build.load(dtype, base, index, one=True), node.dtype)
+
+    def _block_of(self, dtype: np.dtype, base: str, copy: str) -> str:
+        """Where to find this block of an array: in place, or on the stack if it is short."""
+        spare, build = self._room(dtype), self._in("begin")
+        real, size = (
+            build.address(dtype, base, "%offset"),
+            build.emit(f"mul i64 %count, {dtype.itemsize}"),
+        )
+        to, source = (spare, real) if copy == "copy_in" else (real, spare)
+        self.parts[copy].append(f"call void @llvm.memcpy(ptr {to}, ptr {source}, i64 {size}, i1 0)")
+        return build.emit(f"select i1 %short, ptr {spare}, ptr {real}")
+
+    def _find_maxima(self, results: list[Node]) -> None:
+        """The first sweep. Non-negative floats sort like their bits, which compare faster."""
+        nodes = reachable(results)
+        if not (maxima := [x for x in nodes if x.op == "largest"]):
+            return
+        early = reachable([x.inputs[0] for x in maxima])
+        late = {*nodes} - {*early, *maxima}
+        needed = {*results, *(x for node in late for x in node.inputs)}
+        kept = {x: self._room(x.dtype) for x in early if x in needed and x.inputs}
+        so_far, uniform = {x: self._room(BITS) for x in maxima}, dict(self._known)
+        zero = self._build.constant(0, BITS)
+        for room in so_far.values():
+            self._in("compute").store(zero, room, 0)
+        with self._sweep("first") as build:
+            count = build.splat(build.emit("trunc i64 %count to i32"), BITS)
+            is_real = build.operation("lt", self._lanes_from("0"), count)
+            for node, room in so_far.items():
+                bits = build.bitcast(self._value(node.inputs[0]), BITS)
+                bits = build.operation("select_n", is_real, zero, bits)
+                build.store(build.operation("max", bits, build.load(BITS, room, 0)), room, 0)
+            for node, room in kept.items():
+                build.store(self._value(node), room, self._lane)
+        self._in_memory |= {node: (node.dtype, room) for node, room in kept.items()}
+        self._known = uniform | {
+            node: build.bitcast(build.largest(build.load(BITS, room, 0)), node.dtype)
+            for node, room in so_far.items()
+        }
+
+    @contextlib.contextmanager
+    def _sweep(self, name: str) -> Iterator[Builder]:
+        """A loop over the block's vectors, whose first element is the block's `self._lane`."""
+        build, self._lane = self._in("compute"), f"%{name}.lane"
+        build.lines += [
+            *(f"br label %{name}.start", f"{name}.start:", f"br label %{name}.sweep"),
+            f"{name}.sweep:",
+            f"{self._lane} = phi i64 [ 0, %{name}.start ], [ %{name}.next, %{name}.sweep ]",
+        ]
+        yield build
+        build.lines += [
+            f"%{name}.next = add i64 {self._lane}, {build.lanes}",
+            f"%{name}.more = icmp ult i64 %{name}.next, %count",
+            f"br i1 %{name}.more, label %{name}.sweep, label %{name}.done",
+            f"{name}.done:",
+        ]
+
+    def _lanes_from(self, first: str) -> Vector:
+        build = self._build
+        return build.counting_from(
+            build.emit(f"trunc i64 {build.emit(f'add i64 {first}, {self._lane}')} to i32")
+        )
+
+    def _value(self, root: Node) -> Vector:
+        for node in reachable([root], but={*self._known, *self._in_memory}):
+            if node not in self._known:
+                self._known[node] = self._computed(node)
+        return self._known[root]
+
+    def _computed(self, node: Node) -> Vector:
+        build = self._build
+        if node in self._in_memory:
+            return build.convert(build.load(*self._in_memory[node], self._lane), node.dtype)
+        if node.op == "constant":
+            return build.constant(node.value, node.dtype)
+        if node.op == "position":
+            return build.operation("add", build.splat("%start", BITS), self._lanes_from("%column"))
+        inputs = [self._known[x] for x in node.inputs]
+        if node.op in ("convert", "bitcast"):
+            return getattr(build, node.op)(inputs[0], node.dtype)
+        return build.operation(node.op, *inputs)

@@ -1,0 +1,271 @@
+"""Kernels under JAX's transformations, on meshes, and in configs and checkpoints."""
+
+import functools
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+
+import jaxopt_suite as js
+from benchmarks.collectives import collectives
+from jaxopt_suite.kernels import cpu
+from tests.kernels.support import (
+    SMALLEST,
+    assert_agree,
+    each_back_end,
+    launches,
+    like,
+    normal,
+    own_rule,
+    step,
+)
+from tests.platforms import code_for
+from tests.support import RULES, assert_close, assert_equal, for_tables, train
+
+pytestmark = pytest.mark.cpu
+
+W = normal(0, (64, 512), "bfloat16")
+
+
+def guarded(fused, rate=0.1, **options):
+    adamw = js.adamw(rate, fused=fused, **SMALLEST | options)
+    return js.skip_nonfinite(js.clip(adamw, global_norm=1.0))
+
+
+def both(run, platform="cpu"):
+    """Compare `run(fused)` with and without kernels, and return their shapes."""
+    with launches(platform) as shapes:
+        assert_agree(run(True), run(False))
+    return shapes
+
+
+@pytest.mark.cpu_code
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_donated_step_is_in_place(dtype):
+    opt, params = guarded(True), [normal(i, (512, 1000), dtype) for i in range(2)]
+    run = jax.jit(lambda carry, grads: opt.apply(grads, carry[1], carry[0]), donate_argnums=0)
+    compiled = run.lower((params, opt.init(params)), params).compile()
+    assert compiled.as_text().count('custom_call_target="jaxopt_suite') == 2
+    assert not re.search(r"\[512,1000\]\S* copy\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.3 * 2 * 512 * 1000
+
+
+def test_arrays_that_are_not_donated_are_left_alone():
+    opt = js.adam(0.1, fused=True)
+    params, state = W.astype(jnp.float32), opt.init(W.astype(jnp.float32))
+    before = jax.tree.map(np.array, (params, state))
+    opt.apply(params, state, params)
+    assert_equal((params, state), before)
+
+
+def test_threads_do_not_change_the_result():
+    """The leaf is large enough to be shared, and its subnormals are flushed or kept by all alike."""
+    opt, params = js.adam(0.1, fused=True), jnp.zeros((2000, 700))
+    grads = jnp.tile(normal(0, (1, 700)) * np.logspace(-25, 0, 700, dtype=np.float32), (2000, 1))
+    new, state = train(opt, params, [grads] * 20)
+    for x in jax.tree.leaves((new, js.slots(state))):
+        assert x[0].any()
+        assert (np.asarray(x).view(np.uint32) == np.asarray(x[0]).view(np.uint32)).all()
+
+
+@each_back_end
+def test_scan(platform):
+    def run(fused):
+        opt = guarded(fused)
+        body = lambda carry, grads: (opt.apply(grads, carry[1], carry[0]), None)  # noqa: E731
+        return lax.scan(body, (W, opt.init(W)), normal(1, (3, *W.shape), W.dtype))[0]
+
+    assert both(run, platform) == [W.shape]
+
+
+@each_back_end
+def test_vmap_over_rates_and_over_gradients_of_which_one_is_skipped(platform):
+    grads = normal(1, (64, 3, 512), W.dtype).at[0, 1, 0].set(np.nan)
+
+    def run(fused):
+        def one(rate, grads):
+            opt = guarded(fused, rate)
+            return opt.apply(grads, opt.init(W), W)
+
+        return jax.vmap(jax.vmap(one, (0, None)), (None, 1))(jnp.array([0.1, 0.5]), grads)
+
+    assert set(both(run, platform)) == {W.shape}
+
+
+@each_back_end
+def test_a_gradient_through_the_update(platform):
+    w = normal(0, (8, 128))
+
+    def run(fused):
+        def loss(rate, w):
+            opt = js.skip_nonfinite(js.adam(rate, eps_root=1e-8, fused=fused))
+            return jnp.sum(train(opt, w, [w, w**2])[0] ** 2)
+
+        return jax.jit(jax.vmap(jax.value_and_grad(loss, (0, 1)), (0, None)))(
+            jnp.array([0.1, 0.2]), w
+        )
+
+    assert both(run, platform) == []
+
+
+def test_a_rule_that_closes_over_a_traced_value_and_no_jit():
+    def run(scale):
+        opt = own_rule(lambda grad, slots, h: (-scale * grad, slots), fused=True)
+        return opt.apply(jnp.ones(9), opt.init(jnp.ones(9)), jnp.ones(9))[0]
+
+    assert_equal(jax.jit(run)(3.0), np.full(9, -2))
+    with jax.disable_jit():
+        assert_equal(run(3.0), np.full(9, -2))
+
+
+@each_back_end
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("shard", "spec", "shape"),
+    [
+        (None, P(), (64, 512)),
+        ("optimizer", P(None, "model"), (32, 256)),
+        ("parameters", P("model"), (32, 256)),
+    ],
+)
+def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind, platform):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+    grads, sent = like(1, W), []
+
+    def run(fused):
+        loss = lambda w, x: jnp.sum(w * grads, dtype=jnp.float32) * x.mean()  # noqa: E731
+        opt = js.adamw(0.1, fused=fused, **SMALLEST)
+        trainer = js.Trainer(loss, opt, mesh=mesh, **{"shard": shard} if shard else {})
+        state = trainer.init(jax.device_put(W, jax.NamedSharding(mesh, spec)))
+        batch = trainer.place(np.ones(4, np.float32))
+        sent.append(collectives(jax.jit(trainer.step).lower(state, batch).compile()))
+        state, _ = trainer.step(state, batch)
+        return state.params, state.opt_state
+
+    assert set(both(run, platform)) == {shape}
+    print(sent)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "spec", "expected"),
+    [
+        (AxisType.Explicit, (64, 512), P(None, "x"), [(64, 128)]),
+        (AxisType.Explicit, (6, 8, 100), P(None, "x"), [(6, 2, 100)]),
+        (AxisType.Explicit, (64, 200), P(None, "x"), []),
+        (AxisType.Auto, (64, 512), P("x"), []),
+    ],
+)
+def test_without_a_trainer_only_explicit_axes_show_the_layout(kind, shape, spec, expected):
+    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    w = jax.device_put(normal(0, shape, "bfloat16"), jax.NamedSharding(mesh, spec))
+
+    def run(fused):
+        with jax.set_mesh(mesh):
+            return step(opt := guarded(fused))(w, opt.init(w), w)
+
+    assert both(run) == expected
+    assert (js.describe(guarded(True), w).rows[""].path == "kernel") == bool(expected)
+
+
+def test_a_program_that_only_its_compiler_splits_runs_through_xla():
+    split = jax.NamedSharding(js.parallel.data_mesh(), P("data"))
+
+    def run(fused):
+        opt = guarded(fused)
+        return jax.jit(
+            lambda: opt.apply(lax.with_sharding_constraint(W + 1, split), opt.init(W), W)
+        )()
+
+    assert both(run) == []
+
+
+@each_back_end
+def test_shard_map_and_pmap(platform):
+    stacked = normal(1, (4, *W.shape), W.dtype)
+
+    def run(fused):
+        opt = guarded(fused)
+
+        def one(grads):
+            return opt.apply(grads, opt.init(W), W)[0]
+
+        mapped = jax.shard_map(
+            one, mesh=js.parallel.data_mesh(), in_specs=P("data"), out_specs=P("data")
+        )
+        return jax.jit(mapped)(stacked.reshape(-1, 512)), jax.pmap(one)(stacked)
+
+    assert set(both(run, platform)) == {W.shape}
+
+
+def lowered_for(platform, opt, params):
+    with code_for(None):
+        traced = step(opt).trace(params, opt.init(params), params)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("name", sorted(RULES.keys() - {"adafactor", "lamb", "lars", "novograd"}))
+def test_pallas_lowers_every_kernel_for_a_tpu(name):
+    """This checks the tiles and the primitives, but stops short of the TPU's compiler."""
+    rule = functools.partial(RULES[name], 0.1, fused=True, **for_tables(name))
+    for opt in (js.skip_nonfinite(rule(**SMALLEST)), rule(state_dtype="bfloat16")):
+        text = lowered_for("tpu", opt, normal(0, (3, 200, 700), "bfloat16"))
+        assert text.count("@tpu_custom_call") == 1
+        assert "output_operand_aliases" in text
+
+
+def test_a_gpu_and_an_export_get_xlas_code():
+    assert "custom_call @jaxopt_suite" in lowered_for("cpu", guarded(True), W)
+    assert "custom_call @jaxopt_suite" not in lowered_for("cuda", guarded(True), W)
+    assert "@tpu_custom_call" not in lowered_for("tpu", guarded("auto"), W)
+    args = W, guarded(True).init(W), W
+    exported = jax.export.export(step(guarded(True)), platforms=("cpu", "tpu"))(*args)
+    assert_agree(exported.call(*args), step(guarded(False))(*args))
+
+
+def test_without_the_extra_it_warns_unless_it_is_pytorchs_argument(monkeypatch):
+    monkeypatch.setattr(cpu, "is_installed", lambda: False)
+    with code_for("cpu"), pytest.warns(UserWarning, match="fused=True needs the extra 'fused'"):
+        assert both(lambda fused: step(opt := guarded(fused))(W, opt.init(W), W)) == []
+    assert "needs the extra" in js.describe(guarded(True), W).rows[""].path
+    opt = js.compat.torch.AdamW(fused=True)
+    step(opt)(W, opt.init(W), W)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
+def test_pytorchs_argument_gives_a_kernel_where_there_is_one(name):
+    make = getattr(js.compat.torch, name)
+    assert both(lambda fused: step(opt := make(fused=fused))(W, opt.init(W), W)) == [W.shape]
+
+
+def test_a_run_resumes_with_it_on_or_off(tmp_path):
+    def run(fused, steps, folder):
+        trainer = js.Trainer(lambda w, x: jnp.sum((w - x.mean()) ** 2), js.adam(0.1, fused=fused))
+        data, state = js.batches(np.arange(8.0, dtype=np.float32), 1), trainer.init(jnp.ones(100))
+        return js.fit(trainer, state, data, steps=steps, checkpoint_dir=folder, progress=False)[0]
+
+    for fused, steps in ((True, 2), (False, 4), (True, 6)):
+        state = run(fused, steps, tmp_path)
+    assert_close(state.params, run(False, 6, None).params, rtol=1e-6)
+
+
+def test_a_config_has_it_only_if_it_is_on():
+    assert "fused" not in json.dumps(js.to_config(guarded(False)))
+    for fused in (True, "auto"):
+        assert js.from_config(js.to_config(guarded(fused))) == guarded(fused) != guarded(False)
+    with pytest.raises(TypeError, match="adam: fused must be True, False or 'auto', got 'yes'"):
+        js.adam(0.1, fused="yes")
+
+
+def test_a_rule_from_before_the_option_may_use_its_name():
+    def make(learning_rate, fused):
+        rule = lambda grad, slots, h: (grad * (2 if h.fused else 1), slots)  # noqa: E731
+        options = {"hyperparams": {"learning_rate": learning_rate}, "options": {"fused": fused}}
+        return js.from_rule(rule, name="old", **options)
+
+    opt = js.from_config(js.to_config(make(0.1, True)), custom={"old": make})
+    assert opt.update(1.0, opt.init(1.0))[0] == 2
