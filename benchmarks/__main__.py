@@ -12,10 +12,20 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import dense, devices, loop, low_precision, report, small_leaves, sparse, training
+from benchmarks import (
+    dense,
+    devices,
+    fused,
+    loop,
+    low_precision,
+    report,
+    small_leaves,
+    sparse,
+    training,
+)
 from benchmarks.harness import copy_bandwidth, time_race
 
-TOPICS = (dense, small_leaves, training, sparse, low_precision, loop)
+TOPICS = (dense, small_leaves, training, sparse, low_precision, fused, loop)
 DEVICES = "devices/bytes held and sent"
 
 

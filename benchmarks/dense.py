@@ -16,10 +16,10 @@ from benchmarks.workloads import transformer_shapes, weights_and_gradients
 WINDOW = 8
 
 
-def guarded_adamw() -> tuple[js.Optimizer, optax.GradientTransformation]:
+def guarded_adamw(*, fused: bool = False) -> tuple[js.Optimizer, optax.GradientTransformation]:
     """Skip, clip and AdamW: ours, then optax's."""
     chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-    ours = js.skip_nonfinite(js.clip(js.adamw(1e-3), global_norm=1.0))
+    ours = js.skip_nonfinite(js.clip(js.adamw(1e-3, fused=fused), global_norm=1.0))
     return ours, optax.apply_if_finite(chain, max_consecutive_errors=10)
 
 

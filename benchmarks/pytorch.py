@@ -9,7 +9,12 @@ from benchmarks.harness import Contender, PyTree, nbytes
 
 
 def fused_adamw(
-    params: PyTree, grads: PyTree, *, guarded: bool = False, calls: int = 1
+    params: PyTree,
+    grads: PyTree,
+    *,
+    guarded: bool = False,
+    calls: int = 1,
+    target: float | None = None,
 ) -> list[Contender]:
     """One contender, or none without a PyTorch that runs on JAX's device."""
     if not importlib.util.find_spec("torch"):
@@ -32,4 +37,8 @@ def fused_adamw(
             torch.cuda.synchronize()
 
     size = nbytes(params)
-    return [Contender("PyTorch, fused", run, calls, state_bytes=2 * size, useful_bytes=7 * size)]
+    return [
+        Contender(
+            "PyTorch, fused", run, calls, state_bytes=2 * size, useful_bytes=7 * size, target=target
+        )
+    ]

@@ -16,24 +16,39 @@ from benchmarks.workloads import random_tree, transformer_shapes
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 
-def _pair(
+def _trainer(
+    name: str,
     loss_fn: Callable[..., js.Loss],
+    opt: js.Optimizer,
     params: PyTree,
     batch: PyTree,
-    ours: js.Optimizer,
-    theirs: optax.GradientTransformation,
     calls: int,
-    target: float | None,
-) -> list[Contender]:
-    key = jax.random.key(0)
-    trainer = js.Trainer(loss_fn, ours)
-    state = trainer.init(params, key=key)
+) -> Contender:
+    trainer = js.Trainer(loss_fn, opt)
+    state = trainer.init(params, key=jax.random.key(0))
 
-    def run_trainer() -> None:  # Through `Trainer.step` itself, so that its overhead counts.
+    def run() -> None:  # Through `Trainer.step` itself, so that its overhead counts.
         nonlocal state
         for _ in range(calls):
             state, _ = trainer.step(state, batch)
         jax.block_until_ready(state)
+
+    memory = jax.jit(trainer.step, donate_argnums=0).lower(state, batch).compile().memory_analysis()
+    return Contender(
+        name, run, calls, nbytes(state.opt_state), memory and memory.temp_size_in_bytes
+    )
+
+
+def _contenders(
+    loss_fn: Callable[..., js.Loss],
+    params: PyTree,
+    batch: PyTree,
+    ours: Callable[[bool], js.Optimizer],
+    theirs: optax.GradientTransformation,
+    calls: int,
+    target: float | None,
+) -> list[Contender]:
+    """`ours` takes the option `fused`."""
 
     def by_hand(carry: PyTree, batch: PyTree) -> PyTree:
         params, opt_state, key, _ = carry
@@ -48,11 +63,9 @@ def _pair(
         return optax.apply_updates(params, updates), opt_state, key, metrics
 
     opt_state = theirs.init(params)
-    carry = jax.jit(by_hand)((params, opt_state, key, None), batch)
-    memory = jax.jit(trainer.step, donate_argnums=0).lower(state, batch).compile().memory_analysis()
-    scratch = memory and memory.temp_size_in_bytes
+    carry = jax.jit(by_hand)((params, opt_state, jax.random.key(0), None), batch)
     return [
-        Contender("Trainer.step", run_trainer, calls, nbytes(state.opt_state), scratch),
+        _trainer("Trainer.step", loss_fn, ours(False), params, batch, calls),
         jitted(
             "optax by hand",
             by_hand,
@@ -62,6 +75,7 @@ def _pair(
             state_bytes=nbytes(opt_state),
             target=target,
         ),
+        _trainer("ours with fused=True", loss_fn, ours(True), params, batch, calls),
     ]
 
 
@@ -71,7 +85,11 @@ def mnist(scale: int) -> list[Contender]:
 
     batch = jax.tree.map(lambda x: jnp.asarray(x[: 64 * scale]), mnist_data.load().train)
     params = init_params(jax.random.key(0))
-    return _pair(loss_fn, params, batch, js.rmsprop(1e-3), optax.rmsprop(1e-3), 20, 0.95)
+
+    def ours(fused: bool) -> js.Optimizer:
+        return js.rmsprop(1e-3, fused=fused)
+
+    return _contenders(loss_fn, params, batch, ours, optax.rmsprop(1e-3), 20, 0.95)
 
 
 def _transformer_loss(params: PyTree, tokens: jax.Array, key: jax.Array) -> js.Loss:
@@ -95,8 +113,12 @@ def transformer(scale: int) -> list[Contender]:
     params = random_tree(transformer_shapes(scale), 0, 0.02)
     tokens = jnp.asarray(np.random.default_rng(0).integers(8192, size=(2 * scale**2, 129)))
     chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
-    ours, theirs = js.clip(js.adamw(1e-4), global_norm=1.0), optax.apply_if_finite(chain, 10)
-    return _pair(_transformer_loss, params, tokens, ours, theirs, 1, None)
+
+    def ours(fused: bool) -> js.Optimizer:
+        return js.clip(js.adamw(1e-4, fused=fused), global_norm=1.0)
+
+    theirs = optax.apply_if_finite(chain, 10)
+    return _contenders(_transformer_loss, params, tokens, ours, theirs, 1, None)
 
 
 def races(scale: int) -> Iterator[Race]:

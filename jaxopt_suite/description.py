@@ -85,6 +85,7 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
         _described, modules.split(variables.marking_ties(params))[0], is_leaf=_is_shape
     )
     check_arrays(params := modules.arrays_of(params), "describe")
+    hidden = [*map(_has_hidden_layout, Tree(params).leaves)]
     tree = Tree(params := jax.eval_shape(lambda x: x, params))
     state = [
         x
@@ -100,10 +101,17 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
         main = [x.value for x in leaves if x.kind != "scales" and (x.value.ndim or not weight.ndim)]
         dtypes = tuple(dict.fromkeys(x.dtype.name.replace("uint8", "int8") for x in main))
         rule = "shared" if copies[i] else rule
+        if path == "kernel" and hidden[i]:
+            path = "kernel only under a Trainer, which knows the layout"
         rows[tree.names[i]] = Row(
             weight.shape, weight.dtype.name, rule, decay, dtypes, _bytes(leaves), path
         )
     return Description.of(rows, _bytes(state))
+
+
+def _has_hidden_layout(x: Any) -> bool:
+    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
+    return mesh is not None and mesh.size > 1 and bool(mesh.auto_axes)
 
 
 def _is_shape(node: Any) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import dense, harness, small_leaves
+from benchmarks import dense, fused, harness, small_leaves
 
 
 def test_contenders_take_turns_and_the_median_counts(monkeypatch):
@@ -29,11 +29,16 @@ def test_contenders_take_turns_and_the_median_counts(monkeypatch):
 
 @pytest.mark.parametrize(
     "race",
-    [r for r in [*dense.races(1), *small_leaves.races(1)] if not r.name.startswith("rules/")],
+    [
+        r
+        for r in [*dense.races(1), *fused.races(1), *small_leaves.races(1)]
+        if not r.name.startswith("rules/")
+    ],
     ids=lambda race: race.name,
 )
 def test_races_run_on_a_tiny_tree(race, monkeypatch):
     monkeypatch.setattr(dense, "transformer_shapes", lambda scale: {"w": (4, 4)})
+    monkeypatch.setattr(fused, "transformer_shapes", lambda scale: {"w": (4, 4)})
     monkeypatch.setattr(small_leaves, "small_leaf_shapes", lambda: {"w": (4, 4)})
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile again.
     ours, *peers = harness.time_race(race, rounds=1)

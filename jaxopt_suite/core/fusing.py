@@ -39,8 +39,7 @@ def path(
         shards.shard_shape(program, param.shape, mesh, layout)
     except UnsupportedError as error:
         return f"XLA: {error}"
-    is_hidden = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    return "kernel only under a Trainer, which knows its layout" if is_hidden else "kernel"
+    return "kernel"
 
 
 def _plan(

@@ -95,8 +95,8 @@ class Rule(Stage):
     def arguments(self) -> dict[str, Any]:
         common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
         own = {"weight_decay": None, **self.hyperparams, **self.options, **self.selectors}
-        common += ("fused",) * bool(self.fused)  # Without it, older releases can read the config.
-        return own | {name: getattr(self, name) for name in common}
+        fused = {"fused": self.fused} if self.fused else {}  # Older releases know no such key.
+        return own | {name: getattr(self, name) for name in common} | fused
 
     def settings(self) -> Iterator[tuple[Groups, str, Any]]:
         arguments = dataclasses.replace(self, fused=False).arguments()  # A run may switch it.

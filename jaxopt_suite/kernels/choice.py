@@ -13,8 +13,6 @@ import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-Flat = Callable[..., Sequence[jax.Array]]
-
 
 class Target(NamedTuple):
     """What a program is lowered for. It is `partitioned` if XLA splits it between devices."""
@@ -29,14 +27,13 @@ def kernel_or(plain: Callable[..., Any], kernel: Callable[..., Any], *args: Any)
     leaves, structure = jax.tree.flatten(args)
 
     def attempt(target: Target, *flat: jax.Array) -> Sequence[jax.Array]:
-        result = kernel(target, *structure.unflatten(flat))
-        return jaxpr_as_fun(traced)(*flat) if result is None else jax.tree.leaves(result)
+        return jax.tree.leaves(kernel(target, *jax.tree.unflatten(structure, flat)))
 
     if traced.effects or any(isinstance(x, jax.core.Tracer) for x in traced.consts):
         results = jaxpr_as_fun(traced)(*leaves)
     else:
         results = _choice.bind(*leaves, plain=traced, kernel=attempt)
-    return jax.tree.structure(described).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(described), results)
 
 
 def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Any]) -> Any:
@@ -47,10 +44,14 @@ def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Any]) -> 
         )
     else:
         devices = axes.num_devices
-    run = functools.partial(kernel, Target(module.platforms[0], devices > 1))
-    if module.lowering_parameters.for_export:  # It must run in a process that lacks the kernel.
-        run = jaxpr_as_fun(plain)
-    return mlir.lower_fun(run, multiple_results=True)(context, *args)
+    chosen = plain
+    if not module.lowering_parameters.for_export:  # That must run in a process without the kernel.
+        # Which values vary under `shard_map` has been checked already.
+        types = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in context.avals_in]
+        run = functools.partial(kernel, Target(module.platforms[0], devices > 1))
+        if (traced := jax.make_jaxpr(run)(*types)).out_avals:
+            chosen, context = traced, context.replace(avals_in=types)
+    return mlir.lower_fun(jaxpr_as_fun(chosen), multiple_results=True)(context, *args)
 
 
 def _differentiate(primals: Any, tangents: Any, *, plain: Any, **_: Any) -> Any:

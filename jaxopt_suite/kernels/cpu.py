@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import importlib.metadata
 import importlib.resources
 import string
 import threading
@@ -35,10 +34,10 @@ def check(program: Program, shape: tuple[int, ...]) -> None:
 @functools.cache
 def is_installed() -> bool:
     try:
-        version = importlib.metadata.version("llvmlite")
-    except importlib.metadata.PackageNotFoundError:
+        import llvmlite
+    except ImportError:
         return False
-    return tuple(map(int, version.split(".")[:2])) >= _OLDEST_LLVMLITE
+    return tuple(map(int, llvmlite.__version__.split(".")[:2])) >= _OLDEST_LLVMLITE
 
 
 def launch(program: Program, shard: Shard, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -144,7 +144,7 @@ def _operation(node: Node, *inputs: jax.Array) -> jax.Array:
     if (
         node.op in ("min", "max") and node.dtype.kind == "u"
     ):  # A TPU has these only for signed ones.
-        return jnp.where((inputs[0] < inputs[1]) == (node.op == "min"), *inputs)
+        return lax.select((lax.lt if node.op == "min" else lax.gt)(*inputs), *inputs)
     return OPERATIONS[node.op](*inputs)
 
 

@@ -30,7 +30,7 @@ from jaxopt_suite.kernels.program import (
 )
 
 _CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
-_SAME_VALUE = "copy", "copy_p", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient"
+_SAME_VALUE = "copy", "copy_p", "name", "reshard", "sharding_constraint", "stop_gradient"
 _EXACT_IN_ANY_WIDTH = "select_n", "max", "min", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"
 
 
@@ -60,7 +60,7 @@ def translate(
     translator = _Translator(shape)
     given = [translator.read(x) if x.shape == shape else x for x in jax.tree.leaves(args)]
     values = translator.run(traced, given)
-    olds = structure.flatten_up_to(replaced)
+    olds = structure.flatten_up_to(replaced)  # type: ignore[attr-defined]
     written = {i: x for i, x in enumerate(values) if isinstance(x, Node)}
     if not written or types[min(written)].shape != shape:
         raise UnsupportedError("does not read its gradient")
@@ -76,7 +76,7 @@ def translate(
 
     def results(arrays: Sequence[jax.Array]) -> Any:
         new = dict(zip(written, arrays, strict=True))
-        return structure.unflatten(new.get(i, x) for i, x in enumerate(values))
+        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(values)])
 
     program = Program([node for node, _ in used], [x.dtype for _, x in used], outputs)
     return Translation(program, [x for _, x in used], results)
@@ -111,7 +111,8 @@ class _Translator:
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
         def value(x: Any) -> Any:
-            return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known[x]
+            dtype = x.aval.dtype
+            return np.asarray(x.val, dtype) if isinstance(x, Literal) else known[x]
 
         for eqn in jaxpr.eqns:
             results = self._equation(eqn, [*map(value, eqn.invars)])
@@ -128,7 +129,7 @@ class _Translator:
             return self.run(params.get("jaxpr") or params["call_jaxpr"], args)
         if name in _SAME_VALUE:
             return args[0]
-        before, after = (x[0].aval if x else None for x in (eqn.invars, eqn.outvars))
+        before, after = (eqn.invars or eqn.outvars)[0].aval, eqn.outvars[0].aval
         if name == "convert_element_type" and isinstance(args[0], np.ndarray):
             return args[0].astype(after.dtype)
         if name == "broadcast_in_dim" and before.size == 1 < after.size:

@@ -1,4 +1,4 @@
-"""Writing LLVM's text for operations on vectors: the table of what a CPU does for each primitive."""
+"""LLVM's text for operations on vectors: the table of what a CPU does for each primitive."""
 
 import itertools
 import struct

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 
 import jax
@@ -64,7 +65,7 @@ def test_arrays_that_are_not_donated_are_left_alone():
 
 
 def test_threads_do_not_change_the_result():
-    """The leaf is large enough to be shared, and its subnormals are flushed or kept by all alike."""
+    """The leaf is large enough to be shared, and all must treat its subnormals alike."""
     opt, params = js.adam(0.1, fused=True), jnp.zeros((2000, 700))
     grads = jnp.tile(normal(0, (1, 700)) * np.logspace(-25, 0, 700, dtype=np.float32), (2000, 1))
     new, state = train(opt, params, [grads] * 20)
@@ -130,7 +131,7 @@ def test_a_rule_that_closes_over_a_traced_value_and_no_jit():
     [
         (None, P(), (64, 512)),
         ("optimizer", P(None, "model"), (32, 256)),
-        ("parameters", P("model"), (32, 256)),
+        ("parameters", P("model"), (16, 512)),
     ],
 )
 def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind, platform):
@@ -148,7 +149,8 @@ def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind, platfor
         return state.params, state.opt_state
 
     assert set(both(run, platform)) == {shape}
-    print(sent)
+    ours, xlas = (sum(math.prod(x.shape) for x in found) for found in sent)
+    assert ours <= xlas
 
 
 @pytest.mark.parametrize(
