@@ -144,15 +144,26 @@ def test_a_config_shares_nothing_with_its_optimizer():
     assert opt == js.adamw(s.piecewise_constant([3], [1.0, 0.5]), mask={"w": True})
 
 
+MEANT = {
+    **{name: make(0.1) for name, make in RULES.items()},
+    **WRAPPED,
+    **{schedule.name: schedule for schedule in SCHEDULES},
+    "fused": js.adamw(0.1, fused=True),
+    "fused where it is installed": js.compat.torch.AdamW(fused=True),
+    "stacked matrices": js.muon(0.1, matrices="layers", stacked="layers", state_dtype="int8"),
+    "rowwise": js.adagrad(0.1, rowwise=True),
+}
+
+
 def test_every_kind_of_node_in_version_1_still_opens():
-    """Never write this file again. A changed default must not change what it means."""
-    stored = json.loads((Path(__file__).parent / "reference/config-v1.json").read_text("utf-8"))
-    meant = {name: make(0.1) for name, make in RULES.items()}
-    meant |= WRAPPED | {schedule.name: schedule for schedule in SCHEDULES}
-    assert len(stored) == 36
+    """Never write these files again. A changed default must not change what one means."""
+    stored = {}
+    for path in (Path(__file__).parent / "reference").glob("config-v1*.json"):
+        stored |= json.loads(path.read_text("utf-8"))
+    assert stored.keys() == MEANT.keys(), "store a new kind of node in a new file"
     for name, config in stored.items():
         assert config["version"] == 1
-        assert from_config(config) == meant[name]
+        assert from_config(config) == MEANT[name]
 
 
 def test_version_1_still_opens():

@@ -1,4 +1,4 @@
-"""A wheel and a git URL each install outside the checkout, and train there, with kernels or without."""
+"""A wheel and a git URL install outside the checkout, and train there, with kernels or without."""
 
 import os
 import subprocess

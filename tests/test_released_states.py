@@ -1,4 +1,4 @@
-"""States that users of the first release kept with pickle or Flax's `to_bytes`."""
+"""States that users of a release kept with pickle, Flax's `to_bytes` or `js.checkpoint`."""
 
 import pickle
 
@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from flax import serialization
 
+import jaxopt_suite as js
 from tests import reference
-from tests.released_states import RUNS, numbers, start, train
-from tests.support import assert_close, types
+from tests.released_states import FIRST, RUNS, numbers, start, train
+from tests.support import assert_close, assert_equal, types
 
 FOLDER = reference.BUNDLED / "states-v1"
 LOADERS = {"pickle": lambda _, data: pickle.loads(data), "msgpack": serialization.from_bytes}
@@ -19,6 +20,15 @@ LOADERS = {"pickle": lambda _, data: pickle.loads(data), "msgpack": serializatio
 def recorded(name):
     with np.load(FOLDER / f"{name}.npz") as arrays:
         return dict(arrays)
+
+
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - FIRST.keys()))
+def test_a_checkpoint_of_each_later_kind_of_state_opens(name):
+    trainer, fresh = start(name)
+    state = js.checkpoint.restore(FOLDER / name, fresh, opt=trainer.optimizer)
+    assert_equal(numbers(state), recorded(f"{name}-stored"))
+    pickled = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    assert_equal(state.opt_state, pickled.opt_state)
 
 
 @pytest.mark.parametrize("suffix", LOADERS)
