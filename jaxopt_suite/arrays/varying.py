@@ -21,3 +21,8 @@ def vary(x: jax.Array, axes: Set[Hashable]) -> jax.Array:
 def vary_like(x: jax.Array, like: Any) -> jax.Array:
     """`x`, typed as varying wherever `like` does, as the two branches of a `cond` must be."""
     return vary(x, varying_axes(like))
+
+
+def unvarying(aval: Any) -> Any:
+    """This type without its varying axes, for tracing code whose types are known to be right."""
+    return aval.update(manual_axis_type=jax.sharding.ManualAxisType())

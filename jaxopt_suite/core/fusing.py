@@ -2,13 +2,16 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jaxopt_suite.arrays import sparse
 from jaxopt_suite.arrays.platforms import by_platform
+from jaxopt_suite.arrays.varying import unvarying
 from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState
 from jaxopt_suite.kernels import cpu, shards, tpu
 from jaxopt_suite.kernels.choice import Target, kernel_or
@@ -18,68 +21,84 @@ from jaxopt_suite.kernels.translation import Translation, translate
 Update = Callable[[Inputs, jax.Array | None, LeafState], tuple[Any, LeafState]]
 
 
-def fused(spec: LeafSpec, pure: Update, through_xla: Update, *args: Any) -> tuple[Any, LeafState]:
-    """`pure(*args)` as a kernel where one can take it, and otherwise `through_xla(*args)`."""
+def fused(
+    spec: LeafSpec, pure: Update, through_xla: Update, inputs: Inputs, *rest: Any
+) -> tuple[Any, LeafState]:
+    """`pure(inputs, *rest)` as a kernel where one can take it, and otherwise `through_xla`."""
+    if _objection(spec, inputs) or (spec.fused == "auto" and not cpu.is_installed()):
+        return through_xla(inputs, *rest)
+    args = inputs._replace(grad=sparse.dense(inputs.grad)), *rest
+    plain, described = jax.make_jaxpr(through_xla, return_shape=True)(*args)
+    kernel = _Kernel(spec, pure, *args)
+    results = by_platform(
+        *jax.tree.leaves(args),
+        cpu=functools.partial(kernel_or, plain, functools.partial(kernel.run, "cpu")),
+        tpu=functools.partial(kernel_or, plain, functools.partial(kernel.run, "tpu")),
+        accelerator=jaxpr_as_fun(plain),
+    )
+    return jax.tree.unflatten(jax.tree.structure(described), results)
 
-    def on(platform: str) -> Update:
-        return functools.partial(
-            kernel_or, through_xla, functools.partial(_run, spec, pure, platform)
-        )
 
-    return by_platform(*args, cpu=on("cpu"), tpu=on("tpu"), accelerator=through_xla)
-
-
-def path(
-    spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, param: Any, state: LeafState
-) -> str:
+def path(spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, *rest: Any) -> str:
     """`"kernel"`, or why `fused` would choose XLA."""
-    mesh, layout = (sharding := jax.typeof(param).sharding).mesh, sharding.spec
+    if objection := _objection(spec, inputs):
+        return f"XLA: {objection}"
     try:
-        program = _plan(spec, pure, platform, inputs, param, state).program
-        shards.shard_shape(program, param.shape, mesh, layout)
+        _Kernel(spec, pure, inputs, *rest).plan(platform, jax.tree.leaves((inputs, *rest)))
     except UnsupportedError as error:
         return f"XLA: {error}"
     return "kernel"
 
 
-def _plan(
-    spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, param: Any, state: LeafState
-) -> Translation:
-    """The leaf's kernel for this platform. If there is none, `UnsupportedError` says why."""
-    if platform != "cpu" and (platform != "tpu" or spec.fused == "auto"):
-        raise UnsupportedError(f"has no kernel on a {platform.upper()}")
+def _objection(spec: LeafSpec, inputs: Inputs) -> str | None:
     if spec.whole_leaf:
-        raise UnsupportedError("needs the whole leaf")
-    if not isinstance(inputs.grad, jax.Array) and spec.lazy:
-        raise UnsupportedError("has a sparse gradient")
-    if inputs.missed is not None:
-        raise UnsupportedError("has grown")
-    live = None if platform == "cpu" else inputs.live  # A CPU gets here only on a live call.
-    inputs = inputs._replace(grad=sparse.dense(inputs.grad), live=live)
-    replaced = param if spec.applying else None, state
-    found = translate(pure, (inputs, param, state), inputs.grad.shape, replaced)
-    (cpu if platform == "cpu" else tpu).check(found.program, inputs.grad.shape)
-    return found
+        return "needs the whole leaf"
+    if spec.lazy and not isinstance(inputs.grad, jax.Array):
+        return "has a sparse gradient"
+    return None if inputs.missed is None else "has grown"
 
 
-def _run(
-    spec: LeafSpec, pure: Update, platform: str, target: Target, inputs: Inputs, *rest: Any
-) -> Any:
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((rest, inputs.grad))]
-    mesh = next((x.mesh for x in shardings if x.mesh.axis_names), shardings[0].mesh)
-    layout = spec.layout
-    if layout is None:
-        if target.partitioned and (mesh.auto_axes or not mesh.explicit_axes):
-            return None  # Only XLA knows how this leaf is split.
-        layout = jax.typeof(inputs.grad if rest[0] is None else rest[0]).sharding.spec
-    launch: Any = cpu.launch
-    if platform == "tpu":
-        launch = functools.partial(tpu.launch, interpret=target.platform != "tpu")
-    try:
-        program, operands, results = _plan(spec, pure, platform, inputs, *rest)
-        run = shards.on_each_device(launch, program, inputs.grad.shape, mesh, layout)
-    except UnsupportedError as error:
-        if str(error) == cpu.MISSING and spec.fused is True:
-            warnings.warn(f"fused=True {error}. Until then, steps run through XLA.", stacklevel=1)
-        return None
-    return results(run(*operands))
+class _Kernel:
+    """A leaf's update, traced. It keeps no array, and its methods take the flattened arguments."""
+
+    def __init__(self, spec: LeafSpec, pure: Update, *args: Any) -> None:
+        types = jax.tree.map(lambda x: unvarying(jax.typeof(x)), args)
+        self._spec, self._traced = spec, jax.make_jaxpr(pure)(*types)
+        leaves, structure = jax.tree.flatten(args)
+        inputs, param, state = jax.tree.unflatten(structure, range(len(leaves)))
+        self._live, self._replaced = inputs.live, [param if spec.applying else None]
+        self._replaced += jax.tree.leaves(state)
+        leaf = jax.typeof(leaves[inputs.grad if param is None else param])
+        meshes = (jax.typeof(x).sharding.mesh for x in leaves[::-1])
+        self._mesh = next((x for x in meshes if x.axis_names), leaf.sharding.mesh)
+        self._shape = leaf.shape
+        self._layout = leaf.sharding.spec if spec.layout is None else spec.layout
+
+    def run(self, platform: str, target: Target, *args: jax.Array) -> Sequence[jax.Array]:
+        """The results, or none if XLA must give them."""
+        is_typed = self._mesh.explicit_axes and not self._mesh.auto_axes
+        if target.partitioned and self._spec.layout is None and not is_typed:
+            return []  # Only XLA knows how this leaf is split.
+        launch: Any = cpu.launch
+        if platform == "tpu":
+            launch = functools.partial(tpu.launch, interpret=target.platform != "tpu")
+        try:
+            (program, operands, results), shard = self.plan(platform, args)
+        except UnsupportedError as error:
+            if str(error) == cpu.MISSING:
+                warnings.warn(f"fused=True {error}. Until then, XLA runs the steps.", stacklevel=1)
+            return []
+        return results(
+            shards.on_each_device(launch, program, shard, self._mesh, self._layout, operands)
+        )
+
+    def plan(self, platform: str, args: Sequence[Any]) -> tuple[Translation, shards.Shard]:
+        """The kernel for this platform. If there is none, `UnsupportedError` says why."""
+        if platform != "cpu" and (platform != "tpu" or self._spec.fused == "auto"):
+            raise UnsupportedError(f"has no kernel on a {platform.upper()}")
+        if platform == "cpu":  # It gets here only on a live call: see `Call.if_live`.
+            args = [np.array(True) if i == self._live else x for i, x in enumerate(args)]
+        found = translate(self._traced, args, self._shape, self._replaced)
+        shard = shards.shard_of(found.program, self._shape, self._mesh, self._layout)
+        (cpu if platform == "cpu" else tpu).check(found.program, shard.shape)
+        return found, shard

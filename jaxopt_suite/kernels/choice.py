@@ -13,6 +13,10 @@ import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxopt_suite.arrays.varying import unvarying
+
+Arrays = Sequence[jax.Array]
+
 
 class Target(NamedTuple):
     """What a program is lowered for. It is `partitioned` if XLA splits it between devices."""
@@ -21,49 +25,85 @@ class Target(NamedTuple):
     partitioned: bool
 
 
-def kernel_or(plain: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:
-    """`kernel(target, *args)`, which must equal `plain(*args)`. It may be `None`, to decline."""
-    traced, described = jax.make_jaxpr(plain, return_shape=True)(*args)
-    leaves, structure = jax.tree.flatten(args)
+def kernel_or(plain: Any, kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+    """The results of the jaxpr `plain`, or of `kernel(target, *args)` unless that gives none.
 
-    def attempt(target: Target, *flat: jax.Array) -> Sequence[jax.Array]:
-        return jax.tree.leaves(kernel(target, *jax.tree.unflatten(structure, flat)))
-
-    if traced.effects or any(isinstance(x, jax.core.Tracer) for x in traced.consts):
-        results = jaxpr_as_fun(traced)(*leaves)
-    else:
-        results = _choice.bind(*leaves, plain=traced, kernel=attempt)
-    return jax.tree.unflatten(jax.tree.structure(described), results)
+    `kernel` runs long after this call, so it must not call the user's code.
+    """
+    if plain.effects or any(isinstance(x, jax.core.Tracer) for x in plain.consts):
+        return jaxpr_as_fun(plain)(*args)
+    return _choice.bind(*args, plain=plain, kernel=kernel, x64=jax.enable_x64.value)
 
 
-def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Any]) -> Any:
+def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Arrays], x64: bool) -> Any:
     module, axes = context.module_context, context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         devices = math.prod(
-            n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes
+            n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
         )
     else:
         devices = axes.num_devices
     chosen = plain
-    if not module.lowering_parameters.for_export:  # That must run in a process without the kernel.
-        # Which values vary under `shard_map` has been checked already.
-        types = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in context.avals_in]
-        run = functools.partial(kernel, Target(module.platforms[0], devices > 1))
-        if (traced := jax.make_jaxpr(run)(*types)).out_avals:
-            chosen, context = traced, context.replace(avals_in=types)
-    return mlir.lower_fun(jaxpr_as_fun(chosen), multiple_results=True)(context, *args)
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):
+        if not module.lowering_parameters.for_export:  # That must run where there is no kernel.
+            types = [*map(unvarying, context.avals_in)]
+            run = functools.partial(kernel, Target(module.platforms[0], devices > 1))
+            if (traced := jax.make_jaxpr(run)(*types)).out_avals:
+                chosen, context = traced, context.replace(avals_in=types)
+        return mlir.lower_fun(jaxpr_as_fun(chosen), multiple_results=True)(context, *args)
+
+
+def _of_some(plain: Any, args: Sequence[Any], places: list[int]) -> Callable[..., Arrays]:
+    """`plain` as a function of the arguments at these places."""
+
+    def run(*values: jax.Array) -> Arrays:
+        given = dict(zip(places, values, strict=True))
+        return jaxpr_as_fun(plain)(*(given.get(i, x) for i, x in enumerate(args)))
+
+    return run
 
 
 def _differentiate(primals: Any, tangents: Any, *, plain: Any, **_: Any) -> Any:
-    return jax.jvp(jaxpr_as_fun(plain), [*primals], [*map(ad.instantiate_zeros, tangents)])
+    """A tangent that is known to be zero stays out, since it may meet an infinite slope."""
+    places = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+    moving, changes = ([x[i] for i in places] for x in (primals, tangents))
+    return jax.jvp(_of_some(plain, primals, places), moving, changes)
 
 
-def _batch(args: Any, axes: Any, *, plain: Any, kernel: Callable[..., Any]) -> Any:
-    def batched(target: Target, *flat: jax.Array) -> Sequence[jax.Array]:
-        return jax.vmap(functools.partial(kernel, target), tuple(axes))(*flat)
+def _transpose(cotangents: Any, *args: Any, plain: Any, **_: Any) -> Any:
+    places = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
+    transposed = jax.linear_transpose(
+        _of_some(plain, args, places), *(args[i].aval for i in places)
+    )
+    found = dict(zip(places, transposed([*map(ad.instantiate_zeros, cotangents)]), strict=True))
+    return [found.get(i) for i in range(len(args))]
 
-    traced = jax.make_jaxpr(jax.vmap(jaxpr_as_fun(plain), tuple(axes)))(*args)
-    return _choice.bind(*args, plain=traced, kernel=batched), [0] * len(traced.out_avals)
+
+def _batch(args: Any, axes: Any, *, plain: Any, kernel: Callable[..., Arrays], **_: Any) -> Any:
+    """A kernel maps all its results, and only over an axis that lies on one device."""
+    out_axes = _axes_of_results(plain, args, axes := tuple(axes))
+    mapped = jax.vmap(jaxpr_as_fun(plain), axes, out_axes)
+    pairs = [(jax.typeof(x), axis) for x, axis in zip(args, axes, strict=True) if axis is not None]
+    if None in out_axes or any(x.sharding.spec[axis] or not x.shape[axis] for x, axis in pairs):
+        return mapped(*args), out_axes
+
+    def mapped_kernel(target: Target, *flat: jax.Array) -> Arrays:
+        return jax.vmap(functools.partial(kernel, target), axes)(*flat)
+
+    return kernel_or(jax.make_jaxpr(mapped)(*args), mapped_kernel, *args), out_axes
+
+
+def _axes_of_results(plain: Any, args: Any, axes: Any) -> list[int | None]:
+    found: list[int | None] = [None] * len(plain.out_avals)
+    spy = jax.custom_batching.custom_vmap(lambda *results: results)
+
+    @spy.def_vmap
+    def note(size: int, are_mapped: Sequence[bool], *results: jax.Array) -> Any:
+        found[:] = (0 if is_mapped else None for is_mapped in are_mapped)
+        return results, tuple(are_mapped)
+
+    jax.eval_shape(jax.vmap(lambda *flat: spy(*jaxpr_as_fun(plain)(*flat)), axes), *args)
+    return found
 
 
 _choice = Primitive("kernel_or_xla")
@@ -72,4 +112,5 @@ _choice.def_impl(lambda *args, plain, **_: jaxpr_as_fun(plain)(*args))
 _choice.def_abstract_eval(lambda *_, plain, **__: plain.out_avals)
 mlir.register_lowering(_choice, _lower)
 ad.primitive_jvps[_choice] = _differentiate
+ad.primitive_transposes[_choice] = _transpose
 batching.primitive_batchers[_choice] = _batch

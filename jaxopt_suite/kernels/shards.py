@@ -1,7 +1,7 @@
 """Launching a kernel on each device's own shard of a leaf."""
 
-import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,49 +40,44 @@ class Shard(NamedTuple):
 Launch = Callable[[Program, Shard, Sequence[jax.Array]], Sequence[jax.Array]]
 
 
-def shard_shape(program: Program, shape: Shape, mesh: Any, spec: jax.P) -> Shape:
+def shard_of(program: Program, shape: Shape, mesh: Any, spec: jax.P) -> Shard:
+    """The first device's shard of a leaf that is split over `mesh` as `spec` says."""
     counts = [math.prod(mesh.shape[x] for x in jax.tree.leaves(axes)) for axes in spec]
     counts += [1] * (len(shape) - len(counts))
     if np.mod(shape, counts).any():
         raise UnsupportedError("is split unevenly")
     if program.has_blocks and counts[-1] > 1 and shape[-1] % (counts[-1] * blocks.BLOCK):
         raise UnsupportedError("has 8-bit blocks that span devices")
-    return tuple(size // count for size, count in zip(shape, counts, strict=True))
+    return Shard(tuple(map(operator.floordiv, shape, counts)), shape, np.uint32(0))
 
 
 def on_each_device(
-    launch: Launch, program: Program, whole: Shape, mesh: Any, spec: jax.P
-) -> Callable[..., Sequence[jax.Array]]:
-    """A function of the program's operands. The leaf is split over `mesh` as `spec` says."""
-    shard = Shard(shard_shape(program, whole, mesh, spec), whole, np.uint32(0))
+    launch: Launch,
+    program: Program,
+    first: Shard,
+    mesh: Any,
+    spec: jax.P,
+    operands: Sequence[jax.Array],
+) -> Sequence[jax.Array]:
     if not (axes := {*mesh.axis_names} - {*mesh.manual_axes}):
-        return lambda *operands: launch(program, shard, operands)
-    in_specs = tuple(jax.P() if x.op == "scalar" else spec for x in program.reads)
+        return launch(program, first, operands)
 
-    @functools.partial(
-        jax.shard_map,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=spec,
-        axis_names=axes,
-        check_vma=False,
-    )
     def run(*operands: jax.Array) -> Sequence[jax.Array]:
         origin = sum(
-            lax.axis_index(names).astype(jnp.uint32) * np.uint32(shard.shape[i]) * shard.stride(i)
+            lax.axis_index(names).astype(jnp.uint32) * np.uint32(first.shape[i]) * first.stride(i)
             for i, names in enumerate(spec)
             if names
         )
-        return launch(program, shard._replace(origin=origin), operands)
+        return launch(program, first._replace(origin=origin), operands)
 
-    def placed(x: jax.Array, spec: jax.P) -> jax.Array:
-        explicit = (
-            tuple(a for a in jax.tree.leaves(x) if a in mesh.explicit_axes) or None for x in spec
-        )
-        return (
-            jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*explicit)))
-            if mesh.explicit_axes
-            else x
-        )
+    specs = tuple(jax.P() if x.op == "scalar" else spec for x in program.reads)
+    if mesh.explicit_axes:
+        typed = [jax.NamedSharding(mesh, _explicit_part(x, mesh)) for x in specs]
+        operands = jax.sharding.reshard([*operands], typed)
+    options: Any = {"in_specs": specs, "out_specs": spec, "axis_names": axes, "check_vma": False}
+    return jax.shard_map(run, mesh=mesh, **options)(*operands)
 
-    return lambda *operands: run(*map(placed, operands, in_specs))
+
+def _explicit_part(spec: jax.P, mesh: Any) -> jax.P:
+    parts = (tuple(x for x in jax.tree.leaves(axes) if x in mesh.explicit_axes) for axes in spec)
+    return jax.P(*(part or None for part in parts))

@@ -22,10 +22,11 @@ from jaxopt_suite.kernels.shards import Shard
 _TILE = _ROWS, _COLUMNS = 128, 512
 _SCALES = _COLUMNS // BLOCK, _ROWS
 _SMALLEST = 8, 128
+_SIGN = np.uint32(2**31)
 
 
 def check(program: Program, shape: tuple[int, ...]) -> None:
-    """Raise `UnsupportedError` unless a TPU can run `program` on a leaf of this shape."""
+    """Raise `UnsupportedError` unless a TPU can run `program` on a shard of this shape."""
     if len(shape) < 2 or np.less(shape[-2:], _SMALLEST).any():
         raise UnsupportedError("is smaller than 8×128 in its last two axes")
     nodes = reachable([x.node for x in program.outputs])
@@ -57,25 +58,27 @@ def launch(
         "element": pl.BlockSpec((None, *_TILE), lambda matrix, i, j: (matrix, i, j)),
         "block": pl.BlockSpec((None, *_SCALES), lambda matrix, i, j: (matrix, j, i)),
     }
+    tables = [x[None] for x in (floats, integers, starts)]
+    whole = [
+        pl.BlockSpec(x.shape, lambda *_: (np.int32(0),) * 2, memory_space=pltpu.SMEM)
+        for x in tables
+    ]
     layouts, results = [x.layout for x in program.outputs], shard.results(program)
-    places = {operand: place for place, operand in enumerate(arrays, 3)}
+    places = {operand: place for place, operand in enumerate(arrays, len(tables))}
+    aliases = {
+        places[x.replaces]: i for i, x in enumerate(program.outputs) if x.replaces is not None
+    }
     outputs = pl.pallas_call(
         functools.partial(_kernel, program, length, shard.stride(len(leading))),
-        [
-            jax.eval_shape(functools.partial(_stacked, layout=a), x)
-            for x, a in zip(results, layouts, strict=True)
-        ],
+        jax.eval_shape(lambda given: [*map(_stacked, given, layouts)], results),
         grid=(math.prod(leading), pl.cdiv(rows, _ROWS), pl.cdiv(length, _COLUMNS)),
-        in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)] * 3
-        + [tiles[program.reads[i].op] for i in arrays],
+        in_specs=[*whole, *(tiles[program.reads[i].op] for i in arrays)],
         out_specs=[tiles[layout] for layout in layouts],
-        input_output_aliases={
-            places[x.replaces]: i for i, x in enumerate(program.outputs) if x.replaces is not None
-        },
+        input_output_aliases=aliases,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
         interpret=interpret,
         name="jaxopt_suite_update",
-    )(floats[None], integers[None], starts[None], *arrays.values())
+    )(*tables, *arrays.values())
     return [
         (x.mT if layout == "block" else x).reshape(like.shape)
         for x, layout, like in zip(outputs, layouts, results, strict=True)
@@ -141,10 +144,9 @@ def _operation(node: Node, *inputs: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(inputs[0], node.dtype)
     if node.op == "convert":
         return inputs[0].astype(node.dtype)
-    if (
-        node.op in ("min", "max") and node.dtype.kind == "u"
-    ):  # A TPU has these only for signed ones.
-        return lax.select((lax.lt if node.op == "min" else lax.gt)(*inputs), *inputs)
+    if node.op in ("min", "max") and node.dtype.kind == "u":  # A TPU has only the signed ones.
+        signed = (lax.bitcast_convert_type(x ^ _SIGN, jnp.int32) for x in inputs)
+        return lax.bitcast_convert_type(OPERATIONS[node.op](*signed), node.dtype) ^ _SIGN
     return OPERATIONS[node.op](*inputs)
 
 

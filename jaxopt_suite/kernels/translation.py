@@ -1,6 +1,6 @@
 """From a function of whole arrays to a kernel's program, by way of its jaxpr.
 
-The function is traced at the leaf's true shape. Whatever does not depend on the leaf's arrays, such
+It is traced at the leaf's true shape. Whatever does not depend on the leaf's arrays, such
 as a bias correction, is left to XLA and becomes an operand. The rest must be elementwise.
 """
 
@@ -39,28 +39,25 @@ class Translation(NamedTuple):
 
     program: Program
     operands: list[jax.Array]
-    results: Callable[[Sequence[jax.Array]], Any]
+    results: Callable[[Sequence[jax.Array]], list[jax.Array]]
 
 
 def translate(
-    fn: Callable[..., Any], args: tuple[Any, ...], shape: tuple[int, ...], replaced: Any
+    traced: Any, args: Sequence[Any], shape: tuple[int, ...], replaced: Sequence[int | None]
 ) -> Translation:
-    """Translate `fn(*args)`, or raise `UnsupportedError`.
+    """Translate a jaxpr, given its arguments, or raise `UnsupportedError`.
 
     Args:
         shape: The leaf's shape.
-        replaced: For each result, the array of `args` over which it is written, or `None`.
+        replaced: For each result, the argument over which it is written, or `None`.
     """
     if math.prod(shape) < 2:
         raise UnsupportedError("has no more than one element")
-    traced, described = jax.make_jaxpr(fn, return_shape=True)(*args)
     if traced.effects:
         raise UnsupportedError("has a side effect")
-    types, structure = jax.tree.flatten(described)
-    translator = _Translator(shape)
-    given = [translator.read(x) if x.shape == shape else x for x in jax.tree.leaves(args)]
-    values = translator.run(traced, given)
-    olds = structure.flatten_up_to(replaced)  # type: ignore[attr-defined]
+    translator, types = _Translator(shape), traced.out_avals
+    values = translator.run(traced, [translator.read(x) if x.shape == shape else x for x in args])
+    olds = [None if i is None else args[i] for i in replaced]
     written = {i: x for i, x in enumerate(values) if isinstance(x, Node)}
     if not written or types[min(written)].shape != shape:
         raise UnsupportedError("does not read its gradient")
@@ -74,9 +71,9 @@ def translate(
             raise UnsupportedError("has a slot of another shape")
         outputs.append(Output(node, layout, types[i].dtype, places.get(id(olds[i]))))
 
-    def results(arrays: Sequence[jax.Array]) -> Any:
+    def results(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         new = dict(zip(written, arrays, strict=True))
-        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(values)])
+        return [new.get(i, x) for i, x in enumerate(values)]
 
     program = Program([node for node, _ in used], [x.dtype for _, x in used], outputs)
     return Translation(program, [x for _, x in used], results)
@@ -127,6 +124,8 @@ class _Translator:
             return [result]
         if name in _CALLS and (inside or name != "jit"):
             return self.run(params.get("jaxpr") or params["call_jaxpr"], args)
+        if not eqn.outvars:
+            return []
         if name in _SAME_VALUE:
             return args[0]
         before, after = (eqn.invars or eqn.outvars)[0].aval, eqn.outvars[0].aval
@@ -152,6 +151,8 @@ class _Translator:
         if name == norms.fused_norm.__name__:
             raise UnsupportedError("takes a norm")
         if name == rounding.counter.__name__:
+            if self.layout(results[0].aval) != "element":
+                raise UnsupportedError("has a slot of another shape")
             position = Node("position", np.dtype(np.uint32))
             return self._inline(rounding.counter_at, self.read(args[0]), position)
         if name == blocks.largest.__name__:
@@ -202,6 +203,8 @@ def _spares_bfloat16(exponent_bits: int, mantissa_bits: int) -> bool:
 def _is_plain(name: str, inputs: list[Node], params: Any) -> bool:
     """Whether this use of a primitive means the same to every back end."""
     last = inputs[-1]
+    if params.get("out_dtype") is not None:
+        return False
     if name == "select_n":
         return len(inputs) == 3 and inputs[0].dtype == jnp.bool
     if name in SHIFTS:

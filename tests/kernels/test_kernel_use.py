@@ -89,11 +89,12 @@ def test_vmap_over_rates_and_over_gradients_of_which_one_is_skipped(platform):
     grads = normal(1, (64, 3, 512), W.dtype).at[0, 1, 0].set(np.nan)
 
     def run(fused):
-        def one(rate, grads):
-            opt = guarded(fused, rate)
-            return opt.apply(grads, opt.init(W), W)
+        def one(rate, state, grads):
+            return guarded(fused, rate).apply(grads, state, W)
 
-        return jax.vmap(jax.vmap(one, (0, None)), (None, 1))(jnp.array([0.1, 0.5]), grads)
+        rates = jnp.array([0.1, 0.5])
+        states = jax.vmap(lambda rate: guarded(fused, rate).init(W))(rates)
+        return jax.vmap(jax.vmap(one, (0, 0, None)), (None, None, 1))(rates, states, grads)
 
     assert set(both(run, platform)) == {W.shape}
 
@@ -112,6 +113,59 @@ def test_a_gradient_through_the_update(platform):
         )
 
     assert both(run, platform) == []
+
+
+def test_the_rule_is_traced_when_it_is_called_and_with_the_settings_of_then():
+    @jax.jit
+    def run(w):
+        for k in (1.0, 2.0):
+            opt = own_rule(lambda g, slots, h: (k * g * (g > 0), slots), fused=True)  # noqa: B023
+            w = opt.apply(jnp.ones(4), opt.init(w), w)[0]
+        with jax.enable_x64():
+            opt, wide = js.sgd(1e-10, fused=True), w.astype(jnp.float64)
+            return w, (opt.apply(wide, opt.init(wide), wide)[0] - wide).astype(jnp.float32)
+
+    with launches() as shapes, jax.numpy_dtype_promotion("strict"):
+        assert_close(run(jnp.zeros(4)), (np.full(4, 3), np.full(4, -3e-10)), atol=0)
+    assert len(shapes) == 3
+
+
+def test_forward_derivatives_at_a_zero_gradient_and_transposes():
+    w, grads = jnp.ones(4), jnp.arange(4.0)
+
+    def run(fused):
+        adam, sgd = js.adamw(0.1, fused=fused), js.sgd(0.1, fused=fused)
+        tangent = jax.jvp(lambda w: adam.apply(grads, adam.init(w), w)[0], (w,), (w,))[1]
+        assert np.isfinite(tangent).all()
+        return tangent, jax.linear_transpose(lambda g: sgd.update(g, sgd.init(w))[0], w)(grads)
+
+    both(run)
+
+
+@each_back_end
+def test_maps_that_a_kernel_does_not_take(platform):
+    w = normal(0, (8, 128))
+
+    def run(fused):
+        opt = js.adam(0.1, fused=fused)
+        over_all = jax.vmap(lambda x: opt.apply(x, opt.init(x), x)[0])
+        over_weights = jax.vmap(lambda x: opt.apply(w, opt.init(w), x), out_axes=(0, None))
+        results = [over_weights(jnp.stack([w, -w])), over_all(jnp.zeros((0, 8, 128)))]
+        with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Explicit,))):
+            return results, jax.jit(over_all)(jax.device_put(np.stack([w, -w]), P("x")))
+
+    assert both(run, platform) == []
+
+
+def test_a_narrow_slot_for_each_row_keeps_its_random_bits():
+    def run(fused):
+        slots = {"r": js.Slot(lambda w: jnp.ones((len(w), 1)), axes=(0, None))}
+        rule = lambda g, slots, h: (g * slots["r"], {"r": slots["r"] * 0.999})  # noqa: E731
+        options = {"slots": slots, "state_dtype": "bfloat16", "fused": fused}
+        opt = js.from_rule(rule, name="rows", hyperparams={"learning_rate": 1.0}, **options)
+        return train(opt, w := normal(0, (4096, 8)), [w, w])
+
+    both(run)
 
 
 def test_a_rule_that_closes_over_a_traced_value_and_no_jit():

@@ -76,10 +76,12 @@ def approximate(x, y):
 
 
 def launched(platform, fn):
-    count = len(jax.eval_shape(fn, X, Y))
+    traced = jax.make_jaxpr(fn)(X, Y)
 
     def run(x, y):
-        program, operands, results = translate(fn, (x, y), X.shape, [None] * count)
+        program, operands, results = translate(
+            traced, (x, y), X.shape, [None] * len(traced.out_avals)
+        )
         shard = shards.Shard(X.shape, X.shape, 0)
         if platform == "cpu":
             return results(cpu.launch(program, shard, operands))
@@ -103,7 +105,9 @@ def test_those_cover_the_tables():
     used = set()
 
     def collect(x, y):
-        program = translate(both, (x, y), X.shape, [None] * len(both(x, y))).program
+        program = translate(
+            jax.make_jaxpr(both)(x, y), (x, y), X.shape, [None] * len(both(x, y))
+        ).program
         used.update(node.op for node in reachable([output.node for output in program.outputs]))
 
     jax.eval_shape(collect, X, Y)
@@ -123,6 +127,7 @@ def test_those_cover_the_tables():
         (lambda g, h: (g.astype(jnp.bfloat16) * 2).astype(g.dtype), "XLA: computes in bfloat16"),
         (lambda g, h: lax.cond(h.step > 1, jnp.abs, jnp.negative, g), "XLA: uses cond"),
         (lambda g, h: lax.round(g), "XLA: uses this form of round"),
+        (lambda g, h: jax.jit(lambda x: None)(h.step) or g, "kernel"),
         (lambda g, h: jnp.ones_like(g), "kernel"),
         (lambda g, h: g * lax.cond(h.step > 1, jnp.arctan, jnp.sin, h.step), "kernel"),
         (lambda g, h: g * np.tri(70, dtype=np.float32), "kernel"),
