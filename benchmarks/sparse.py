@@ -142,7 +142,7 @@ def against_peers(task: Task, target: float | None = None) -> Sequence[Contender
 
 def against_a_small_table(task: Task) -> Sequence[Contender]:
     small = Task(task.rows // 10, task.width)
-    return [trainer(task), trainer(small, "a tenth of the rows", target=1 / 1.6)]
+    return [trainer(task), trainer(small, "a tenth of the rows", target=1 / 1.3)]
 
 
 def other_ways(task: Task) -> Sequence[Contender]:

@@ -19,6 +19,7 @@ from jaxopt_suite.kernels.shards import Shard
 
 MISSING = "needs the extra 'fused': pip install 'llvmlite>=0.45'"
 _OLDEST_LLVMLITE = 0, 45
+_LANES = 16  # One register of AVX-512, or two of AVX2, whose instructions then overlap.
 
 _compiling = threading.Lock()
 
@@ -55,10 +56,7 @@ def source(program: Program) -> str:
     handler = importlib.resources.files(__package__).joinpath("handler.ll").read_text("utf-8")
     operands = 1 + len(program.reads)
     sizes = {"OPERANDS": operands, "JOB_BYTES": 8 * (7 + operands + len(program.outputs))}
-    import os
-
-    lanes = int(os.environ.get("LANES", 16))
-    return string.Template(handler).substitute(sizes) + row_function(program, lanes)
+    return string.Template(handler).substitute(sizes) + row_function(program, _LANES)
 
 
 def _row_axis(program: Program, shard: Shard) -> int:

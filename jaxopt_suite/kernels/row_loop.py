@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxopt_suite.arrays.blocks import BLOCK
 from jaxopt_suite.kernels.program import Node, Program, reachable
-from jaxopt_suite.kernels.vectors import BITS, Builder, Vector
+from jaxopt_suite.kernels.vectors import BITS, MASK, Builder, Vector
 
 _FUNCTION = """
 define private void @row(
@@ -105,8 +105,12 @@ class _Row:
             build.emit(f"mul i64 %count, {dtype.itemsize}"),
         )
         to, source = (spare, real) if copy == "copy_in" else (real, spare)
+        if copy == "copy_in":  # Repeating an element as padding leaves the block's maximum alone.
+            first = self._in(copy).load(dtype, real, 0, one=True)
+            for lane in range(0, BLOCK, build.lanes):
+                build.store(first, spare, lane)
         self.parts[copy].append(f"call void @llvm.memcpy(ptr {to}, ptr {source}, i64 {size}, i1 0)")
-        return build.emit(f"select i1 %short, ptr {spare}, ptr {real}")
+        return self._in("begin").emit(f"select i1 %short, ptr {spare}, ptr {real}")
 
     def _find_maxima(self, results: list[Node]) -> None:
         """The first sweep. Non-negative floats sort like their bits, which compare faster."""
@@ -115,18 +119,18 @@ class _Row:
             return
         early = reachable([x.inputs[0] for x in maxima])
         late = {*nodes} - {*early, *maxima}
+        cheap = {x for x in early if x.dtype == MASK}  # Comparing again costs less than storing.
         needed = {*results, *(x for node in late for x in node.inputs)}
-        kept = {x: self._room(x.dtype) for x in early if x in needed and x.inputs}
+        for node in reversed(early):
+            needed.update(node.inputs if node in needed and node in cheap else ())
+        kept = {x: self._room(x.dtype) for x in early if x in needed - cheap and x.inputs}
         so_far, uniform = {x: self._room(BITS) for x in maxima}, dict(self._known)
         zero = self._build.constant(0, BITS)
         for room in so_far.values():
             self._in("compute").store(zero, room, 0)
         with self._sweep("first") as build:
-            count = build.splat(build.emit("trunc i64 %count to i32"), BITS)
-            is_real = build.operation("lt", self._lanes_from("0"), count)
             for node, room in so_far.items():
                 bits = build.bitcast(self._value(node.inputs[0]), BITS)
-                bits = build.operation("select_n", is_real, zero, bits)
                 build.store(build.operation("max", bits, build.load(BITS, room, 0)), room, 0)
             for node, room in kept.items():
                 build.store(self._value(node), room, self._lane)

@@ -11,9 +11,9 @@ BITS, MASK = np.dtype(np.uint32), np.dtype(bool)
 
 # An operation's instruction for floats, for signed integers, and for unsigned ones or booleans.
 _INSTRUCTIONS = {
-    "add": ("fadd", "add", "add"),
-    "sub": ("fsub", "sub", "sub"),
-    "mul": ("fmul", "mul", "mul"),
+    "add": ("fadd contract", "add", "add"),
+    "sub": ("fsub contract", "sub", "sub"),
+    "mul": ("fmul contract", "mul", "mul"),
     "div": ("fdiv",),
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
