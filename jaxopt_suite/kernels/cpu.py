@@ -63,10 +63,7 @@ def _row_axis(program: Program, shard: Shard) -> int:
     """The axis from which on a shard is one row to the kernel: as long a run as can be."""
     if program.has_blocks and shard.shape[-1] % BLOCK:
         return len(shard.shape) - 1
-    return max(
-        (i for i, (a, b) in enumerate(zip(shard.shape, shard.whole, strict=True)) if a != b),
-        default=0,
-    )
+    return max((i for i, size in enumerate(shard.shape) if size != shard.whole[i]), default=0)
 
 
 @functools.cache

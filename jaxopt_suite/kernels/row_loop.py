@@ -13,6 +13,8 @@ from jaxopt_suite.arrays.blocks import BLOCK
 from jaxopt_suite.kernels.program import Node, Program, reachable
 from jaxopt_suite.kernels.vectors import BITS, MASK, Builder, Vector
 
+_CACHE_LINE, _BYTES_AHEAD = 64, 1024  # A processor's own prefetcher stops at each page.
+
 _FUNCTION = """
 define private void @row(
     ptr %data, i64 %member, i64 %row, i64 %length, i64 %row.begin, i64 %first, i64 %end) {{
@@ -105,7 +107,10 @@ class _Row:
             build.emit(f"mul i64 %count, {dtype.itemsize}"),
         )
         to, source = (spare, real) if copy == "copy_in" else (real, spare)
-        if copy == "copy_in":  # Repeating an element as padding leaves the block's maximum alone.
+        if copy == "copy_in":
+            for line in range(0, BLOCK * dtype.itemsize, _CACHE_LINE):
+                build.prefetch(real, _BYTES_AHEAD + line)
+            # Repeating an element as padding leaves the block's maximum alone.
             first = self._in(copy).load(dtype, real, 0, one=True)
             for lane in range(0, BLOCK, build.lanes):
                 build.store(first, spare, lane)

@@ -105,11 +105,8 @@ def _kernel(
     rows = pl.program_id(1) * _ROWS + lax.broadcasted_iota(jnp.int32, _TILE, 0)
     columns = pl.program_id(2) * _COLUMNS + lax.broadcasted_iota(jnp.int32, _TILE, 1)
     position = starts[0, pl.program_id(0)] + rows * stride.astype(np.int32) + columns
-    arrays, tables = (
-        iter(refs),
-        {True: (floats, itertools.count()), False: (integers, itertools.count())},
-    )
-    known: dict[Node, Any] = {}
+    tables = {True: (floats, itertools.count()), False: (integers, itertools.count())}
+    arrays, known = iter(refs), dict[Node, Any]()
     for node in program.reads:
         if node.op == "scalar":
             table, places = tables[node.dtype.kind == "f"]
@@ -138,9 +135,8 @@ def _kernel(
 
 
 def _operation(node: Node, *inputs: jax.Array) -> jax.Array:
-    if node.op == "bitcast" or (
-        node.op == "convert" and "f" not in node.dtype.kind + inputs[0].dtype.kind
-    ):
+    are_integers = "f" not in (node.dtype.kind, inputs[0].dtype.kind)
+    if node.op == "bitcast" or (node.op == "convert" and are_integers):
         return lax.bitcast_convert_type(inputs[0], node.dtype)
     if node.op == "convert":
         return inputs[0].astype(node.dtype)

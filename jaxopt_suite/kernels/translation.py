@@ -32,6 +32,8 @@ from jaxopt_suite.kernels.program import (
 _CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
 _SAME_VALUE = "copy", "copy_p", "name", "reshard", "sharding_constraint", "stop_gradient"
 _EXACT_IN_ANY_WIDTH = "select_n", "max", "min", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"
+_CASTS = "convert_element_type", "bitcast_convert_type"
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 class Translation(NamedTuple):
@@ -186,10 +188,6 @@ class _Translator:
         with jax.sharding.use_abstract_mesh(_NO_MESH), jax.numpy_dtype_promotion("standard"):
             traced = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((), x.dtype) for x in inputs))
         return self.read(self.run(traced, inputs)[0])
-
-
-_CASTS = "convert_element_type", "bitcast_convert_type"
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def _constant(value: Any, dtype: np.dtype) -> Node:

@@ -128,6 +128,11 @@ class Builder:
         address = self.address(x.dtype, base, index)
         self.lines.append(f"store {value}, ptr {address}, align 1")
 
+    def prefetch(self, base: str, offset: int) -> None:
+        """It is harmless beyond an array's end."""
+        address = self.address(np.dtype(np.uint8), base, offset)
+        self.lines.append(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 3, i32 1)")
+
     def _cast(self, how: str, x: Vector, dtype: np.dtype) -> Vector:
         return Vector(self.emit(f"{how} {self._typed(x)} to {self._type(dtype)}"), dtype)
 
