@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxopt_suite.arrays.host import aligned_empty
+from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.core.tree import PyTree
 
 
@@ -50,7 +51,7 @@ def repeated(step: Callable[..., Any], room: int) -> Callable[..., Any]:
             return step(state, lax.optimization_barrier(batch))
 
         def body(i: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-            state, metrics = one(carry[0], i)
+            state, metrics = one(carry[0], _opaque(i, count))
             return state, jax.tree.map(
                 lambda all, x: lax.dynamic_update_index_in_dim(all, x, i, 0), carry[1], metrics
             )
@@ -60,3 +61,11 @@ def repeated(step: Callable[..., Any], room: int) -> Callable[..., Any]:
         return lax.fori_loop(jnp.zeros_like(count), count, body, (state, blank))
 
     return several
+
+
+def _opaque(i: jax.Array, count: jax.Array) -> jax.Array:
+    """`i`, by way of a sort on a CPU.
+
+    XLA:CPU gives a small loop to another code generator, which rounds differently and has no sort.
+    """
+    return by_platform(cpu=lambda: jnp.sort(jnp.stack([i, count]))[0], accelerator=lambda: i)
