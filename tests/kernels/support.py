@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import jax
+import jax.experimental.pallas.tpu  # Its first import invalidates traces, which would count twice.
 import jax.numpy as jnp
 import numpy as np
 import pytest
