@@ -149,7 +149,7 @@ MEANT = {
     **WRAPPED,
     **{schedule.name: schedule for schedule in SCHEDULES},
     "fused": js.adamw(0.1, fused=True),
-    "fused where it is installed": js.compat.torch.AdamW(fused=True),
+    "fused where it is installed": js.compat.torch.AdamW(fused="auto"),
     "stacked matrices": js.muon(0.1, matrices="layers", stacked="layers", state_dtype="int8"),
     "rowwise": js.adagrad(0.1, rowwise=True),
 }

@@ -42,7 +42,7 @@ def test_a_frozen_dict_cannot_be_stored():
 
 def test_to_config_writes_the_defaults_too():
     written = js.to_config(js.adam(0.1))["optimizer"]
-    assert written.keys() == {"type", *inspect.signature(js.adam).parameters}
+    assert written.keys() == {"type", *inspect.signature(js.adam).parameters} - {"fused"}
 
 
 def test_a_config_may_be_64_levels_deep():

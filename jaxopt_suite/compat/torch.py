@@ -1,9 +1,9 @@
 """The optimizers of `torch.optim`, without their first argument, `params`.
 
-`foreach`, `capturable` and `differentiable` are accepted and ignored, and `fused=True` is our
-`fused="auto"`, which needs no extra. Rows that a sparse gradient lacks get a zero gradient, except
-in `SparseAdam`; pass `lazy=True` to skip them. For parameter groups use `js.partition`, or `mask=`
-if they differ only in whether they decay.
+`foreach`, `capturable` and `differentiable` are accepted and ignored, and so is PyTorch's own
+`fused=True`; `fused="auto"` asks for our kernels. Rows that a sparse gradient lacks get a zero
+gradient, except in `SparseAdam`; pass `lazy=True` to skip them. For parameter groups use
+`js.partition`, or `mask=` if they differ only in whether they decay.
 
 >>> opt = js.compat.torch.AdamW(lr=1e-3, betas=(0.9, 0.95), mask="kernel")
 >>> sorted(js.slots(opt.init({"kernel": jnp.ones((2, 2))})))
@@ -45,7 +45,7 @@ def _options(
     *,
     decoupled: bool = False,
     lazy: bool = False,
-    fused: bool | None = None,
+    fused: bool | str | None = None,
 ) -> dict[str, Any]:
     """The options of every rule. Weight decay reaches every row, so it overrules `lazy`."""
     if checks.flag(owner, "maximize", maximize):
@@ -53,7 +53,7 @@ def _options(
     strength = unless_zero(weight_decay)
     mode = "decoupled" if checks.flag(owner, "decoupled_weight_decay", decoupled) else "coupled"
     defaults = dict(weight_decay=strength, decay_mode=mode, lazy=lazy and strength is None)
-    return our_options(owner, ours, **defaults, fused="auto" if fused else False)
+    return our_options(owner, ours, **defaults, fused="auto" if fused == "auto" else False)
 
 
 def _betas(owner: str, betas: Any) -> tuple[Hyperparam, Hyperparam]:
@@ -74,7 +74,7 @@ def SGD(
     maximize: bool = False,
     foreach: bool | None = None,
     differentiable: bool = False,
-    fused: bool | None = None,
+    fused: bool | str | None = None,
     **ours: Any,
 ) -> Optimizer:
     """`js.sgd`."""
@@ -115,7 +115,7 @@ def Adam(
     maximize: bool = False,
     capturable: bool = False,
     differentiable: bool = False,
-    fused: bool | None = None,
+    fused: bool | str | None = None,
     decoupled_weight_decay: bool = False,
     **ours: Any,
 ) -> Optimizer:
@@ -137,7 +137,7 @@ def AdamW(
     foreach: bool | None = None,
     capturable: bool = False,
     differentiable: bool = False,
-    fused: bool | None = None,
+    fused: bool | str | None = None,
     decoupled_weight_decay: bool = True,
     **ours: Any,
 ) -> Optimizer:
@@ -170,7 +170,7 @@ def Adagrad(
     *,
     maximize: bool = False,
     differentiable: bool = False,
-    fused: bool | None = None,
+    fused: bool | str | None = None,
     **ours: Any,
 ) -> Optimizer:
     """`js.adagrad`, with ε outside the root."""

@@ -283,19 +283,21 @@ def test_a_gpu_and_an_export_get_xlas_code():
     assert_agree(exported.call(*args), step(guarded(False))(*args))
 
 
-def test_without_the_extra_it_warns_unless_it_is_pytorchs_argument(monkeypatch):
+def test_without_the_extra_only_true_warns(monkeypatch):
     monkeypatch.setattr(cpu, "is_installed", lambda: False)
     with code_for("cpu"), pytest.warns(UserWarning, match="fused=True needs the extra 'fused'"):
         assert both(lambda fused: step(opt := guarded(fused))(W, opt.init(W), W)) == []
     assert "needs the extra" in js.describe(guarded(True), W).rows[""].path
-    opt = js.compat.torch.AdamW(fused=True)
-    step(opt)(W, opt.init(W), W)
+    for opt in (guarded("auto"), js.compat.torch.AdamW(fused=True)):
+        step(opt)(W, opt.init(W), W)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
-def test_pytorchs_argument_gives_a_kernel_where_there_is_one(name):
+def test_pytorchs_classes_get_kernels_by_auto(name):
     make = getattr(js.compat.torch, name)
-    assert both(lambda fused: step(opt := make(fused=fused))(W, opt.init(W), W)) == [W.shape]
+    assert both(lambda fused: step(opt := make(fused=fused and "auto"))(W, opt.init(W), W)) == [
+        W.shape
+    ]
 
 
 def test_a_run_resumes_with_it_on_or_off(tmp_path):
