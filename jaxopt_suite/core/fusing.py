@@ -85,7 +85,7 @@ class _Kernel:
         try:
             (program, operands, results), shard = self.plan(platform, args)
         except UnsupportedError as error:
-            if str(error) == cpu.MISSING:
+            if str(error) == cpu.MISSING and self._spec.fused is True:
                 warnings.warn(f"fused=True {error}. Until then, XLA runs the steps.", stacklevel=1)
             return []
         return results(
