@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.host import has_data
+from jaxopt_suite.arrays.specs import axes_of, size_of
 from jaxopt_suite.core import growth, modules, states, variables
 from jaxopt_suite.core.accessors import may_read_the_step
 from jaxopt_suite.core.foreign import stage_of
@@ -125,7 +126,7 @@ def _check_growth(path: Path, old: Any, shape: tuple[int, ...]) -> None:
         raise growth.not_grown(path, np.shape(old), shape)
     sharding = layout.sharding_of(old)
     for axis, entry in enumerate(getattr(sharding, "spec", ())):
-        if shape[axis] % (parts := meshes.size_of(sharding.mesh, meshes.axes_of(entry))):
+        if shape[axis] % (parts := size_of(sharding.mesh, axes_of(entry))):
             warnings.warn(
                 f"resize_state: {parts} devices do not divide the new length {shape[axis]}, so "
                 "from now on an array is split along another axis, or replicated. To keep its "

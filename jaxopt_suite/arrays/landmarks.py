@@ -8,5 +8,5 @@ import jax
 
 def landmark(fn: Callable[..., jax.Array], static: tuple[int, ...] = ()) -> Any:
     """`fn`, jitted under a name that no other function has."""
-    fn.__name__ = f"jaxopt_suite_{fn.__name__.lstrip('_')}"
+    fn.__name__ = f"jaxopt_suite_{fn.__name__}"
     return jax.jit(fn, static_argnums=static)

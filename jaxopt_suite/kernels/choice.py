@@ -5,7 +5,6 @@ a kernel costs nothing on a platform that does not use it, and a derivative neve
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxopt_suite.arrays.specs import size_of
 from jaxopt_suite.arrays.varying import unvarying
 
 Arrays = Sequence[jax.Array]
@@ -38,9 +38,7 @@ def kernel_or(plain: Any, kernel: Callable[..., Arrays], *args: jax.Array) -> Ar
 def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Arrays], x64: bool) -> Any:
     module, axes = context.module_context, context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
-        devices = math.prod(
-            n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
-        )
+        devices = size_of(axes.mesh, {*axes.mesh.axis_names} - axes.manual_axes)
     else:
         devices = axes.num_devices
     chosen = plain

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxopt_suite.arrays import blocks
+from jaxopt_suite.arrays.specs import axes_of, restricted, size_of
 from jaxopt_suite.kernels.program import Program, UnsupportedError
 
 Shape = tuple[int, ...]
@@ -42,7 +43,7 @@ Launch = Callable[[Program, Shard, Sequence[jax.Array]], Sequence[jax.Array]]
 
 def shard_of(program: Program, shape: Shape, mesh: Any, spec: jax.P) -> Shard:
     """The first device's shard of a leaf that is split over `mesh` as `spec` says."""
-    counts = [math.prod(mesh.shape[x] for x in jax.tree.leaves(axes)) for axes in spec]
+    counts = [size_of(mesh, axes_of(entry)) for entry in spec]
     counts += [1] * (len(shape) - len(counts))
     if np.mod(shape, counts).any():
         raise UnsupportedError("is split unevenly")
@@ -72,12 +73,7 @@ def on_each_device(
 
     specs = tuple(jax.P() if x.op == "scalar" else spec for x in program.reads)
     if mesh.explicit_axes:
-        typed = [jax.NamedSharding(mesh, _explicit_part(x, mesh)) for x in specs]
+        typed = [jax.NamedSharding(mesh, restricted(x, mesh.explicit_axes)) for x in specs]
         operands = jax.sharding.reshard([*operands], typed)
     options: Any = {"in_specs": specs, "out_specs": spec, "axis_names": axes, "check_vma": False}
     return jax.shard_map(run, mesh=mesh, **options)(*operands)
-
-
-def _explicit_part(spec: jax.P, mesh: Any) -> jax.P:
-    parts = (tuple(x for x in jax.tree.leaves(axes) if x in mesh.explicit_axes) for axes in spec)
-    return jax.P(*(part or None for part in parts))

@@ -232,8 +232,8 @@ class Loop:
             and not _same_model(best.state, run.state)
         ):
             moments.insert(0, best)  # A callback has replaced the weights that were the best.
+        own = self._stream.iterator_state, self._stream.checksums()
         for state, memories, loop in moments:
-            own = self._stream.iterator_state, self._stream.checksums()
             checkpoints.save(run.step, state, memories, loop, own, has_callbacks=bool(memories))
         self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
         self._evaluated = None

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.host import snapshot
+from jaxopt_suite.arrays.specs import size_of
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AxisNames
@@ -26,7 +27,7 @@ def shard_batch(batch: PyTree, mesh: Mesh, *, data_axis: AxisNames = AXIS) -> Py
     """
     meshes.check_mesh("shard_batch", mesh, needs_devices=not meshes.is_traced(batch))
     axes = meshes.data_axes("shard_batch", mesh, data_axis).batch
-    sharding, devices = NamedSharding(mesh, P(axes)), meshes.size_of(mesh, axes)
+    sharding, devices = NamedSharding(mesh, P(axes)), size_of(mesh, axes)
     if not is_part(batch, mesh):
         check_divides("shard_batch", batch_size(batch), devices)
         return meshes.put(batch, sharding, copy=True)

@@ -10,6 +10,7 @@ from jax.extend.core import subjaxprs
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxopt_suite.arrays.specs import axes_of, restricted, size_of
 from jaxopt_suite.autodiff.jaxprs import jaxpr_and_consts
 from jaxopt_suite.core import states, variables
 from jaxopt_suite.core.foreign import stage_of
@@ -18,7 +19,7 @@ from jaxopt_suite.core.rule import Rule, RuleState
 from jaxopt_suite.core.slot import Slot, followed_axes
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf, is_nnx_variable, refilled
 from jaxopt_suite.parallel import meshes, processes
-from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, axes_in, axes_of
+from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, axes_in
 
 # A scan reads a stack one layer at a time, but would gather it all if the layers' axis were split.
 _FIRST_CHOICE, _LAST_RESORT = 1, -1
@@ -109,7 +110,7 @@ def while_updating(specs: PyTree, params: PyTree, mesh: AnyMesh) -> PyTree:
 
 
 def _on(mesh: AnyMesh, spec: P, x: Any) -> P:
-    return _fitted(meshes.restricted(spec, mesh.axis_names), np.shape(x), mesh)
+    return _fitted(restricted(spec, mesh.axis_names), np.shape(x), mesh)
 
 
 def eval_sharded_shape(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
@@ -233,4 +234,4 @@ def _fitted(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
 
 
 def _divides(axes: tuple[Any, ...], size: int, mesh: AnyMesh) -> bool:
-    return size > 0 and size % meshes.size_of(mesh, axes) == 0
+    return size > 0 and size % size_of(mesh, axes) == 0

@@ -1,8 +1,7 @@
 """Making a mesh, putting arrays on it, and compiling for it."""
 
 import collections
-import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.arrays.explicit import explaining
 from jaxopt_suite.arrays.host import snapshot
+from jaxopt_suite.arrays.specs import axes_of, restricted
 from jaxopt_suite.core.tree import PyTree
 
 AXIS = "data"
@@ -106,11 +106,6 @@ def _names(owner: str, argument: str, given: AxisNames) -> Axes:
     return names
 
 
-def size_of(mesh: AnyMesh, axes: Collection[Hashable]) -> int:
-    """Into how many parts these axes split an array."""
-    return math.prod(mesh.shape[axis] for axis in axes)
-
-
 def is_traced(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
@@ -153,18 +148,8 @@ def abstract(shapes: PyTree, shardings: PyTree) -> PyTree:
     return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
 
 
-def axes_of(entry: Any) -> Axes:
-    """The mesh axes that one entry of a `PartitionSpec` names."""
-    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-
-
 def axes_in(spec: P) -> Axes:
     return tuple(axis for entry in spec for axis in axes_of(entry))
-
-
-def restricted(spec: P, axes: Collection[Hashable]) -> P:
-    """`spec`, replicated over all mesh axes but `axes`."""
-    return P(*(tuple(a for a in axes_of(entry) if a in axes) or None for entry in spec))
 
 
 def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options: Any) -> Any:

@@ -13,9 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxopt_suite.arrays.dtypes import is_key
+from jaxopt_suite.arrays.specs import size_of
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.parallel.exchange import allgather, finish_allgather, start_allgather
-from jaxopt_suite.parallel.meshes import AnyMesh, Axes, is_local, size_of
+from jaxopt_suite.parallel.meshes import AnyMesh, Axes, is_local
 
 FINISHED = -1
 """The size that a process announces when it has no more batches."""

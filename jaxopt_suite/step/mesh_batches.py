@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.host import snapshot
+from jaxopt_suite.arrays.specs import size_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.parallel import batches, meshes, processes
 from jaxopt_suite.parallel.batches import batch_size
@@ -55,7 +56,7 @@ def unpadded(batch: Microbatches, axes: Axes) -> Microbatches:
     stacked = jax.tree.map(lambda x: x[:, : padded.size], padded.stacked)
     mesh = jax.sharding.get_abstract_mesh()
     # Before JAX 0.12, XLA lets an uneven shard's padding into a scatter if other axes replicate it.
-    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > meshes.size_of(mesh, axes)
+    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > size_of(mesh, axes)
     spec = P() if miscompiles else P(None, axes)
     return batch._replace(stacked=lax.with_sharding_constraint(stacked, spec))
 
@@ -81,7 +82,7 @@ class BatchPlacer:
         self._axes, self._count, self._per_device = axes, count, per_device
         specs = Microbatches(stacked=P(None, axes), remainder=P())
         self._shardings = meshes.shardings(mesh, specs)
-        self._cut = functools.partial(_cut, count=count, devices=meshes.size_of(mesh, axes))
+        self._cut = functools.partial(_cut, count=count, devices=size_of(mesh, axes))
         self._cut_on_mesh = meshes.compiled(self._cut, mesh, specs)
         of_stack = Microbatches(stacked=P(None, None, axes), remainder=P())
         self._stack_shardings = meshes.shardings(mesh, of_stack)

@@ -12,9 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.arrays.specs import axes_of, size_of
 from jaxopt_suite.autodiff.jaxprs import bodies, is_high_level
 from jaxopt_suite.core.tree import PyTree, is_leaf
-from jaxopt_suite.parallel.meshes import Axes, axes_in, axes_of, size_of
+from jaxopt_suite.parallel.meshes import Axes, axes_in
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, Piece, PieceFn, Totals

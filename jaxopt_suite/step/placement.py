@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.arrays.platforms import stored_on_gpu
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.arrays.specs import restricted, size_of
 from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
@@ -335,10 +336,10 @@ class OnMesh:
         # A sparse table is never gathered: devices fetch its rows from the shards that hold them.
         others = set(mesh.axis_names) - set(axes.batch)
         gathered = tree.unflatten(
-            spec if spec is None or i in tables else meshes.restricted(spec, others)
+            spec if spec is None or i in tables else restricted(spec, others)
             for i, spec in enumerate(Tree(stored).leaves)
         )
-        split = meshes.size_of(mesh, others) > 1 or any(map(any, jax.tree.leaves(gathered)))
+        split = size_of(mesh, others) > 1 or any(map(any, jax.tree.leaves(gathered)))
         device_axes = axes.batch if self._per_device else ()
         return MeshLayout(specs, gathered, updating, device_axes, whole_weights=not split)
 

@@ -199,9 +199,9 @@ class Trainer:
         state, metrics = self._placement.run(
             self._step, state, batch, settings, extra, updates=True
         )
-        return state._replace(
-            params=settings.into(state.params)
-        ) if settings.values else state, metrics
+        if settings.values:
+            state = state._replace(params=settings.into(state.params))
+        return state, metrics
 
     def evaluate(
         self,
