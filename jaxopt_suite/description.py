@@ -138,7 +138,9 @@ def _treatments(stage: Stage, tree: Tree) -> dict[int, tuple[str, Hyperparam | N
 def _path(rule: Rule, tree: Tree, leaf: int, variant: Variant) -> str:
     found = ["XLA"]
     if rule.fused:
-        jax.eval_shape(lambda x: found.append(rule.path(tree, leaf, variant, x)), tree.leaves[leaf])
+        with jax.numpy_dtype_promotion("standard"):  # As in an update.
+            weight = tree.leaves[leaf]
+            jax.eval_shape(lambda x: found.append(rule.path(tree, leaf, variant, x)), weight)
     return found[-1]
 
 

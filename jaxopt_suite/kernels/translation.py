@@ -185,7 +185,7 @@ class _Translator:
         return Node(name, dtype, tuple(inputs))
 
     def _inline(self, fn: Callable[..., jax.Array], *inputs: Node) -> Node:
-        with jax.sharding.use_abstract_mesh(_NO_MESH), jax.numpy_dtype_promotion("standard"):
+        with jax.sharding.use_abstract_mesh(_NO_MESH):
             traced = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((), x.dtype) for x in inputs))
         return self.read(self.run(traced, inputs)[0])
 

@@ -144,6 +144,12 @@ def test_describe_says_which_path_a_users_rule_takes(direction, path):
     assert bool(check(make, params, [like(1, params), like(2, params)])) == (path == "kernel")
 
 
+def test_describe_traces_a_rule_with_standard_promotion():
+    opt = own_rule(lambda g, slots, h: (g * (g > 0), slots), fused=True)
+    with jax.numpy_dtype_promotion("strict"):
+        assert js.describe(opt, {"w": (9, 9)}).rows["w"].path == "kernel"
+
+
 def test_a_rule_with_an_effect_has_it_once():
     calls = []
 
