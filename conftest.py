@@ -66,6 +66,7 @@ def each_platform(request: pytest.FixtureRequest) -> Iterator[None]:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", type=int, default=1, metavar="N", help="run every Nth test only")
+    parser.addoption("--slow", action="store_true", help="run the slow tier, and not the quick one")
     parser.addoption("--optimize", action="store_true", help="compile as users do, which is slower")
     parser.addoption(
         "--accelerator",
@@ -94,6 +95,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Sample within each file, so that a quick pass still visits them all."""
+    items[:] = [x for x in items if bool(x.get_closest_marker("slow")) == config.option.slow]
     if config.option.accelerator:
         items[:] = [item for item in items if platforms.suits_an_accelerator(item)]
     if config.option.code_for:

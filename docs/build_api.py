@@ -18,6 +18,7 @@ SECTIONS = {
     "optimizers": "Rules",
     "wrappers": "Wrappers",
     "core": "Optimizers and their state",
+    "engine": "Optimizers and their state",
     "description": "Optimizers and their state",
     "resizing": "Optimizers and their state",
     "config": "Configs",

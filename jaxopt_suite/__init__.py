@@ -12,12 +12,12 @@ from jaxopt_suite.core.accessors import (
     slots,
     step_count,
 )
-from jaxopt_suite.core.block import Context
 from jaxopt_suite.core.evaluation import eval_params
-from jaxopt_suite.core.from_rule import from_rule
 from jaxopt_suite.core.optimizer import Optimizer, apply_updates
-from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.description import describe
+from jaxopt_suite.engine.block import Context
+from jaxopt_suite.engine.from_rule import from_rule
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.loop import callbacks
 from jaxopt_suite.loop.batches import batches
 from jaxopt_suite.loop.fit import fit

@@ -20,8 +20,8 @@ import optax
 from jaxopt_suite import schedules
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.from_rule import RuleOptions
 from jaxopt_suite.core.optimizer import CONFIG_TYPES, Optimizer, Stage, own_stage
+from jaxopt_suite.engine.from_rule import RuleOptions
 from jaxopt_suite.schedules import Schedule
 
 Constructor = Callable[..., Any]

@@ -9,12 +9,12 @@ import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves
-from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Stage, optimizer_of
-from jaxopt_suite.core.rule import Rule, Variant
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.engine.rule import Rule, Variant
+from jaxopt_suite.modules import models, variables
 from jaxopt_suite.wrappers.freeze import OnlyWeights
 
 
@@ -82,9 +82,9 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
     """
     stage = OnlyWeights(stage_of("describe", opt))
     params = jax.tree.map(
-        _described, modules.split(variables.marking_ties(params))[0], is_leaf=_is_shape
+        _described, models.split(variables.marking_ties(params))[0], is_leaf=_is_shape
     )
-    check_arrays(params := modules.arrays_of(params), "describe")
+    check_arrays(params := models.arrays_of(params), "describe")
     hidden = [*map(_has_hidden_layout, Tree(params).leaves)]
     tree = Tree(params := jax.eval_shape(lambda x: x, params))
     state = [
@@ -124,7 +124,7 @@ def _described(node: Any) -> Any:
 
 def _treatments(stage: Stage, tree: Tree) -> dict[int, tuple[str, Hyperparam | None, str]]:
     """The name of each floating leaf's rule, its decay, and the path that its update takes."""
-    trainers = {i: x for i, x in enumerate(stage.trainers(tree)) if is_inexact(tree.leaves[i])}
+    trainers = {i: x for i, x in enumerate(stage.trained_by(tree)) if is_inexact(tree.leaves[i])}
     found: dict[int, Any] = {
         i: ("optax" if x else "frozen", None, "XLA") for i, x in trainers.items()
     }

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.host import has_data
 from jaxopt_suite.arrays.specs import axes_of, size_of
-from jaxopt_suite.core import growth, modules, states, variables
+from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import may_read_the_step
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Stage, State, optimizer_of
@@ -26,6 +26,8 @@ from jaxopt_suite.core.tree import (
     leaves_with_paths,
     show,
 )
+from jaxopt_suite.engine import growth
+from jaxopt_suite.modules import models, variables
 from jaxopt_suite.parallel import layout, meshes, processes
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.freeze import OnlyWeights
@@ -65,9 +67,9 @@ def resize_state(opt: optax.GradientTransformation, state: S, new_params: PyTree
             "donated: pass the one that the step returned."
         )
     if not isinstance(state, TrainState):
-        return _resized(stage, opt.init, state, modules.arrays_of(new_params))
-    params, settings = modules.split(variables.marking_ties(new_params))
-    params = _placed_like(params, modules.split(state.params)[0])
+        return _resized(stage, opt.init, state, models.arrays_of(new_params))
+    params, settings = models.split(variables.marking_ties(new_params))
+    params = _placed_like(params, models.split(state.params)[0])
     stage = OnlyWeights(stage)
     opt_state = _resized(stage, optimizer_of(stage).init, state.opt_state, params)
     return state._replace(params=settings.into(params), opt_state=opt_state)
@@ -171,7 +173,7 @@ def _with_new_modules(state: State, params: PyTree) -> State:
     """A module's structure holds its sizes, so the state's copies of it must be of the new one."""
 
     def is_module(node: Any) -> bool:
-        return modules.is_equinox(node) or variables.is_module(node)
+        return models.is_equinox(node) or variables.is_module(node)
 
     new = {path: x for path, x in jax.tree.leaves_with_path(params, is_module) if is_module(x)}
 

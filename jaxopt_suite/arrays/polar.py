@@ -27,7 +27,7 @@ Polynomials = tuple[tuple[float, float, float], ...]
 _LEAST_NORM = 1e-7
 
 
-class Leaf(NamedTuple):
+class MatrixLeaf(NamedTuple):
     """An array to orthogonalise, how to read it, and its sharding over Auto axes if known."""
 
     value: jax.Array
@@ -36,7 +36,7 @@ class Leaf(NamedTuple):
 
 
 def orthogonalised(
-    leaves: Sequence[Leaf], polynomials: Polynomials, dtype: str | None
+    leaves: Sequence[MatrixLeaf], polynomials: Polynomials, dtype: str | None
 ) -> list[jax.Array]:
     """The leaves, with the singular values of each of their matrices brought near to 1.
 
@@ -48,7 +48,7 @@ def orthogonalised(
         specs = [None if mesh.auto_axes else jax.typeof(x).sharding.spec for x in values]
 
         def again(values: list[jax.Array]) -> list[jax.Array]:
-            inside = map(Leaf, values, (leaf.reading for leaf in leaves), specs)
+            inside = map(MatrixLeaf, values, (leaf.reading for leaf in leaves), specs)
             return orthogonalised([*inside], polynomials, dtype)
 
         return on_auto_axes_of(mesh, again, values, like=values)
@@ -65,7 +65,7 @@ def orthogonalised(
     return [results[i] for i in range(len(leaves))]
 
 
-def _batches(leaves: Sequence[Leaf]) -> list[list[int]]:
+def _batches(leaves: Sequence[MatrixLeaf]) -> list[list[int]]:
     """The leaves that are iterated together, with the largest matrices first in each batch.
 
     Where a shape's matrices would leave devices idle, those take the matrices of a smaller shape.
@@ -92,16 +92,16 @@ def _batches(leaves: Sequence[Leaf]) -> list[list[int]]:
     return batches
 
 
-def _sides(leaf: Leaf) -> tuple[int, ...]:
+def _sides(leaf: MatrixLeaf) -> tuple[int, ...]:
     return tuple(sorted(leaf.reading.sizes[1:]))
 
 
-def _kind(leaf: Leaf) -> tuple[np.dtype, bool]:
+def _kind(leaf: MatrixLeaf) -> tuple[np.dtype, bool]:
     """What decides the iteration's dtype: the leaf's own, and whether its matrices are large."""
     return leaf.value.dtype, math.prod(_sides(leaf)) >= SMALL_LEAF
 
 
-def _mesh(leaves: Sequence[Leaf]) -> AbstractMesh:
+def _mesh(leaves: Sequence[MatrixLeaf]) -> AbstractMesh:
     current = jax.sharding.get_abstract_mesh()
     return jax.typeof(leaves[0].value).sharding.mesh if current.empty else current
 
@@ -110,20 +110,20 @@ def _devices(mesh: AbstractMesh) -> int:
     return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
 
-def _batched(leaves: list[Leaf], polynomials: Polynomials, narrow: bool) -> list[jax.Array]:
+def _batched(leaves: list[MatrixLeaf], polynomials: Polynomials, narrow: bool) -> list[jax.Array]:
     mesh = _mesh(leaves)
     devices = _devices(mesh)
 
-    def at_home(x: jax.Array, leaf: Leaf) -> jax.Array:
+    def at_home(x: jax.Array, leaf: MatrixLeaf) -> jax.Array:
         """Keeps the exchange here, or XLA would move it to the float32 arrays on either side."""
         if devices > 1 and leaf.spec is not None:
             x = lax.with_sharding_constraint(x, NamedSharding(mesh, leaf.spec))
         return lax.optimization_barrier(x) if devices > 1 else x
 
-    def turned(x: jax.Array, leaf: Leaf) -> jax.Array:
+    def turned(x: jax.Array, leaf: MatrixLeaf) -> jax.Array:
         return x.mT if leaf.reading.sizes[1] > leaf.reading.sizes[2] else x
 
-    def resized(x: jax.Array, like: Leaf) -> jax.Array:  # A negative padding cuts.
+    def resized(x: jax.Array, like: MatrixLeaf) -> jax.Array:  # A negative padding cuts.
         more = np.subtract((len(x), *_sides(like)), x.shape).tolist()
         return lax.pad(x, jnp.zeros((), x.dtype), [(0, n, 0) for n in more]) if any(more) else x
 

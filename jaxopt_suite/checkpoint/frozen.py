@@ -23,10 +23,10 @@ from jaxopt_suite.checkpoint.names import Leaf, named_leaves
 from jaxopt_suite.checkpoint.parts import Record
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.checkpoint.stores import Store
-from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.states import DECLARED
 from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.modules import models, variables
 
 _SEEDS = np.array([0x243F6A88, 0x85A308D3], np.uint32)
 
@@ -78,9 +78,9 @@ def _unsound(directory: Store, digests: Mapping[str, str]) -> list[str]:
 def frozen_paths(state: PyTree, opt: optax.GradientTransformation | None) -> set[str]:
     """The paths, within `state.params`, of the leaves that are not expected to change."""
     params = state.get("params") if isinstance(state, dict) else getattr(state, "params", None)
-    tree = Tree(params := modules.split(params)[0])
+    tree = Tree(params := models.split(params)[0])
     try:
-        trainers = stage_of("save", opt).trainers(tree) if opt is not None else None
+        trainers = stage_of("save", opt).trained_by(tree) if opt is not None else None
     except (TypeError, ValueError):  # Its selectors are for another tree than this one.
         trainers = None
     if trainers is None:

@@ -11,10 +11,11 @@ import numpy as np
 import optax
 
 from jaxopt_suite.arrays.sparse import SparseRows
-from jaxopt_suite.core import modules, states
+from jaxopt_suite.core import states
 from jaxopt_suite.core.hyperparams import Hyperparams, written
 from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
+from jaxopt_suite.modules import models
 
 
 class Leaf(NamedTuple):
@@ -84,9 +85,9 @@ def rebuild(like: PyTree, values: Sequence[Any]) -> PyTree:
     return objects.into(jax.tree.unflatten(structure, new))
 
 
-def _storable(tree: PyTree) -> tuple[PyTree, modules.Settings]:
+def _storable(tree: PyTree) -> tuple[PyTree, models.Settings]:
     """The functions and strings in an Equinox module come from the code. Its numbers are stored."""
-    return modules.split(tree, keep=int | float | complex)
+    return models.split(tree, keep=int | float | complex)
 
 
 def _is_placeholder(node: Any) -> bool:

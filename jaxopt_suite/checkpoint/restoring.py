@@ -22,11 +22,11 @@ from jaxopt_suite.checkpoint.errors import CheckpointError
 from jaxopt_suite.checkpoint.matching import match
 from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
-from jaxopt_suite.core import modules
 from jaxopt_suite.core.hyperparams import SCALE, unknown
-from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.states import DECLARED, WrapperState
 from jaxopt_suite.core.tree import PyTree, some
+from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.modules import models
 
 _REQUIRED_KINDS = ("plain", "slots", "foreign")
 _START_AT_ZERO = ("skipped", "residual", "overridden", "count")
@@ -320,7 +320,7 @@ class Restoring:
 
     def _note_modules(self, like: PyTree) -> None:
         """An Equinox module's numbers, such as a dropout rate, are stored like its arrays."""
-        others = {x.name for x in named_leaves(modules.split(like)[0]) if x.value is not None}
+        others = {x.name for x in named_leaves(models.split(like)[0]) if x.value is not None}
         for name, leaf in self._wanted.items():
             if name not in others and leaf.value != self._values[name]:
                 self._changed("", name, self._values[name], leaf.value, "the saved value")

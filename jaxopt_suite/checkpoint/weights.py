@@ -13,9 +13,9 @@ from jaxopt_suite.checkpoint.names import Leaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.checkpoint.restoring import like_dtype, mismatch
 from jaxopt_suite.checkpoint.writing import STATE
-from jaxopt_suite.core import variables
 from jaxopt_suite.core.evaluation import OFFSET, shifted
 from jaxopt_suite.core.tree import PyTree, show, some
+from jaxopt_suite.modules import variables
 
 
 def as_dicts(saved: Saved, *, for_eval: bool) -> PyTree:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from jaxopt_suite.compat._torch_parameters import Parameter, error, slashed, to_numpy
 from jaxopt_suite.core import accessors, hyperparams
-from jaxopt_suite.core.rule import Rule, RuleState
+from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.selectors import is_function, select
 from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.engine.rule import Rule
 
 _HYPERPARAMS = {"lr": "learning_rate", "alpha": "decay"}
 # A state dict does not name its class, nor a state its rule. The first entry that fits tells.

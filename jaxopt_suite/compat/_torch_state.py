@@ -14,9 +14,10 @@ from jaxopt_suite.compat._torch_parameters import Parameter, Rename, error, read
 from jaxopt_suite.core import accessors, states
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Optimizer, optimizer_of
-from jaxopt_suite.core.rule import MISSED, Rule, RuleState
+from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree, some
+from jaxopt_suite.engine.rule import Rule
 
 S = TypeVar("S")
 Convert = Callable[[str, np.ndarray], np.ndarray]

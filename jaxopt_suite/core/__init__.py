@@ -1,1 +1,1 @@
-"""The optimizer protocol, and the code that applies a one-array rule to a whole model."""
+"""Stages, the call that travels through them, and their states."""

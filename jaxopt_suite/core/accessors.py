@@ -22,9 +22,10 @@ from jaxopt_suite.core import checks, states
 from jaxopt_suite.core import hyperparams as hyper
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Optimizer, State
-from jaxopt_suite.core.rule import MISSED, Rule, RuleState
+from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.states import ForeignState
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, some
+from jaxopt_suite.engine.rule import Rule
 
 S = TypeVar("S")
 

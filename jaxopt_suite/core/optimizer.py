@@ -15,11 +15,12 @@ import optax
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, wide_dtype, widen
 from jaxopt_suite.arrays.explicit import keeping_types
 from jaxopt_suite.arrays.host import snapshot
-from jaxopt_suite.core import checks, modules
+from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call, Result, trainable_leaves
 from jaxopt_suite.core.hyperparams import Hyperparams, with_writes
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf
 from jaxopt_suite.core.values import ByValue
+from jaxopt_suite.modules import models
 
 State = Any
 Groups = tuple[str, ...]
@@ -91,7 +92,7 @@ class Stage(ByValue, abc.ABC):
         """Which leaves' gradients it reads. The others need not be computed."""
         return [True] * len(tree.leaves)
 
-    def trainers(self, tree: Tree) -> list["Stage | None"]:
+    def trained_by(self, tree: Tree) -> list["Stage | None"]:
         """For each leaf, the innermost stage that may change it, if any does."""
         return [self] * len(tree.leaves)
 
@@ -162,8 +163,8 @@ class Wrapper(Stage):
     def reads(self, tree: Tree) -> list[bool]:
         return self.inner.reads(tree)
 
-    def trainers(self, tree: Tree) -> list[Stage | None]:
-        return self.inner.trainers(tree)
+    def trained_by(self, tree: Tree) -> list[Stage | None]:
+        return self.inner.trained_by(tree)
 
     def children(self) -> Sequence[tuple[Groups, Stage]]:
         return [((), self.inner)]
@@ -177,7 +178,7 @@ class _Init:
 
     def __call__(self, params: PyTree) -> State:
         # Not jitted: `zeros_like` gives state the sharding of its weight, and `jit` would not.
-        params = modules.arrays_of(params)
+        params = models.arrays_of(params)
         check_arrays(params, "init")
         tree = Tree(params)
         with jax.numpy_dtype_promotion("standard"):
@@ -340,10 +341,10 @@ def _dispatch(
     static = tuple((k, extra.pop(k)) for k, v in list(extra.items()) if _is_static(v))
     stage, tracers = stage.without_tracers
     grads, params = snapshot((grads, params))
-    if not modules.is_equinox(params):
+    if not models.is_equinox(params):
         with contextlib.suppress(TypeError):  # Check the leaves only then, so that calls stay fast.
             return compiled(stage, static, tracers, grads, state, params, extra)
-    arrays = None if params is None else modules.arrays_of(params, grads, state)
+    arrays = None if params is None else models.arrays_of(params, grads, state)
     check_arrays(arrays, "the parameters")
     check_arrays(grads, "the gradients")
     outputs, state = compiled(stage, static, tracers, grads, state, arrays, extra)

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.tree import Path, PyTree, Tree, leaves_with_paths, show, some
+from jaxopt_suite.modules import models, variables
 
 Selector = str | re.Pattern[str] | Callable[[PyTree], PyTree] | PyTree
 """A regular expression searched in each leaf's path, a pytree of booleans (or a prefix of
@@ -54,7 +54,7 @@ def select(selector: Selector, tree: Tree, what: str) -> list[bool]:
             selector = selector(tree.example)
     flags, used, picked = _flags(what, selector), set(), []
     for path, leaf, is_weight in zip(
-        tree.paths, tree.leaves, modules.weights(tree.example), strict=True
+        tree.paths, tree.leaves, models.weights(tree.example), strict=True
     ):
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in flags), None)
         if prefix is None and leaf is not None and is_weight:

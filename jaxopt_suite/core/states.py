@@ -14,7 +14,8 @@ import jax
 from jaxopt_suite.arrays.counts import saturated
 from jaxopt_suite.core.hyperparams import resolve, with_writes
 from jaxopt_suite.core.optimizer import Groups, Stage, State
-from jaxopt_suite.core.rule import Rule, RuleState
+from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.engine.rule import Rule
 
 T = TypeVar("T", bound=type)
 

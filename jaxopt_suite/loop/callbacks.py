@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.checkpoint.stores import open_store
-from jaxopt_suite.core import checks, modules, states
+from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.accessors import hyperparams, is_scheduled, set_hyperparams
 from jaxopt_suite.core.evaluation import without_offsets
 from jaxopt_suite.core.hyperparams import SCALE
@@ -19,6 +19,7 @@ from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import History
 from jaxopt_suite.loop.monitoring import Watched
+from jaxopt_suite.modules import models
 from jaxopt_suite.step.evaluation import weights_to_evaluate
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Trainer
@@ -268,5 +269,5 @@ def _model(state: TrainState, averaged: bool) -> dict[str, Any]:
 
 
 def _copy(tree: PyTree) -> PyTree:
-    arrays, settings = modules.split(tree)
+    arrays, settings = models.split(tree)
     return settings.into(jax.tree.map(jnp.copy, arrays))

@@ -21,12 +21,12 @@ from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.checkpoint.restoring import Restoring, report
 from jaxopt_suite.checkpoint.stores import Store
 from jaxopt_suite.checkpoint.writing import STATE, Contents, Saving
-from jaxopt_suite.core import modules
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import Row
 from jaxopt_suite.loop.monitoring import Watched
+from jaxopt_suite.modules import models
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
@@ -227,7 +227,7 @@ def _check_order(saved: Saved, given: TrainState, restored: TrainState) -> None:
             f"fit: the given state has seen {given_seen} batches, but the newest checkpoint, "
             f"{saved.folder}, only {seen}. {advice}"
         )
-    if given_seen == seen > 0 and not _equal(*modules.split((given, restored))[0]):
+    if given_seen == seen > 0 and not _equal(*models.split((given, restored))[0]):
         _warn(f"fit: the given state differs from {saved.folder}, which replaces it. {advice}")
 
 

@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.optimizer import Optimizer, config_type, optimizer_of, own_stage
-from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.selectors import Selector
+from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
+from jaxopt_suite.engine.rule import Rule
 
 P = ParamSpec("P")
 

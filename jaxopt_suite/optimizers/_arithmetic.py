@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square, saturate
-from jaxopt_suite.core.block import Context, RuleFn, Slots
+from jaxopt_suite.engine.block import Context, RuleFn, Slots
 
 
 def limited(grad: jax.Array, *, room: int = 0) -> jax.Array:

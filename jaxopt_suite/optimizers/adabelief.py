@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core.block import Context, Slots
-from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.engine.block import Context, Slots
+from jaxopt_suite.engine.from_rule import MaskOptions, from_rule
+from jaxopt_suite.engine.lift import needs_scratch
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, with_common_options, with_decay_mask
 from jaxopt_suite.optimizers._arithmetic import (
     corrected,

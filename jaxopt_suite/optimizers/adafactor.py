@@ -11,14 +11,14 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.block import Context, Slots, rms
-from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.rule import Rule, Variant
 from jaxopt_suite.core.selectors import Selector, select
-from jaxopt_suite.core.slot import Slot
 from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.engine.block import Context, Slots, rms
+from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
+from jaxopt_suite.engine.rule import Rule, Variant
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.optimizers._arguments import (
     flags,
     slot_dtype,

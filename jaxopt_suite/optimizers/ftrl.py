@@ -8,11 +8,11 @@ import optax
 
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.block import Context, Slots
-from jaxopt_suite.core.from_rule import RuleOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.engine.block import Context, Slots
+from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.optimizers._arguments import with_common_options
 from jaxopt_suite.optimizers._arithmetic import sums_squares
 

@@ -4,13 +4,13 @@ from typing import Unpack
 
 import jax
 
-from jaxopt_suite.core.block import Context, Slots
-from jaxopt_suite.core.from_rule import MaskOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import needs_scratch
 from jaxopt_suite.core.optimizer import Optimizer
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.engine.block import Context, Slots
+from jaxopt_suite.engine.from_rule import MaskOptions, from_rule
+from jaxopt_suite.engine.lift import needs_scratch
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.optimizers._arguments import coupled_by_default, flags, with_common_options
 from jaxopt_suite.optimizers._arithmetic import trust_ratio, with_momentum
 

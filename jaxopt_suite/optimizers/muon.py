@@ -11,21 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxopt_suite.arrays.polar import Leaf, orthogonalised
+from jaxopt_suite.arrays.polar import MatrixLeaf, orthogonalised
 from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.block import Context, LeafState, Slots
 from jaxopt_suite.core.call import Call
-from jaxopt_suite.core.from_rule import CommonOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import Job, lift
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.rule import Variant
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.engine.block import Context, LeafState, Slots
+from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
+from jaxopt_suite.engine.lift import Job, lift
+from jaxopt_suite.engine.matrices import MatrixRule, matrix_options
+from jaxopt_suite.engine.rule import Variant
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.optimizers._arguments import flags, specialised, with_common_options
 from jaxopt_suite.optimizers._arithmetic import corrected, ema, moments
-from jaxopt_suite.optimizers._matrices import MatrixRule, matrix_options
 
 
 def _direction(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -60,7 +60,7 @@ class Muon(MatrixRule):
         for i, job in jobs.items():
             direction, state = _first_pass(job)
             spec = None if call.specs is None else call.specs[i]
-            directions.append(Leaf(direction, job.spec.options["reading"], spec))
+            directions.append(MatrixLeaf(direction, job.spec.options["reading"], spec))
             seconds[i] = job._replace(state=state)
         table = np.broadcast_to(self.options["ns_coefficients"], (self.options["ns_steps"], 3))
         results = orthogonalised(

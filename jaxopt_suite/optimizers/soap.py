@@ -12,17 +12,17 @@ from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.arrays.norms import root
 from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.block import Context, Slots
-from jaxopt_suite.core.from_rule import CommonOptions, from_rule
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.lift import costly
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.rule import Variant
 from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.engine.block import Context, Slots
+from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
+from jaxopt_suite.engine.lift import costly
+from jaxopt_suite.engine.matrices import MatrixRule, matrix_options
+from jaxopt_suite.engine.rule import Variant
+from jaxopt_suite.engine.slot import Slot
 from jaxopt_suite.optimizers._arguments import specialised, with_common_options
 from jaxopt_suite.optimizers._arithmetic import bias, ema, limited, nan_if_infinite
-from jaxopt_suite.optimizers._matrices import MatrixRule, matrix_options
 
 _SIDES = {"input": 1, "output": 2}  # Each side's axis in a stack of matrices.
 _MOMENTS = ("momentum", "second_moment")

@@ -12,12 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.specs import axes_of, restricted, size_of
 from jaxopt_suite.autodiff.jaxprs import jaxpr_and_consts
-from jaxopt_suite.core import states, variables
+from jaxopt_suite.core import states
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Stage
-from jaxopt_suite.core.rule import Rule, RuleState
-from jaxopt_suite.core.slot import Slot, followed_axes
+from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf, is_nnx_variable, refilled
+from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.engine.slot import Slot, followed_axes
+from jaxopt_suite.modules import variables
 from jaxopt_suite.parallel import meshes, processes
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, axes_in
 

@@ -18,8 +18,9 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
 from jaxopt_suite.arrays.explicit import on_auto_axes_of
-from jaxopt_suite.core import checks, modules, variables
+from jaxopt_suite.core import checks
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.modules import models, variables
 from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
 
 StageFn = Callable[..., PyTree]
@@ -73,7 +74,7 @@ def pipeline(
         raise TypeError(f"pipeline: key must come from jax.random.key(seed), got {key!r}")
     count = checks.count("pipeline", "microbatches", microbatches)
     remat = checks.flag("pipeline", "remat", remat)
-    params, settings = modules.split(stage_params)
+    params, settings = models.split(stage_params)
     if (stages := _length("stage_params", params, "stage")) % mesh.shape[axis]:
         raise ValueError(
             f"pipeline: {stages} stages do not divide among the {mesh.shape[axis]} devices along "

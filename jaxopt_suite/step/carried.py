@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
-from jaxopt_suite.core import variables
 from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.modules import variables
 from jaxopt_suite.step.state import TrainState
 
 

@@ -11,11 +11,11 @@ from jax import lax
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.autodiff.gradient import evaluate
-from jaxopt_suite.core import modules
 from jaxopt_suite.core.evaluation import eval_params
-from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
+from jaxopt_suite.modules import models
+from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.batches import are_named_sets, batch_size, is_one_batch, is_regular
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches
@@ -90,7 +90,7 @@ class Evaluator:
     def _each(self, program: Any, fn: Objective, state: TrainState, batches: Any) -> list[Any]:
         """The program's result for each batch. The device keeps no more than two of them."""
         check_batches(owner := program.__name__.lstrip("_"), batches)
-        params, settings = modules.split(state.params)
+        params, settings = models.split(state.params)
         state, results = state._replace(params=params), list[Any]()
         for batch in self._placement.each(f"Trainer.{owner}", batches):
             results.append(self._placement.run(program, state, batch, settings, fn, len(results)))

@@ -14,10 +14,10 @@ from jaxopt_suite.arrays.sparse import dense, map_values
 from jaxopt_suite.autodiff.gradient import value_and_grad
 from jaxopt_suite.autodiff.views import DenseUseError
 from jaxopt_suite.core.call import Call, only
-from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
 from jaxopt_suite.step.objective import Inputs, Objective, step_key
@@ -118,7 +118,7 @@ class BatchLoss:
             (_, piece), grads = differentiate(self.sparse)
         except DenseUseError:  # A `clip` outside `freeze` needs a frozen table's whole gradient.
             tables = select(self.sparse, model, "Trainer: sparse")
-            trained = model.unflatten(map(bool, only(self.stage.trainers(model), tables)))
+            trained = model.unflatten(map(bool, only(self.stage.trained_by(model), tables)))
             (_, piece), grads = differentiate(trained)
 
         def direction(grad: Any, was_cast: bool) -> Any:

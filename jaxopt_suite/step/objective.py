@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays import counts
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
-from jaxopt_suite.core import modules, variables
-from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.modules import models, variables
+from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.batches import examples_in
 from jaxopt_suite.parallel.meshes import Axes
 from jaxopt_suite.step.carried import Carried, check_not_truncated
@@ -115,7 +115,7 @@ class Objective:
         kept = select(self.keep_dtype, tree, "Trainer: keep_dtype")
         if self.compute_dtype is None:
             return [False] * len(kept)
-        leaves = zip(tree.leaves, modules.weights(tree.example), kept, strict=True)
+        leaves = zip(tree.leaves, models.weights(tree.example), kept, strict=True)
         return [w and not k and is_inexact(x) and not jnp.iscomplexobj(x) for x, w, k in leaves]
 
     def ascent_direction(self, grad: jax.Array, *, was_cast: bool) -> jax.Array:
@@ -146,7 +146,7 @@ class Objective:
     def _model(self, arrays: Tree, settings: Settings) -> PyTree:
         """A model of new nodes, which `fn` may change in place."""
         model = variables.tied(settings.into(arrays.unflatten(arrays.leaves)), share=True)
-        return model if self.training else modules.for_evaluation(model)
+        return model if self.training else models.for_evaluation(model)
 
     def _keywords(self, inputs: Inputs, carried: Carried, index: jax.Array) -> dict[str, Any]:
         keywords: dict[str, Any] = {}

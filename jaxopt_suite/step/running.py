@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.step import packing, stacks
 from jaxopt_suite.step.packing import PackedMetrics, Packing
 from jaxopt_suite.step.placement import OneDevice, OnMesh, Program, unshared

@@ -14,14 +14,15 @@ from jax.typing import DTypeLike
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times
 from jaxopt_suite.autodiff.scanned import scanned_leaves
-from jaxopt_suite.core import checks, modules, states, variables
+from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call, only
 from jaxopt_suite.core.evaluation import without_offsets
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.modules import Settings
 from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
+from jaxopt_suite.modules import models, variables
+from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.meshes import AXIS, AnyMesh, AxisNames, DataAxes, check_mesh, data_axes
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.diagnostics import leaf_norms
@@ -155,13 +156,13 @@ class Trainer:
             if value is not None and not self._loss.accepts(keyword):
                 raise TypeError(f"init was given {keyword}, so loss_fn must take {keyword}= too")
         check_arrays(model_state, "the model state")
-        settings = modules.NO_SETTINGS
+        settings = models.NO_SETTINGS
 
         def arrays(model: PyTree) -> PyTree:
             nonlocal settings
-            model, settings = modules.split(variables.marking_ties(model))
+            model, settings = models.split(variables.marking_ties(model))
             check_arrays(model, "the parameters")
-            weights = only(Tree(model).leaves, flags := modules.weights(model))
+            weights = only(Tree(model).leaves, flags := models.weights(model))
             if (settings.values or not all(flags)) and not any(map(is_inexact, weights)):
                 raise ValueError(
                     "Trainer.init: this model has no weights. In NNX they are its nnx.Params, and "
@@ -356,7 +357,7 @@ class Trainer:
             stacked = scanned_leaves(lambda x: loss.totals(state._replace(params=x)), state.params)
         else:
             stacked = select(self._stacked, call.tree, "Trainer: stacked")
-        trained = [stage is not None for stage in self._stage.trainers(call.tree)]
+        trained = [stage is not None for stage in self._stage.trained_by(call.tree)]
         return leaf_norms(call, Tree(new).leaves, trained, stacked)
 
     def _reestimate(
@@ -402,7 +403,7 @@ def _guarded(stage: Stage, needs_scale: bool) -> Optimizer:
 
 def _split(state: TrainState) -> tuple[TrainState, Settings]:
     """The state as the compiled programs take it, with only arrays as leaves, and the rest."""
-    params, settings = modules.split(_checked(state).params)
+    params, settings = models.split(_checked(state).params)
     return state._replace(params=params) if settings.values else state, settings
 
 

@@ -11,7 +11,7 @@ import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, times, wide_dtype, widen
 from jaxopt_suite.arrays.rounding import dithered
-from jaxopt_suite.core import checks, states, variables
+from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.accessors import in_group, merge, step_count
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
@@ -26,6 +26,7 @@ from jaxopt_suite.core.optimizer import (
 )
 from jaxopt_suite.core.states import WrapperState
 from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.modules import variables
 from jaxopt_suite.wrappers._updates import if_updated
 
 # Up to this decay, rounding leaves the average within 50 last places of the truth.

@@ -22,8 +22,8 @@ from jaxopt_suite.core.optimizer import (
     config_type,
     optimizer_of,
 )
-from jaxopt_suite.core.rule import Rule
 from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.engine.rule import Rule
 from jaxopt_suite.wrappers._updates import if_updated
 from jaxopt_suite.wrappers.average_weights import AverageWeights
 
@@ -37,7 +37,7 @@ class Constrain(Wrapper):
     fn: Projection
 
     def step(self, call: Call, state: State) -> Result:
-        trained = [stage is not None for stage in self.trainers(call.tree)]
+        trained = [stage is not None for stage in self.trained_by(call.tree)]
         params = only(call.require_params("constrain"), trained)
         outputs, after = self.inner.step(call, state)
 

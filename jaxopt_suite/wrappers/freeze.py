@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import jax
 import optax
 
-from jaxopt_suite.core import modules, variables
 from jaxopt_suite.core.call import Call, Result, only
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.modules import models, variables
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,8 +29,8 @@ class Freeze(Wrapper):
     def reads(self, tree: Tree) -> list[bool]:
         return [a and b for a, b in zip(self.trained(tree), self.inner.reads(tree), strict=True)]
 
-    def trainers(self, tree: Tree) -> list[Stage | None]:
-        return only(self.inner.trainers(tree), self.trained(tree))
+    def trained_by(self, tree: Tree) -> list[Stage | None]:
+        return only(self.inner.trained_by(tree), self.trained(tree))
 
     def trained(self, tree: Tree) -> list[bool]:
         frozen = select(self.selector, tree, "freeze: the selector")
@@ -50,7 +50,7 @@ class OnlyWeights(Freeze):
     selector: Selector = None
 
     def trained(self, tree: Tree) -> list[bool]:
-        return modules.weights(tree.example)
+        return models.weights(tree.example)
 
 
 @config_type(Freeze.name)

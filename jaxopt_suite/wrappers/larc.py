@@ -13,7 +13,7 @@ from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call, Result
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.rule import Rule
+from jaxopt_suite.engine.rule import Rule
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 

@@ -89,9 +89,9 @@ class Partition(Stage):
         by_group = (only(stage.reads(tree), members[name]) for name, _, stage in self.groups)
         return [any(flags) for flags in zip(*by_group, strict=True)]
 
-    def trainers(self, tree: Tree) -> list[Stage | None]:
+    def trained_by(self, tree: Tree) -> list[Stage | None]:
         members = self._members(tree)
-        by_group = (only(stage.trainers(tree), members[name]) for name, _, stage in self.groups)
+        by_group = (only(stage.trained_by(tree), members[name]) for name, _, stage in self.groups)
         return [next(filter(None, stages), None) for stages in zip(*by_group, strict=True)]
 
     def _members(self, tree: Tree) -> dict[str, list[bool]]:

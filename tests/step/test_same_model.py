@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxopt_suite as js
-from jaxopt_suite.core.modules import NO_SETTINGS
+from jaxopt_suite.modules.models import NO_SETTINGS
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu

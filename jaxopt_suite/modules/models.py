@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxopt_suite.core import variables
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, leaves_with_paths, lies_in
 from jaxopt_suite.core.values import ByValue
+from jaxopt_suite.modules import variables
 
 _ARRAY = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 

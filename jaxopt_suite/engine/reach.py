@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import subjaxprs
 
-from jaxopt_suite.core.block import Context
-from jaxopt_suite.core.lift import Job, gathers
+from jaxopt_suite.engine.block import Context
+from jaxopt_suite.engine.lift import Job, gathers
 
 _ROWS = 7919  # A length that marks the row axis, as no other is likely to have it.
 

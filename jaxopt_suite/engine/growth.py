@@ -15,9 +15,10 @@ from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import unboxed
 from jaxopt_suite.core.optimizer import Groups, Stage, State
-from jaxopt_suite.core.rule import MISSED, Rule, RuleState
-from jaxopt_suite.core.slot import Shape, Slot, followed_axes
+from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.tree import Path, PyTree, Tree, is_leaf, leaves_with_paths, refilled, show
+from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.engine.slot import Shape, Slot, followed_axes
 
 _ANOTHER_STATE = (
     "Pass the optimizer that made this state, and weights that differ from its own only in being "

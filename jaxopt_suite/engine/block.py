@@ -116,7 +116,7 @@ class LeafState(NamedTuple):
     residual: jax.Array | None
 
 
-class Inputs(NamedTuple):
+class LeafInputs(NamedTuple):
     """The read-only arrays of one leaf's update.
 
     `step` is the number of this leaf's update, and `count` the rule's stored count after it. If
@@ -156,7 +156,7 @@ class Block(NamedTuple):
 
 
 def update_block(
-    spec: LeafSpec, inputs: Inputs, block: Block, scales: Mapping[str, jax.Array | None]
+    spec: LeafSpec, inputs: LeafInputs, block: Block, scales: Mapping[str, jax.Array | None]
 ) -> tuple[jax.Array, LeafState]:
     """The update to add to the block's stored weight, and the block's new state.
 
@@ -252,7 +252,7 @@ def _run_checked(
 
 
 def _rounded(
-    spec: LeafSpec, inputs: Inputs, block: Block, master: jax.Array | None, update: jax.Array
+    spec: LeafSpec, inputs: LeafInputs, block: Block, master: jax.Array | None, update: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
     """The update that lands a 16-bit weight on its rounded new value, and its new residual."""
     weight, residual = block.weight, block.state.residual
@@ -271,13 +271,13 @@ def _rounded(
 
 
 def _random_bits(
-    inputs: Inputs, slot: str, shape: tuple[int, ...], indices: jax.Array | None
+    inputs: LeafInputs, slot: str, shape: tuple[int, ...], indices: jax.Array | None
 ) -> jax.Array:
     """Bits that differ between steps, leaves, slots and elements. The weight is the slot `""`."""
     seed = rounding.mix(rounding.mix(inputs.count.astype(jnp.uint32)) + inputs.leaf_id)
     return rounding.random_bits(seed ^ name_hash(slot), shape, indices)
 
 
-def _key(spec: LeafSpec, inputs: Inputs) -> jax.Array:
+def _key(spec: LeafSpec, inputs: LeafInputs) -> jax.Array:
     key = jax.random.key(spec.options.get("seed", 0))
     return jax.random.fold_in(jax.random.fold_in(key, inputs.leaf_id), inputs.count)

@@ -7,12 +7,13 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite.core import checks
 from jaxopt_suite.core import hyperparams as hyper
-from jaxopt_suite.core.block import RuleFn
 from jaxopt_suite.core.hyperparams import Hyperparam, check_hyperparam
 from jaxopt_suite.core.optimizer import Optimizer, is_built_in, optimizer_of
-from jaxopt_suite.core.rule import MISSED, Rule
+from jaxopt_suite.core.rule import MISSED
 from jaxopt_suite.core.selectors import Selector, check_selector
-from jaxopt_suite.core.slot import Slot
+from jaxopt_suite.engine.block import RuleFn
+from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.engine.slot import Slot
 
 
 class CommonOptions(TypedDict, total=False):

@@ -12,17 +12,17 @@ from jax.extend.core import jaxpr_as_fun
 from jaxopt_suite.arrays import sparse
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.varying import unvarying
-from jaxopt_suite.core.block import Inputs, LeafSpec, LeafState
+from jaxopt_suite.engine.block import LeafInputs, LeafSpec, LeafState
 from jaxopt_suite.kernels import cpu, shards, tpu
 from jaxopt_suite.kernels.choice import Target, kernel_or
 from jaxopt_suite.kernels.program import UnsupportedError
 from jaxopt_suite.kernels.translation import Translation, translate
 
-Update = Callable[[Inputs, jax.Array | None, LeafState], tuple[Any, LeafState]]
+Update = Callable[[LeafInputs, jax.Array | None, LeafState], tuple[Any, LeafState]]
 
 
 def fused(
-    spec: LeafSpec, pure: Update, through_xla: Update, inputs: Inputs, *rest: Any
+    spec: LeafSpec, pure: Update, through_xla: Update, inputs: LeafInputs, *rest: Any
 ) -> tuple[Any, LeafState]:
     """`pure(inputs, *rest)` as a kernel where one can take it, and otherwise `through_xla`."""
     if _objection(spec, inputs) or (spec.fused == "auto" and not cpu.is_installed()):
@@ -39,7 +39,7 @@ def fused(
     return jax.tree.unflatten(jax.tree.structure(described), results)
 
 
-def path(spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, *rest: Any) -> str:
+def path(spec: LeafSpec, pure: Update, platform: str, inputs: LeafInputs, *rest: Any) -> str:
     """`"kernel"`, or why `fused` would choose XLA."""
     if objection := _objection(spec, inputs):
         return f"XLA: {objection}"
@@ -50,7 +50,7 @@ def path(spec: LeafSpec, pure: Update, platform: str, inputs: Inputs, *rest: Any
     return "kernel"
 
 
-def _objection(spec: LeafSpec, inputs: Inputs) -> str | None:
+def _objection(spec: LeafSpec, inputs: LeafInputs) -> str | None:
     if spec.whole_leaf:
         return "needs the whole leaf"
     if spec.lazy and not isinstance(inputs.grad, jax.Array):

@@ -17,9 +17,9 @@ from jaxopt_suite.arrays import counts, scratch, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.core import fusing
-from jaxopt_suite.core.block import Block, Inputs, LeafSpec, LeafState, RuleFn, update_block
-from jaxopt_suite.core.rows import Gathered, Masked, Rows
+from jaxopt_suite.engine import fusing
+from jaxopt_suite.engine.block import Block, LeafInputs, LeafSpec, LeafState, RuleFn, update_block
+from jaxopt_suite.engine.rows import Gathered, Masked, Rows
 
 _LARGE_LEAF = 2**16
 
@@ -28,7 +28,7 @@ class Job(NamedTuple):
     """The arguments of `lift` for one leaf."""
 
     spec: LeafSpec
-    inputs: Inputs
+    inputs: LeafInputs
     param: jax.Array | None
     state: LeafState
 
@@ -40,7 +40,7 @@ def gathers(spec: LeafSpec, grad: Gradient, state: LeafState) -> bool:
 
 
 def _locate(
-    spec: LeafSpec, inputs: Inputs, state: LeafState, start: jax.Array | None
+    spec: LeafSpec, inputs: LeafInputs, state: LeafState, start: jax.Array | None
 ) -> tuple[Rows, jax.Array]:
     """The rows to update, and the gradient for them."""
     grad: Any = inputs.grad
@@ -53,7 +53,7 @@ def _locate(
 
 
 def lift(
-    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+    spec: LeafSpec, inputs: LeafInputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     """Run a rule on one leaf. Returns the new weight, or the update, and the leaf's new state."""
     spec, tracers = spec.without_tracers
@@ -62,7 +62,7 @@ def lift(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _lift(
-    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+    spec: LeafSpec, inputs: LeafInputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     if spec.owners:
         return _on_owners(spec, inputs, param, state)
@@ -82,7 +82,7 @@ def _in_a_kernel(spec: LeafSpec) -> fusing.Update:
 
 
 def _through_xla(
-    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+    spec: LeafSpec, inputs: LeafInputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     coded = any(slot.scales is not None for slot in state.slots.values())
     cpu = accelerator = functools.partial(_run, spec)
@@ -94,7 +94,7 @@ def _through_xla(
 
 
 def _on_owners(
-    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+    spec: LeafSpec, inputs: LeafInputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     """Update a table that is split by rows, with no exchange: each device has the gradient."""
     by_row = P(spec.owners)
@@ -104,7 +104,7 @@ def _on_owners(
     if _is_by_row(inputs.missed):
         read = read._replace(missed=by_row)
 
-    def update(inputs: Inputs, part: Any, state: LeafState) -> tuple[Any, LeafState]:
+    def update(inputs: LeafInputs, part: Any, state: LeafState) -> tuple[Any, LeafState]:
         return _run(spec, inputs, part, state, start=lax.axis_index(spec.owners) * len(part))
 
     on_each = jax.shard_map(update, in_specs=(read, *specs), out_specs=specs, check_vma=False)
@@ -115,7 +115,7 @@ def _is_by_row(missed: jax.Array | None) -> bool:
     return missed is not None and len(missed) > 1
 
 
-def _step_of(rows: Rows, inputs: Inputs) -> jax.Array:
+def _step_of(rows: Rows, inputs: LeafInputs) -> jax.Array:
     if inputs.missed is None:
         return inputs.step
     missed = rows.take(inputs.missed) if _is_by_row(inputs.missed) else inputs.missed
@@ -123,7 +123,7 @@ def _step_of(rows: Rows, inputs: Inputs) -> jax.Array:
 
 
 def _scales_first(
-    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+    spec: LeafSpec, inputs: LeafInputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     """Run the rule twice: first for the new scales of its 8-bit slots, then for everything else.
 
@@ -135,12 +135,12 @@ def _scales_first(
 
 
 def _in_turn(
-    spec: LeafSpec, inputs: Inputs, param: jax.Array | None, state: LeafState
+    spec: LeafSpec, inputs: LeafInputs, param: jax.Array | None, state: LeafState
 ) -> tuple[Any, LeafState]:
     """Update leaves one after another on a CPU, so that they reuse the same temporary memory."""
     inputs = inputs._replace(live=None)  # A CPU gets here only on a live call: see `Call.if_live`.
 
-    def applying(carry: tuple[Any, LeafState], inputs: Inputs) -> tuple[Any, LeafState]:
+    def applying(carry: tuple[Any, LeafState], inputs: LeafInputs) -> tuple[Any, LeafState]:
         return _run(spec, inputs, *carry)
 
     def updating(carry: tuple[Any, LeafState], read: Any) -> tuple[Any, LeafState]:
@@ -179,7 +179,7 @@ def costly(rule: RuleFn) -> RuleFn:
 
 def _run(
     spec: LeafSpec,
-    inputs: Inputs,
+    inputs: LeafInputs,
     param: jax.Array | None,
     state: LeafState,
     scales: Mapping[str, jax.Array | None] | None = None,

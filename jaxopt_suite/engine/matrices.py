@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
-from jaxopt_suite.core.block import LeafState
 from jaxopt_suite.core.call import Call
-from jaxopt_suite.core.lift import Job
-from jaxopt_suite.core.rule import Rule, Variant
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree
-from jaxopt_suite.optimizers._layers import Layers
+from jaxopt_suite.engine.block import LeafState
+from jaxopt_suite.engine.layers import Layers
+from jaxopt_suite.engine.lift import Job
+from jaxopt_suite.engine.rule import Rule, Variant
 
 
 class MatrixRule(Rule):

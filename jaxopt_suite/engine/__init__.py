@@ -1,0 +1,1 @@
+"""What a rule declares, and how one leaf is updated."""

@@ -1,0 +1,316 @@
+"""`Rule`: the stage that applies a one-array update function to each of a model's leaves."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_suite.arrays import counts
+from jaxopt_suite.arrays.dtypes import is_narrow
+from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.arrays.storage import Stored
+from jaxopt_suite.core import hyperparams
+from jaxopt_suite.core.call import Call, Flag, Result, where
+from jaxopt_suite.core.hyperparams import Hyperparam
+from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
+from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.selectors import Selector, select
+from jaxopt_suite.core.tree import PyTree, Tree, refilled
+from jaxopt_suite.core.values import ByValue
+from jaxopt_suite.engine.block import LeafInputs, LeafSpec, LeafState, RuleFn, name_hash
+from jaxopt_suite.engine.lift import Job, lift, path_of
+from jaxopt_suite.engine.reach import owners, warn_if_rows_mix
+from jaxopt_suite.engine.slot import Slot, check_shape, first_value, followed_axes, follows_rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variant(ByValue):
+    """What a rule does with one leaf.
+
+    Attributes:
+        name: What `describe` calls it.
+        rule: The function that updates the leaf.
+        slots: Those of the rule's slots that the leaf has.
+        reach: As in `from_rule`.
+        options: Static values that `rule` sees, besides the rule's own.
+    """
+
+    name: str
+    rule: RuleFn
+    slots: Mapping[str, Slot]
+    reach: str | None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rule(Stage):
+    """The arguments of `from_rule`, checked.
+
+    A subclass may treat leaves differently, by `variants`, or together, by `update_leaves`.
+    """
+
+    name: str
+    rule: RuleFn
+    hyperparams: Mapping[str, Hyperparam]
+    slots: Mapping[str, Slot]
+    options: Mapping[str, Any]
+    selectors: Mapping[str, Selector]
+    mask: Selector | None
+    decay_mode: str
+    lazy: bool
+    state_dtype: str | None
+    rounding: str
+    reach: str | None = "row"
+    fused: bool | str = False
+
+    def arguments(self) -> dict[str, Any]:
+        common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
+        own = {"weight_decay": None, **self.hyperparams, **self.options, **self.selectors}
+        fused = {"fused": self.fused} if self.fused else {}  # Older releases know no such key.
+        return own | {name: getattr(self, name) for name in common} | fused
+
+    def settings(self) -> Iterator[tuple[Groups, str, Any]]:
+        arguments = dataclasses.replace(self, fused=False).arguments()  # A run may switch it.
+        return (((), k, x) for k, x in {"type": self.name, **arguments}.items())
+
+    def is_built_in(self) -> bool:
+        return is_built_in(self.name, self.rule)
+
+    def __repr__(self) -> str:
+        given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)
+        return f"{self.name}({', '.join(given)})"
+
+    def variants(self, tree: Tree, leaves: Collection[int]) -> dict[int, Variant]:
+        """The variant for each of these leaves."""
+        return dict.fromkeys(leaves, Variant(self.name, self.rule, self.slots, self.reach))
+
+    def variants_of(self, tree: Tree, state: RuleState) -> dict[int, Variant]:
+        """The variant for each leaf that has slots in `state`."""
+        held = [tree.flatten(state.slots[name], "the state") for name in state.slot_names]
+        return self.variants(
+            tree, {i for leaves in held for i, x in enumerate(leaves) if x is not None}
+        )
+
+    def update_leaves(
+        self, call: Call, jobs: Mapping[int, Job]
+    ) -> dict[int, tuple[Any, LeafState]]:
+        """For each leaf that has a gradient, its new weight or its update, and its new state."""
+        return {i: lift(*job) for i, job in jobs.items()}
+
+    def decay(self, tree: Tree) -> list[Hyperparam | None]:
+        """Each leaf's weight decay."""
+        strength = self.hyperparams.get("weight_decay")
+        return [strength if decays else None for decays, *_ in self._flags(tree)]
+
+    def path(self, tree: Tree, leaf: int, variant: Variant, param: jax.Array) -> str:
+        """Whether a dense update of this traced weight is a kernel on this machine, or why not."""
+        state, count = self._init_leaf(tree.names[leaf], param, variant), jnp.ones((), jnp.int32)
+        held = hyperparams.initial(self.hyperparams, count)
+        values = hyperparams.resolve(self.hyperparams, held, count, np.True_)
+        inputs = LeafInputs(param, None, values, count, count, name_hash(tree.names[leaf]), None)
+        spec = self._spec(True, variant, param.shape, *self._flags(tree)[leaf])
+        return path_of(Job(spec, inputs, param, state), jax.default_backend())
+
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
+        self._flags(tree)  # A wrong selector should fail here, not at the first update.
+        count = jnp.zeros((), jnp.int32)
+        variants = self.variants(tree, [i for i, p in enumerate(params) if p is not None])
+        leaves = [
+            None if p is None else self._init_leaf(tree.names[i], p, variants[i])
+            for i, p in enumerate(params)
+        ]
+        has_residual = any(leaf and leaf.residual is not None for leaf in leaves)
+        coded = self.slots if self.state_dtype == "int8" else ()
+        build = tree.unflatten_state
+        return RuleState(
+            count=count,
+            hyperparams=hyperparams.initial(self.hyperparams, count),
+            slots={name: build(x.data for x in _column(leaves, name)) for name in self.slots},
+            scales={name: build(x.scales for x in _column(leaves, name)) for name in coded},
+            residual=build(x and x.residual for x in leaves) if has_residual else None,
+        )
+
+    def step(self, call: Call, state: RuleState) -> Result:
+        self.expect(state, RuleState)
+        if set(state.slot_names) != self.slots.keys():
+            raise ValueError(
+                f"{self.name}: this state belongs to another rule: expected the slots "
+                f"{sorted(self.slots)}, got {sorted(state.slot_names)}"
+            )
+        for name in self.slots.keys() & self.hyperparams.keys():
+            if getattr(state.slots[name], "weak_type", False):
+                raise ValueError(
+                    f"{self.name}: a number was written over the slot {name!r}, as optax.tree.set "
+                    f"does. For the hyperparameter, use js.set_hyperparams(state, {name}=...)."
+                )
+        return call.if_live(functools.partial(self._update, call, state), state)
+
+    def _update(self, call: Call, state: RuleState, live: Flag) -> Result:
+        tree, count = call.tree, counts.advanced(state.count)
+        before, step = counts.saturated(state.count), counts.saturated(count)
+        values = hyperparams.resolve(self.hyperparams, state.hyperparams, before, live)
+        leaves, missed = self._unpack(call, state), _flatten(tree, state.slots.get(MISSED))
+        trained = {i: x for i, x in enumerate(leaves) if x and call.grads[i] is not None}
+        variants, flags = self.variants(tree, trained), self._flags(tree)
+        spec = functools.cache(functools.partial(self._spec, call.applying))
+        guard = live if isinstance(live, jax.Array) else None
+        jobs = {}
+        for i, grad in enumerate(call.grads):
+            if grad is not None and i in trained:
+                self._check_state(call, i, variants[i], trained[i])
+                own_step, by_row = _own_step(step, missed[i])
+                leaf_id = name_hash(tree.names[i])
+                factor = call.factor_of(i)
+                inputs = LeafInputs(grad, factor, values, own_step, count, leaf_id, guard, by_row)
+                param = None if call.params is None else call.params[i]
+                jobs[i] = Job(spec(variants[i], grad.shape, *flags[i]), inputs, param, trained[i])
+                if isinstance(grad, SparseRows):
+                    jobs[i] = self._for_rows(jobs[i], call.specs and call.specs[i])
+                elif self.fused and call.specs:
+                    laid_out = dataclasses.replace(jobs[i].spec, layout=call.specs[i])
+                    jobs[i] = jobs[i]._replace(spec=laid_out)
+            elif missed[i] is not None:
+                missed[i] = counts.plus(missed[i], live)
+        outputs: list[Any] = [None] * len(leaves)
+        for i, result in self.update_leaves(call, jobs).items():
+            outputs[i], leaves[i] = result
+        held = hyperparams.refreshed(self.hyperparams, state.hyperparams, step, live)
+        state = state._replace(count=where(live, count, state.count), hyperparams=held)
+        return outputs, _pack(state, leaves, missed)
+
+    def _for_rows(self, job: Job, sharding: Any) -> Job:
+        if self.reach is None and self.lazy:
+            warn_if_rows_mix(job)
+        axes = owners(job, sharding or jax.P())
+        return job._replace(spec=dataclasses.replace(job.spec, owners=axes)) if axes else job
+
+    def _flags(self, tree: Tree) -> list[tuple[bool, ...]]:
+        """For each leaf, whether it decays, and whether each of the rule's selectors picks it."""
+        selectors = {"mask": True if self.mask is None else self.mask, **self.selectors}
+        picks = (select(s, tree, f"{self.name}: {name}") for name, s in selectors.items())
+        return list(zip(*picks, strict=True))
+
+    def _spec(
+        self, applying: bool, variant: Variant, shape: tuple[int, ...], decays: bool, *picked: bool
+    ) -> LeafSpec:
+        picks = dict(zip(self.selectors, picked, strict=True))
+        return LeafSpec(
+            name=self.name,
+            rule=variant.rule,
+            options={**self.options, **picks, **variant.options},
+            row_slots=tuple(name for name, s in variant.slots.items() if follows_rows(s, shape)),
+            whole_leaf=variant.reach == "leaf",
+            decay_mode=self.decay_mode if decays and "weight_decay" in self.hyperparams else None,
+            lazy=self.lazy,
+            rounding=self.rounding,
+            applying=applying,
+            fused=self.fused,
+        )
+
+    def _init_leaf(self, leaf: str, param: jax.Array, variant: Variant) -> LeafState:
+        slots = {}
+        for name, slot in variant.slots.items():
+            try:
+                _check_reach(slot, param.shape, variant.reach or "row")
+                slots[name] = first_value(slot, param, self.state_dtype)
+            except ValueError as error:
+                of_leaf = f" of {leaf!r}" if leaf else ""
+                raise ValueError(f"{self.name}: the slot {name!r}{of_leaf}: {error}") from error
+        residual = jnp.zeros_like(param, jnp.int16) if self._compensates(param) else None
+        return LeafState(slots, residual)
+
+    def _compensates(self, param: jax.Array) -> bool:
+        return self.rounding == "compensated" and is_narrow(param.dtype)
+
+    def _unpack(self, call: Call, state: RuleState) -> list[LeafState | None]:
+        """Each leaf's share of the state; `None` for a leaf that `init` gave no slots."""
+        tree = call.tree
+        flatten = functools.partial(_flatten, tree)
+        columns = {
+            name: list(map(Stored, flatten(state.slots[name]), flatten(state.scales.get(name))))
+            for name in self.slots
+        }
+        leaves: list[LeafState | None] = []
+        for i, residual in enumerate(flatten(state.residual)):
+            slots = {name: x[i] for name, x in columns.items() if x[i].data is not None}
+            stateless = bool(columns) and not slots
+            if stateless and call.params is not None and call.grads[i] is not None:
+                raise ValueError(f"{self.name}: init made no state for the leaf {tree.names[i]!r}")
+            param = None if call.params is None else call.params[i]
+            if param is not None and self._compensates(param) != (residual is not None):
+                raise self._wrong_dtype(tree.names[i], param)
+            leaves.append(None if stateless else LeafState(slots, residual))
+        return leaves
+
+    def _check_state(self, call: Call, i: int, variant: Variant, state: LeafState) -> None:
+        """Raise unless leaf `i` has the slots of its variant, in their shapes."""
+        tree = call.tree
+        if state.slots.keys() != variant.slots.keys():
+            raise ValueError(
+                f"{self.name}: the leaf {tree.names[i]!r} needs the slots {sorted(variant.slots)}, "
+                f"but has {sorted(state.slots)}. This state was made with other arguments."
+            )
+        for name, slot in variant.slots.items():
+            data = state.slots[name].data
+            if slot.axes is not None:
+                what = f"{self.name}: the slot {name!r} of {tree.names[i]!r} has"
+                check_shape(slot, np.shape(tree.leaves[i]), data, what)
+            elif slot.kind != "scalar":
+                tree.check_shape(i, data, "the state")
+
+    def _wrong_dtype(self, leaf: str, param: jax.Array) -> ValueError:
+        cause = ""
+        if param.dtype == jnp.float32:
+            cause = (
+                " Updates are float32, so eqx.apply_updates, like any plain sum, turns 16-bit "
+                "weights into float32. If that happened, use js.apply_updates or opt.apply instead."
+            )
+        return ValueError(
+            f"{self.name}: the state of the leaf {leaf!r} was made for another dtype than "
+            f"{param.dtype}, or another rounding than {self.rounding!r}.{cause} To change either, "
+            "call init on the weights as they are now; js.set_slots carries slots over."
+        )
+
+
+def _own_step(step: jax.Array, missed: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+    """The number of a leaf's update, and `missed` if it differs within the leaf."""
+    if missed is None:
+        return step, None
+    return jnp.maximum(step - missed[(0,) * missed.ndim], 1), missed if missed.ndim else None
+
+
+def _check_reach(slot: Slot, shape: tuple[int, ...], reach: str) -> None:
+    """Raise if a slot spans more than `reach`, as it would then see only the touched rows."""
+    if slot.kind == "scalar" or followed_axes(slot, shape) == tuple(range(len(shape))):
+        return
+    needed = "row" if follows_rows(slot, shape) else "leaf"
+    if reach not in (needed, "leaf"):
+        raise ValueError(
+            f"with axes={followed_axes(slot, shape)} it does not hold a separate value for "
+            f"each {reach} of the weight. Pass reach={needed!r} to js.from_rule."
+        )
+
+
+def _flatten(tree: Tree, part: PyTree | None) -> list[Any]:
+    return [None] * len(tree.leaves) if part is None else tree.flatten(part, "the state")
+
+
+def _column(leaves: Sequence[LeafState | None], slot: str) -> list[Any]:
+    absent = Stored(None)  # type: ignore[arg-type]
+    return [absent if leaf is None else leaf.slots.get(slot, absent) for leaf in leaves]
+
+
+def _pack(state: RuleState, leaves: Sequence[LeafState | None], missed: list[Any]) -> RuleState:
+    """`state`, with its per-weight trees refilled."""
+    slots = {name: [x.data for x in _column(leaves, name)] for name in state.slot_names}
+    scales = {name: [x.scales for x in _column(leaves, name)] for name in state.scales}
+    residuals = [leaf and leaf.residual for leaf in leaves]
+    return state._replace(
+        slots={name: refilled(old, slots.get(name, missed)) for name, old in state.slots.items()},
+        scales={name: refilled(old, scales[name]) for name, old in state.scales.items()},
+        residual=None if state.residual is None else refilled(state.residual, residuals),
+    )

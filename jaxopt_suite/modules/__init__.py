@@ -1,0 +1,1 @@
+"""Flax NNX and Equinox modules as pytrees of weights."""
