@@ -27,7 +27,6 @@ from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import Row
 from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.modules import models
-from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
 T = TypeVar("T")
@@ -36,7 +35,8 @@ T = TypeVar("T")
 class Resumed(NamedTuple):
     """The newest state, and the rest from the newest checkpoint that `fit` saved, if any."""
 
-    state: TrainState
+    state: PyTree
+    step: int
     memories: Mapping[str, PyTree] = {}
     loop: dict[str, Any] | None = None
     loop_step: int | None = None
@@ -47,6 +47,10 @@ class Resumed(NamedTuple):
 class RunCheckpoints:
     """The `checkpoint_dir` of one run. At most one save is in progress.
 
+    Args:
+        opt: The optimizer, if the step is a `Trainer`'s.
+        averaged: Whether the run evaluates the averaged weights. Each checkpoint records that.
+
     Attributes:
         new_best: The record of the latest evaluation, if that is the best and is still unsaved.
     """
@@ -54,11 +58,13 @@ class RunCheckpoints:
     def __init__(
         self,
         directory: Store,
-        opt: optax.GradientTransformation,
+        opt: optax.GradientTransformation | None,
         keep: int | None,
         watched: Watched | None,
+        averaged: bool = False,
     ) -> None:
-        self._directory, self._opt, self._keep = directory, _without_added_guard(opt), keep
+        self._directory, self._keep, self._averaged = directory, keep, averaged
+        self._opt = None if opt is None else _without_added_guard(opt)
         self._watched, self._best = watched, watched.worst if watched else 0.0
         self._saving: Saving | None = None
         self._segments: list[history_files.Segment] = []
@@ -78,14 +84,24 @@ class RunCheckpoints:
                 if self._saving is not None:  # The run has failed, but its last save may succeed.
                     self._saving.join()
 
-    def resume(self, given: TrainState, memories: Mapping[str, PyTree]) -> Resumed | None:
-        """Where the run stands, or `None` if it never saved."""
+    def resume(
+        self, given: PyTree, memories: Mapping[str, PyTree], given_step: int | None = None
+    ) -> Resumed | None:
+        """Where the run stands, or `None` if it never saved.
+
+        Args:
+            given_step: The step that `given` stands at, or `None` if its `batches_seen` says so.
+        """
+
+        def step_of(state: PyTree, otherwise: Any) -> int:
+            return int(state.batches_seen) if given_step is None else otherwise
+
         names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
         # Only a fresh state shows the code's hyperparameters: a callback may have changed others'.
-        is_fresh = int(given.batches_seen) == 0
+        is_fresh = step_of(given, given_step) == 0
         notes: list[str] = []
 
-        def with_loop(saved: Saved, state: TrainState) -> Resumed | None:
+        def with_loop(saved: Saved, found: Resumed) -> Resumed | None:
             if (loop := saved.manifest.get("loop")) is None:
                 return None
             try:
@@ -96,23 +112,23 @@ class RunCheckpoints:
             remembered = _memories(saved, memories, notes)
             iterator_state = _own_iterator_state(loop["bookmarks"], notes)
             prints, step = _own(loop.get("fingerprints", ())), saved.manifest["step"]
-            return Resumed(
-                state, remembered, loop | {"history": history}, step, iterator_state, prints
-            )
+            loop = loop | {"history": history}
+            return Resumed(found.state, found.step, remembered, loop, step, iterator_state, prints)
 
         def newest(saved: Saved) -> tuple[Saved, Resumed]:
             restoring = Restoring(saved, STATE, given, self._opt, follow_like=is_fresh)
             notes[:] = restoring.notes
-            return saved, with_loop(saved, restoring.tree) or Resumed(restoring.tree)
+            found = Resumed(restoring.tree, step_of(restoring.tree, saved.manifest["step"]))
+            return saved, with_loop(saved, found) or found
 
         if (found := self._first_intact(names, newest)) is None:
             return None
         saved, resumed = found
-        _check_order(saved, given, resumed.state)
+        _check_order(saved, given, step_of(given, given_step), resumed)
         any_from_fit = functools.partial(folders.any_from_fit, self._directory)
         if resumed.loop is None and together.on_first(any_from_fit):
-            state = resumed.state
-            resumed = self._first_intact(names, lambda x: with_loop(x, state)) or resumed
+            bare = resumed
+            resumed = self._first_intact(names, lambda x: with_loop(x, bare)) or bare
         self._resume_best(notes)
         if notes:
             _warn(report(saved.folder, notes))
@@ -126,7 +142,7 @@ class RunCheckpoints:
     def save(
         self,
         step: int,
-        state: TrainState,
+        state: PyTree,
         memories: Mapping[str, PyTree],
         loop: Mapping[str, Any],
         own_data: tuple[Any, Any],
@@ -142,7 +158,9 @@ class RunCheckpoints:
         )
         files = [segment.name for segment in self._segments]
         loop = {**loop, "history": rest, "history_files": files}
-        notes = {"extra": None, "loop": {**loop, "bookmarks": bookmarks, "fingerprints": prints}}
+        loop |= {"bookmarks": bookmarks, "fingerprints": prints}
+        notes: dict[str, Any] = {"extra": None, "loop": loop}
+        notes["evaluates_averaged"] = self._averaged
         contents = Contents(step, trees, self._opt, notes, self._segments, self.new_best)
         self._saving, self.new_best = Saving(self._claim, contents, self._keep, copy=True), None
 
@@ -210,9 +228,9 @@ class RunCheckpoints:
         return None
 
 
-def _check_order(saved: Saved, given: TrainState, restored: TrainState) -> None:
+def _check_order(saved: Saved, given: PyTree, given_seen: int, resumed: Resumed) -> None:
     """Raise or warn if resuming would lose what the caller has done, or could not save."""
-    seen, given_seen = int(restored.batches_seen), int(given.batches_seen)
+    restored, seen = resumed.state, resumed.step
     if (step := saved.manifest["step"]) > seen:
         raise CheckpointError(
             f"fit: {saved.folder} was saved as step {step}, but its state has seen {seen} batches, "
