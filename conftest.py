@@ -3,6 +3,7 @@
 import atexit
 import gc
 import itertools
+import math
 import os
 import socket
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests import platforms
+from tests import platforms, sampling
 from tests.compiler import QUICK
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -65,7 +66,9 @@ def each_platform(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--sample", type=int, default=1, metavar="N", help="run every Nth test only")
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run one test in N")
+    parser.addoption("--seed", help="choose the samples with this, and not with the commit")
+    parser.addoption("--exhaustive", action="store_true", help="run all cases, and not samples")
     parser.addoption("--slow", action="store_true", help="run the slow tier, and not the quick one")
     parser.addoption("--optimize", action="store_true", help="compile as users do, which is slower")
     parser.addoption(
@@ -80,6 +83,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     """Set the flags in the environment, so that the processes which tests start get them too."""
+    os.environ[sampling.SEED] = config.option.seed or sampling.seed()
+    if config.option.exhaustive:
+        os.environ[sampling.EXHAUSTIVE] = "1"
     if config.option.accelerator:
         platforms.use_accelerator()
         return
@@ -93,6 +99,12 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
+def pytest_report_header() -> str:
+    return (
+        "cases: all" if sampling.exhaustive() else f"cases: sampled with --seed {sampling.seed()}"
+    )
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Sample within each file, so that a quick pass still visits them all."""
     items[:] = [x for x in items if bool(x.get_closest_marker("slow")) == config.option.slow]
@@ -100,5 +112,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = [item for item in items if platforms.suits_an_accelerator(item)]
     if config.option.code_for:
         items[:] = [item for item in items if not item.get_closest_marker("cpu_code")]
-    by_file = itertools.groupby(items, key=lambda item: item.path)
-    items[:] = [item for _, group in by_file for item in list(group)[:: config.option.sample]]
+    by_file = [list(group) for _, group in itertools.groupby(items, key=lambda item: item.path)]
+    items.clear()
+    for group in by_file:
+        count = math.ceil(len(group) / config.option.sample)
+        items += sampling.rotating(group, count, salt=group[0].path.name)
