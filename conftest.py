@@ -6,7 +6,15 @@ import itertools
 import math
 import os
 import socket
+import sys
 from collections.abc import Iterator
+from pathlib import Path
+
+# Containers often forbid bytecode beside the sources. Every worker and child process would then
+# compile JAX from source, for several seconds, so give the bytecode a folder of its own.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).with_name(".bytecode_cache"))
+    sys.pycache_prefix, sys.dont_write_bytecode = os.environ["PYTHONPYCACHEPREFIX"], False
 
 import jax
 import jax.numpy as jnp
