@@ -1,9 +1,8 @@
 """What every test and doctest runs with."""
 
 import atexit
+import contextlib
 import gc
-import itertools
-import math
 import os
 import socket
 import sys
@@ -22,7 +21,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests import platforms, sampling
+from tests import platforms, sampling, tiers
 from tests.compiler import QUICK
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -74,10 +73,11 @@ def each_platform(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--sample", type=int, default=1, metavar="N", help="run one test in N")
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run every Nth test only")
     parser.addoption("--seed", help="choose the samples with this, and not with the commit")
     parser.addoption("--exhaustive", action="store_true", help="run all cases, and not samples")
     parser.addoption("--slow", action="store_true", help="run the slow tier, and not the quick one")
+    parser.addoption("--both-tiers", action="store_true", help="run the quick and the slow tier")
     parser.addoption("--optimize", action="store_true", help="compile as users do, which is slower")
     parser.addoption(
         "--accelerator",
@@ -107,21 +107,50 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
-def pytest_report_header() -> str:
-    return (
-        "cases: all" if sampling.exhaustive() else f"cases: sampled with --seed {sampling.seed()}"
-    )
+def pytest_report_header(config: pytest.Config) -> str:
+    tier = "both" if config.option.both_tiers else "slow" if config.option.slow else "quick"
+    cases = "all" if sampling.exhaustive() else "a sample"
+    return f"tier: {tier}; cases: {cases}; repeat this run with --seed {sampling.seed()}"
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Sample within each file, so that a quick pass still visits them all."""
-    items[:] = [x for x in items if bool(x.get_closest_marker("slow")) == config.option.slow]
-    if config.option.accelerator:
-        items[:] = [item for item in items if platforms.suits_an_accelerator(item)]
-    if config.option.code_for:
-        items[:] = [item for item in items if not item.get_closest_marker("cpu_code")]
-    by_file = [list(group) for _, group in itertools.groupby(items, key=lambda item: item.path)]
-    items.clear()
-    for group in by_file:
-        count = math.ceil(len(group) / config.option.sample)
-        items += sampling.rotating(group, count, salt=group[0].path.name)
+    def wanted(item: pytest.Item) -> bool:
+        if config.option.accelerator and not platforms.suits_an_accelerator(item):
+            return False
+        if config.option.code_for and item.get_closest_marker("cpu_code"):
+            return False
+        return config.option.both_tiers or _is_slow(item) == config.option.slow
+
+    kept = sampling.every_nth([item for item in items if wanted(item)], config.option.sample)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def _is_slow(item: pytest.Item) -> bool:
+    return item.get_closest_marker("slow") is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
+    unlimited = _is_slow(item) or item.nodeid.startswith("tests/accelerators/")
+    with contextlib.nullcontext() if unlimited else tiers.quick_limits():
+        return (yield)
+
+
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
+) -> None:
+    if exitstatus in (pytest.ExitCode.NO_TESTS_COLLECTED, pytest.ExitCode.USAGE_ERROR):
+        terminalreporter.write_line(
+            "Nothing ran. Tests marked slow run only with --slow, and the others only without it.\n"
+            "A case from another commit's sample needs that run's --seed, or --exhaustive."
+        )
+    elif exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(pytest_report_header(config))
+
+
+def pytest_sessionfinish() -> None:
+    """Collect once what tests left open. pytest and Python would search the heap many times."""
+    gc.collect()
+    gc.freeze()

@@ -1,7 +1,8 @@
 """Set up a local environment, then run an example, the tests or the benchmarks in it.
 
     python run.py mnist --precision float16     any script in examples/, with its flags
-    python run.py tests                         with any of pytest's flags
+    python run.py tests                         the quick tier, with any of pytest's flags
+    python run.py tests --slow                  processes, emulators, installs and downloads
     python run.py benchmarks --only dense
     python run.py accelerators                  what the H100 and TPU compilers make of each step
     python run.py accelerators --check          their targets as tests, with any of pytest's flags
@@ -23,7 +24,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / os.environ.get("JAXOPT_SUITE_VENV", ".venv")
-PYTEST = ["pytest", "--numprocesses=auto", "--maxprocesses=4"]
+# With worksteal, a worker takes consecutive tests, which share what JAX has compiled.
+PYTEST = ["pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 
 
 def install(extras: list[str], venv: Path = VENV, base: str = sys.executable) -> Path:
@@ -31,15 +33,16 @@ def install(extras: list[str], venv: Path = VENV, base: str = sys.executable) ->
     python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     names = ",".join(extras)
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
-    stamp = venv / f"installed-{names}"
-    if python.exists() and stamp.exists() and stamp.read_text() == wanted:
+    stamps = [venv / f"installed-{extra}" for extra in extras]
+    if python.exists() and all(stamp.exists() and stamp.read_text() == wanted for stamp in stamps):
         return python
     print(f"Installing jaxopt_suite[{names}] into {venv}", flush=True)
     pip = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
     failed = not python.exists() and subprocess.call([base, "-m", "venv", venv])
     if failed or subprocess.call([*pip, "--editable", f"{ROOT}[{names}]"]):
         sys.exit(f"The installation failed; see above. To start afresh, delete {venv}.")
-    stamp.write_text(wanted)
+    for stamp in stamps:
+        stamp.write_text(wanted)
     return python
 
 

@@ -51,6 +51,12 @@ def rotating(values, n, salt=""):
     return [values[index] for index in sorted(chosen)]
 
 
+def every_nth(values, n):
+    """A sample that is spread evenly over a list, from a start that depends on the seed."""
+    start = random.Random(seed()).randrange(min(n, len(values)) or 1)
+    return values[start::n]
+
+
 def covering(*, valid=None, strength=2, **axes):
     """Like stacked `parametrize` marks, with just enough cases to hold every pair of values.
 

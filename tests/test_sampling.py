@@ -58,6 +58,16 @@ def test_a_seed_repeats_its_sample_and_other_seeds_reach_every_case(monkeypatch)
     assert values == set("abcdefgh")
 
 
+def test_every_nth_starts_anywhere_and_is_never_empty(monkeypatch):
+    samples = set()
+    for seed in range(20):
+        monkeypatch.setenv(sampling.SEED, str(seed))
+        samples.add(sampling.every_nth("abcdef", 3))
+        assert sampling.every_nth("a", 16) == "a"
+    assert samples == {"ad", "be", "cf"}
+    assert sampling.every_nth([], 16) == []
+
+
 def test_exhaustive_gives_everything(monkeypatch):
     monkeypatch.setenv(sampling.EXHAUSTIVE, "1")
     assert rows() == PRODUCT

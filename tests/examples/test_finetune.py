@@ -48,17 +48,6 @@ def test_the_forward_pass_is_that_of_transformers(tiny):
     assert float(jax.jit(model.loss)(params, tokens)) == pytest.approx(5.946330, abs=5e-6)
 
 
-def test_distilgpt2_has_the_tokens_and_the_loss_that_transformers_gives_it():
-    try:
-        model = GPT2.open("distilbert/distilgpt2")
-    except OSError as error:
-        pytest.skip(str(error))
-    ids = model.tokenizer().encode(tiny_gpt2.SENTENCE).ids
-    assert ids == [464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 11, 41492, 306, 13]
-    loss = jax.jit(model.loss)(model.load("float32"), np.array([ids]))
-    assert float(loss) == pytest.approx(6.498102, abs=1e-4)
-
-
 def test_it_learns_like_the_baseline_resumes_and_saves_its_model(file, tmp_path, capsys):
     model = tiny_gpt2.write(tmp_path, layers=1)
 

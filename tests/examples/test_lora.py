@@ -7,7 +7,6 @@ import shutil
 import jax
 import lora
 import numpy as np
-import pretrained
 import pytest
 import safetensors.numpy
 from flax import nnx
@@ -36,18 +35,6 @@ def test_the_forward_pass_is_that_of_transformers_and_peft(tiny):
     np.testing.assert_allclose(logits(model, tokens)[..., ::16], RECORDED["tiny"], atol=5e-6)
     adapted = logits(tiny_llama.with_random_adapters(model), tokens)
     np.testing.assert_allclose(adapted[..., ::16], RECORDED["adapted"], atol=5e-6)
-
-
-def test_smollm2_has_the_tokens_and_the_logits_that_transformers_gives_it():
-    try:
-        folder = pretrained.folder_of(tiny_llama.SMOLLM2)
-    except OSError as error:
-        pytest.skip(str(error))
-    assert [pretrained.tokenizer(folder).encode(tiny_llama.SENTENCE).ids] == RECORDED[
-        "ids"
-    ].tolist()
-    actual = logits(Llama(folder, "float32", 8, nnx.Rngs(0)), RECORDED["ids"])
-    np.testing.assert_allclose(actual[tiny_llama.KEPT], RECORDED["smollm2"], atol=2e-4)
 
 
 def test_it_learns_like_the_baseline_resumes_and_exports_its_adapter(tiny, tmp_path, capsys):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import recommender
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
