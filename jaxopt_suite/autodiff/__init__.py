@@ -1,4 +1,4 @@
-"""Differentiation that gives sparse rows for embedding tables."""
+"""The traced loss: how it uses each weight, and what follows from that."""
 
 from jaxopt_suite.autodiff.gradient import value_and_grad
 

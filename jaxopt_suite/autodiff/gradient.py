@@ -9,9 +9,11 @@ import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
+from jaxopt_suite.autodiff.jaxprs import describe
 from jaxopt_suite.autodiff.lookups import total
-from jaxopt_suite.autodiff.probing import probe_jaxpr, with_arrays
-from jaxopt_suite.autodiff.views import Table, View
+from jaxopt_suite.autodiff.probing import Prober
+from jaxopt_suite.autodiff.uses import Kind, Usage, analyse
+from jaxopt_suite.autodiff.views import View
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
@@ -19,7 +21,11 @@ from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
 Leaves = dict[int, Any]
 """Some leaves of the parameters, by position."""
 
-Objective = Callable[[Leaves], tuple[jax.Array, PyTree]]
+Objective = Callable[[Leaves], tuple[Any, PyTree]]
+
+
+class DenseUseError(ValueError):
+    """The gradient reaches a table other than through a lookup."""
 
 
 def value_and_grad(
@@ -71,14 +77,14 @@ def value_and_grad(
         tree = Tree(params)
 
         def objective(trained: Leaves) -> tuple[jax.Array, PyTree]:
-            model = tree.unflatten(trained.get(i, x) for i, x in enumerate(tree.leaves))
-            return _loss_and_aux(fn(model, *args, **kwargs), has_aux)
+            return _loss_and_aux(fn(_with(tree, trained), *args, **kwargs), has_aux)
 
         trained = {i: x for i, x in enumerate(tree.leaves) if is_inexact(x)}
         tables = _tables(tree, sparse)
         # Any use of a table with one row is a lookup of that row. Flax, for one, broadcasts it.
-        if followed := {i: table for i, table in tables.items() if len(table.array) != 1}:
-            (loss, aux), grads = _sparse_value_and_grad(objective, trained, followed)
+        followed = {i: table for i, table in tables.items() if len(table) != 1}
+        if followed:
+            (loss, aux), grads = _sparse_value_and_grad(objective, trained, followed, tree.names)
         else:
             (loss, aux), grads = jax.value_and_grad(objective, has_aux=True)(trained)
         for i in tables.keys() - followed.keys():
@@ -92,30 +98,30 @@ def value_and_grad(
 def evaluate(fn: Callable[[PyTree], PyTree], params: PyTree, sparse: Selector | None) -> PyTree:
     """`fn(params)`, but a cast of a `sparse` table is applied only to the rows that are read."""
     tree = Tree(params)
-    if not (tables := _tables(tree, sparse)):
+    tables = _tables(tree, sparse)
+    if not tables:
         return fn(params)
-
-    def objective(given: Leaves) -> tuple[jax.Array, PyTree]:
-        return jnp.zeros(()), fn(tree.unflatten(given.get(i, x) for i, x in enumerate(tree.leaves)))
-
-    jaxpr, rebuild = _trace(objective, {i: table.array for i, table in tables.items()})
-    probed = probe_jaxpr(jaxpr, [*map(View, tables.values())], [False] * len(jaxpr.out_avals))
-    results, _ = probed.run([None] * len(tables), [])
-    return rebuild(with_arrays(results, probed.views)[1:])
+    jaxpr, rebuild_aux = _trace(lambda given: (None, fn(_with(tree, given))), tables)
+    views = [*map(View, tables)]
+    results, _ = Prober(tables).run(analyse(jaxpr, views, has_loss=False), (), views, [])
+    return rebuild_aux(results)
 
 
-def _tables(tree: Tree, sparse: Selector | None) -> dict[int, Table]:
+def _with(tree: Tree, leaves: Leaves) -> PyTree:
+    return tree.unflatten(leaves.get(i, x) for i, x in enumerate(tree.leaves))
+
+
+def _tables(tree: Tree, sparse: Selector | None) -> Leaves:
     if sparse is None:
         return {}
-    tables = {}
-    for i, picked in enumerate(select(sparse, tree, "value_and_grad: sparse")):
-        if picked and is_inexact(tree.leaves[i]):
-            tables[i] = Table(tree.names[i], jnp.asarray(tree.leaves[i]))
-            if tables[i].array.ndim == 0:
-                raise ValueError(
-                    f"value_and_grad: sparse picks the leaf {tree.names[i]!r}, which is a scalar "
-                    "and so has no rows"
-                )
+    picked = select(sparse, tree, "value_and_grad: sparse")
+    tables = {i: jnp.asarray(x) for i, x in enumerate(tree.leaves) if picked[i] and is_inexact(x)}
+    for i, table in tables.items():
+        if table.ndim == 0:
+            raise ValueError(
+                f"value_and_grad: sparse picks the leaf {tree.names[i]!r}, which is a scalar and "
+                "so has no rows"
+            )
     return tables
 
 
@@ -142,31 +148,45 @@ def _kind(x: Any) -> str:
 
 
 def _sparse_value_and_grad(
-    objective: Objective, trained: Leaves, tables: dict[int, Table]
+    objective: Objective, trained: Leaves, tables: Leaves, names: list[str]
 ) -> tuple[tuple[jax.Array, PyTree], Leaves]:
     """Differentiate the dense leaves and a probe on each lookup, whose gradients are the rows."""
     jaxpr, rebuild_aux = _trace(objective, trained)
-    views = [View(tables[i]) if i in tables else None for i in trained]
-    probed = probe_jaxpr(jaxpr, views, [i == 0 for i in range(len(jaxpr.out_avals))])
+    usage = analyse(jaxpr, [View(i) if i in tables else None for i in trained], has_loss=True)
+    _check_only_looked_up(usage, names)
+    prober = Prober(tables)
+    lookups = prober.lookups(usage)
 
     def run(dense: Leaves, probes: list[jax.Array]) -> tuple[jax.Array, Any]:
-        results, corners = probed.run([dense.get(i) for i in trained], probes)
-        loss, *aux = with_arrays(results, probed.views)
-        return loss, (aux, corners)
+        results, corners = prober.run(usage, (), [dense.get(i, View(i)) for i in trained], probes)
+        return results[0], (results[1:], corners)
 
     dense = {i: x for i, x in trained.items() if i not in tables}
-    probes = [lookup.zero_probe() for lookup in probed.lookups]
+    probes = [lookup.zero_probe() for lookup in lookups]
     differentiate = jax.value_and_grad(run, argnums=(0, 1), has_aux=True)
     (loss, (aux, corners)), (grads, probe_grads) = differentiate(dense, probes)
 
-    found = list(zip(probed.lookups, corners, probe_grads, strict=True))
+    found = list(zip(lookups, corners, probe_grads, strict=True))
     for i, table in tables.items():
-        parts = [lookup.rows(at, grad) for lookup, at, grad in found if lookup.view.table is table]
+        parts = [lookup.rows(at, grad) for lookup, at, grad in found if lookup.view.weight == i]
         grads[i] = total(table, parts)
     return (jnp.asarray(loss), rebuild_aux(aux)), grads
 
 
-def _trace(objective: Objective, trained: Leaves) -> tuple[Any, Callable[[list[Any]], PyTree]]:
+def _check_only_looked_up(usage: Usage, names: list[str]) -> None:
+    for kind, view, path, has_gradient in usage.uses:
+        if has_gradient and view.is_direct and kind is not Kind.LOOKED_UP:
+            raise DenseUseError(
+                f"value_and_grad: the leaf {names[view.weight]!r} cannot have a sparse gradient, "
+                f"because {describe(path[-1])} uses it other than by looking up rows. If the whole "
+                "table needs a gradient (as tied output weights or a penalty on it do), leave it "
+                "out of `sparse`. Otherwise look the rows up first and apply the operation to "
+                "them, or give it jax.lax.stop_gradient(table). JAX drops a slice that spans the "
+                "table, so where table[:n] may do that, write table[jnp.arange(n)]."
+            )
+
+
+def _trace(objective: Objective, leaves: Leaves) -> tuple[Any, Callable[[list[Any]], PyTree]]:
     """The jaxpr of the loss and the traced leaves of `aux`, and a function that rebuilds `aux`.
 
     The other leaves of `aux`, which may be strings or any Python values, stay out of the jaxpr.
@@ -174,15 +194,15 @@ def _trace(objective: Objective, trained: Leaves) -> tuple[Any, Callable[[list[A
     fixed: list[Any] = []
     structure: Any = None
 
-    def flat(*leaves: jax.Array) -> list[jax.Array]:
+    def flat(leaves: Leaves) -> tuple[Any, list[jax.Array]]:
         nonlocal fixed, structure
-        loss, aux = objective(dict(zip(trained, leaves, strict=True)))
+        loss, aux = objective(leaves)
         aux, structure = jax.tree.flatten(aux)
         fixed = [None if isinstance(x, jax.core.Tracer) else x for x in aux]
-        return [loss, *(x for x in aux if isinstance(x, jax.core.Tracer))]
+        return loss, [x for x in aux if isinstance(x, jax.core.Tracer)]
 
     def rebuild_aux(traced: list[Any]) -> PyTree:
         remaining = iter(traced)
         return structure.unflatten(next(remaining) if x is None else x for x in fixed)
 
-    return jax.make_jaxpr(flat)(*trained.values()), rebuild_aux
+    return jax.make_jaxpr(flat)(leaves), rebuild_aux

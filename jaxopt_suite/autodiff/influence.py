@@ -4,64 +4,52 @@ The analysis is conservative: an operation that is not known here is assumed to 
 from any of its results to all of its operands.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jaxopt_suite.autodiff.jaxprs import callee, jaxpr_and_consts, scan_operands
+from jaxopt_suite.autodiff.jaxprs import TRANSPARENT, Body, bodies, name_of
 
 
-def reached_variables(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
-    """The variables that get a gradient when the flagged outputs do."""
-    jaxpr, _ = jaxpr_and_consts(jaxpr)
-    reached = _flagged(jaxpr.outvars, outputs)
-    for eqn in reversed(jaxpr.eqns):
-        results = [var in reached for var in eqn.outvars]
-        reached |= _flagged(eqn.invars, reached_operands(eqn, results))
-    return reached
+def reached_variables(body: Body, results: Sequence[bool]) -> set[Var]:
+    """The variables that get a gradient, in some iteration, when the flagged results do."""
+    reached = _differentiable(itertools.compress(body.jaxpr.outvars, results))
+    for eqn in reversed(body.jaxpr.eqns):
+        reached |= _differentiable(reached_operands(eqn, reached))
+    outputs = reached_outputs(body, results, reached)
+    if outputs != list(results):
+        return reached_variables(body, outputs)
+    # A loop of no iterations returns its carry as it is.
+    return reached | _differentiable(itertools.compress(body.carry, outputs))
 
 
-def reached_operands(eqn: JaxprEqn, results: Sequence[bool]) -> list[bool]:
-    """For each operand of `eqn`, whether it gets a gradient when the flagged results do."""
+def reached_outputs(body: Body, results: Sequence[bool], reached: set[Var]) -> list[bool]:
+    """For each output, whether its result gets a gradient, or the next iteration gives it one."""
+    return [flag or var in reached for flag, var in itertools.zip_longest(results, body.carry)]
+
+
+def reached_operands(eqn: JaxprEqn, reached: set[Var]) -> list[Any]:
+    """The operands of `eqn` that get a gradient from those of its results that are `reached`."""
+    results = [var in reached for var in eqn.outvars]
     # What is written to a mutable array can reach the loss without being an equation's result.
     mutates = any(isinstance(x.aval, jax.ref.AbstractRef) for x in (*eqn.invars, *eqn.outvars))
     if eqn.primitive is primitives.stop_gradient_p or not (any(results) or mutates):
-        return [False] * len(eqn.invars)
-    if (body := callee(eqn)) is not None:
-        return _reached_inputs(body, results)
-    if eqn.primitive is primitives.scan_p:
-        outputs = reached_in_loop(eqn, results)
-        consts, carry, xs = scan_operands(eqn, _reached_inputs(eqn.params["jaxpr"], outputs))
-        return consts + outputs[: len(carry)] + xs
-    if eqn.primitive is primitives.cond_p:
-        branches = [_reached_inputs(branch, results) for branch in eqn.params["branches"]]
-        return [False, *map(any, zip(*branches, strict=True))]
-    return [True] * len(eqn.invars)
+        return []
+    if name_of(eqn) not in TRANSPARENT:
+        return list(eqn.invars)
+    operands = []
+    for body in bodies(eqn):
+        inside = reached_variables(body, results)
+        operands += [eqn.invars[i] for var, i in body.operands.items() if var in inside]
+    return operands
 
 
-def reached_in_loop(scan: JaxprEqn, results: Sequence[bool]) -> list[bool]:
-    """For each output of a `scan`'s body, whether it gets a gradient in some iteration."""
-    outputs = list(results)
-    while True:
-        _, carry, _ = scan_operands(scan, _reached_inputs(scan.params["jaxpr"], outputs))
-        more = [i for i, reached in enumerate(carry) if reached and not outputs[i]]
-        if not more:
-            return outputs
-        for i in more:
-            outputs[i] = True
-
-
-def _reached_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
-    reached = reached_variables(jaxpr, outputs)
-    return [var in reached for var in jaxpr_and_consts(jaxpr)[0].invars]
-
-
-def _flagged(atoms: Sequence[Any], flags: Sequence[bool]) -> set[Var]:
-    pairs = zip(atoms, flags, strict=True)
-    return {x for x, flag in pairs if flag and isinstance(x, Var) and _has_gradient(x.aval)}
+def _differentiable(atoms: Iterable[Any]) -> set[Var]:
+    return {x for x in atoms if isinstance(x, Var) and _has_gradient(x.aval)}
 
 
 def _has_gradient(aval: Any) -> bool:

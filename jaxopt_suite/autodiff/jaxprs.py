@@ -1,29 +1,134 @@
-"""Reading and running the equations of a jaxpr, in the same way on every supported JAX."""
+"""Reading and running a jaxpr, in the same way on every supported JAX.
+
+`bodies` alone knows how values enter and leave each higher-order primitive.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
-T = TypeVar("T")
+Values = list[Any]
 
-_BODIES = {
-    primitives.jit_p: "jaxpr",
-    primitives.closed_call_p: "call_jaxpr",
-}
+CHECKPOINTS = {primitives.remat_p.name, "RematTraced"}
 
+TRANSPARENT = {"jit", "closed_call", "eval_jaxpr", "scan", "cond", *CHECKPOINTS}
+"""The primitives whose derivative is that of their bodies, and whose bodies we can rewrite.
 
-def callee(eqn: JaxprEqn) -> Any:
-    """The jaxpr that `eqn` runs exactly once on its operands, or None if it is no such call."""
-    if is_checkpoint(eqn):
-        return parameters(eqn)["jaxpr"]
-    return eqn.params.get(_BODIES[eqn.primitive]) if eqn.primitive in _BODIES else None
+The others with a body, such as `while`, `shard_map` and custom derivatives, can only be read.
+"""
 
 
-def is_checkpoint(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is primitives.remat_p or name_of(eqn) == "RematTraced"
+class Body(NamedTuple):
+    """A jaxpr, as an equation runs it.
+
+    Attributes:
+        operands: For each input that comes from an operand, that operand's position.
+        carry: The inputs that a loop replaces with its first outputs, after each iteration.
+        scanned: The inputs that get one slice of their operand in each iteration.
+        stacked: The positions of the outputs that become one slice of their result.
+    """
+
+    jaxpr: Jaxpr
+    consts: Sequence[Any]
+    operands: dict[Var, int]
+    carry: Sequence[Var] = ()
+    scanned: Sequence[Var] = ()
+    stacked: range = range(0)
+
+
+def body_of(closed: Any, operands: Iterable[int] | None = None) -> Body:
+    """A jaxpr, closed or not, whose first inputs are these operands: by default all, in order."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    positions = range(len(jaxpr.invars)) if operands is None else operands
+    inputs = dict(zip(jaxpr.invars, positions, strict=False))
+    return Body(jaxpr, getattr(closed, "consts", ()), inputs)
+
+
+def bodies(eqn: JaxprEqn) -> list[Body]:
+    """Every jaxpr that `eqn` runs, whatever its primitive."""
+    params, count = parameters(eqn), len(eqn.invars)
+    if eqn.primitive is primitives.cond_p:
+        return [body_of(branch, range(1, count)) for branch in params["branches"]]
+    if eqn.primitive is primitives.scan_p:
+        body = body_of(params["jaxpr"])
+        _, carry, scanned = scan_operands(eqn, body.jaxpr.invars)
+        stacked = range(len(carry), len(eqn.outvars))
+        return [body._replace(carry=carry, scanned=scanned, stacked=stacked)]
+    if eqn.primitive is primitives.while_p:
+        test = body_of(params["cond_jaxpr"], range(params["cond_nconsts"]))
+        body = body_of(params["body_jaxpr"], range(params["cond_nconsts"], count))
+        return [test, body._replace(carry=body.jaxpr.invars[params["body_nconsts"] :])]
+    # Calls, custom derivatives and `shard_map` pass their operands on in order. A jaxpr with
+    # another number of inputs, as in a `scatter`, gets none that we know of.
+    found = [body_of(x) for value in params.values() for x in _jaxprs_in(value)]
+    return [x if len(x.operands) == count else x._replace(operands={}) for x in found]
+
+
+def _jaxprs_in(parameter: Any) -> list[Any]:
+    if type(parameter) is tuple:
+        return [jaxpr for item in parameter for jaxpr in _jaxprs_in(item)]
+    inner = getattr(parameter, "jaxpr", parameter)
+    if isinstance(inner, Jaxpr):
+        return [parameter]
+    return [] if inner is parameter else _jaxprs_in(inner)  # A trace holds a closed jaxpr.
+
+
+def scan_operands(eqn: JaxprEqn, items: Values) -> tuple[Values, Values, Values]:
+    """One item per operand of a `scan`, split into its constants, carry and scanned inputs."""
+    if "num_consts" in eqn.params:  # JAX 0.10
+        consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
+    else:
+        consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
+    return items[:consts], items[consts : consts + carry], items[consts + carry :]
+
+
+def equations(body: Body) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, at any depth."""
+    for eqn in body.jaxpr.eqns:
+        yield eqn
+        for inner in bodies(eqn):
+            yield from equations(inner)
+
+
+def evaluate(body: Body, args: Values, rule: Callable[[JaxprEqn, Values], Values]) -> Values:
+    """The outputs of a jaxpr, where `rule(eqn, operands)` gives each equation's results."""
+    jaxpr = body.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.consts, *args], strict=True))
+
+    def read(atoms: Sequence[Any]) -> Values:
+        return [values[x] if isinstance(x, Var) else x.val for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        with _context_of(eqn):
+            values.update(zip(eqn.outvars, rule(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Values:
+    """The results of `eqn` on `operands`, with some of its parameters changed."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    results = eqn.primitive.bind(*operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def replay(eqns: Iterable[JaxprEqn], x: Any) -> Any:
+    """`x` after each of these equations, which have one operand and one result."""
+    for eqn in eqns:
+        with _context_of(eqn):
+            (x,) = bind(eqn, [x])
+    return x
+
+
+@contextlib.contextmanager
+def _context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """The mesh, settings, name and source line under which `eqn` was traced."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        yield
 
 
 def is_high_level(eqn: JaxprEqn) -> bool:
@@ -37,46 +142,6 @@ def name_of(eqn: JaxprEqn) -> str:
 
 def parameters(eqn: JaxprEqn) -> dict[str, Any]:
     return eqn.params["_prim"].params if is_high_level(eqn) else eqn.params
-
-
-def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
-    """Every jaxpr among the parameters of `eqn`, whatever its primitive."""
-    values = (y for x in parameters(eqn).values() for y in (x if type(x) is tuple else (x,)))
-    opened = (jaxpr_and_consts(jaxpr_and_consts(x)[0])[0] for x in values)  # A trace, or closed.
-    return [x for x in opened if isinstance(x, Jaxpr)]
-
-
-def jaxpr_and_consts(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
-    """A jaxpr, closed or not, and the values of its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-
-
-def scan_operands(eqn: JaxprEqn, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-    """One item per operand of a `scan`, split into its constants, carry and scanned inputs."""
-    if "num_consts" in eqn.params:  # JAX 0.10
-        consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
-    else:
-        consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
-    items = list(items)
-    return items[:consts], items[consts : consts + carry], items[consts + carry :]
-
-
-@contextlib.contextmanager
-def context_of(eqn: JaxprEqn) -> Iterator[None]:
-    """The mesh, settings, name and source line under which `eqn` was traced."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
-        yield
-
-
-def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
-    """The results of `eqn` on `operands`, with some of its parameters changed."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    results = eqn.primitive.bind(*operands, **params)
-    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def describe(eqn: JaxprEqn) -> str:

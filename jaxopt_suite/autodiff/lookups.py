@@ -4,10 +4,10 @@
 window is one whole row; it may also be several rows, or part of one.
 """
 
-import dataclasses
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.scatter import cpu_upcasts, tpu_transposes
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.arrays.varying import vary, varying_axes
-from jaxopt_suite.autodiff.jaxprs import bind
-from jaxopt_suite.autodiff.views import Table, View
+from jaxopt_suite.autodiff.jaxprs import Values, bind, replay
+from jaxopt_suite.autodiff.views import View
 
 Mode = lax.GatherScatterMode
 
@@ -28,9 +28,21 @@ Corners = dict[int, jax.Array]
 """Where each window starts, along the rows and along each other axis that it does not span."""
 
 
-@dataclasses.dataclass(frozen=True)
+def is_lookup(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` reads rows of its first operand. Reading whole columns is no lookup."""
+    if eqn.primitive is primitives.gather_p:
+        is_batched = 0 in eqn.params["dimension_numbers"].operand_batching_dims
+        if is_batched or eqn.params["mode"] is Mode.ONE_HOT:
+            return False
+    elif eqn.primitive not in (primitives.dynamic_slice_p, primitives.slice_p):
+        return False
+    table: Any = eqn.invars[0].aval
+    window, strides = _window(eqn), eqn.params.get("strides") or ()
+    return set(strides[1:]) <= {1} and (window == table.shape or window[0] < table.shape[0])
+
+
 class Lookup:
-    """An equation that reads some rows of a table.
+    """An equation that reads some rows of `table`, as the last of a `Use`'s `path`.
 
     Attributes:
         window: The size of a window along each axis of the table.
@@ -39,65 +51,47 @@ class Lookup:
         repeats: The lengths of the enclosing scans, outermost first.
     """
 
-    eqn: JaxprEqn
-    view: View
-    window: tuple[int, ...]
-    window_axes: tuple[int, ...]
-    stride: int = 1
-    repeats: tuple[int, ...] = ()
-
-    @classmethod
-    def match(cls, eqn: JaxprEqn, view: View) -> Self | None:
-        """The lookup that `eqn` makes in its first operand, if any. Reading columns is not one."""
-        params, shape = eqn.params, view.table.array.shape
-        stride, *column_strides = params.get("strides") or (1,)
-        if eqn.primitive is primitives.gather_p:
-            numbers = params["dimension_numbers"]
-            if 0 in numbers.operand_batching_dims or params["mode"] is Mode.ONE_HOT:
-                return None
-            window, axes = params["slice_sizes"], numbers.offset_dims
-        elif eqn.primitive is primitives.dynamic_slice_p or (
-            eqn.primitive is primitives.slice_p and set(column_strides) <= {1}
-        ):
-            window = _result(eqn).shape
-            axes = range(len(window))
-        else:
-            return None
-        if window[0] == shape[0] and tuple(window) != shape:
-            return None
-        return cls(eqn, view, tuple(window), tuple(axes), stride)
-
-    def repeated(self, length: int) -> Self:
-        """This lookup as seen from outside a scan."""
-        return dataclasses.replace(self, repeats=(length, *self.repeats))
+    def __init__(self, path: Sequence[JaxprEqn], view: View, table: jax.Array) -> None:
+        self.path, self.eqn, self.view, self.table = path, path[-1], view, table
+        result: Any = self.eqn.outvars[0].aval
+        numbers = self.eqn.params.get("dimension_numbers")
+        self.window = _window(self.eqn)
+        self.window_axes = tuple(numbers.offset_dims if numbers else range(table.ndim))
+        self.stride = (self.eqn.params.get("strides") or (1,))[0]
+        self.repeats = tuple(x.params["length"] for x in path if x.primitive is primitives.scan_p)
+        self._shape, self._result_shape = table.shape, result.shape
+        self._batch = tuple(n for i, n in enumerate(result.shape) if i not in self.window_axes)
+        self._cut_axes = [i for i, n in enumerate(table.shape) if i == 0 or self.window[i] < n]
+        self._varying = result.manual_axis_type.varying
+        fits_int32 = table.shape[0] + self.stride * self.window[0] < 2**31
+        self._index_dtype = jnp.int32 if fits_int32 else jnp.int64
 
     def zero_probe(self) -> jax.Array:
         """Zeros to add to the result. Their gradient is the gradient of the rows that were read."""
-        shape = self.repeats + _result(self.eqn).shape
-        return vary(jnp.zeros(shape, self.view.table.array.dtype), self._varying)
+        return vary(jnp.zeros(self.repeats + self._result_shape, self.table.dtype), self._varying)
 
     def no_corners(self) -> Corners:
         """The corners of a lookup that did not run: all padding."""
         padding = jnp.full(self.repeats + self._batch, self._shape[0], self._index_dtype)
         return dict.fromkeys(self._cut_axes, vary(padding, self._varying))
 
-    def read(self, indices: Sequence[Any], probe: jax.Array | None) -> tuple[jax.Array, Corners]:
+    def read(self, indices: Values, probe: jax.Array | None = None) -> tuple[jax.Array, Corners]:
         """The equation's result plus `probe`, and where its windows lie."""
         starts, inside = self._clamp(self._starts(indices))
         mode = self.eqn.params.get("mode", Mode.CLIP)
         # The fill value has the view's dtype, and may not fit the table's, so fill after the cast.
         fill_late = mode is Mode.FILL_OR_DROP and self.view.casts
         changes = {"fill_value": 0} if fill_late else {}
-        result = self._bind(self.view.uncast(), indices, changes)
-        result = self.view.cast(result if probe is None else result + unsharded(probe))
+        result = self._bind(replay(self.view.placements, self.table), indices, changes)
+        if probe is not None:
+            result += unsharded(probe)
+        result = functools.reduce(lax.convert_element_type, self.view.casts, result)
         if fill_late:
             fill = jnp.asarray(self.eqn.params["fill_value"], result.dtype)
             result = jnp.where(jnp.expand_dims(inside, self.window_axes), result, fill)
         if mode is not Mode.CLIP:  # Even where the result is clamped, the gradient is dropped.
             starts[0] = jnp.where(inside, starts[0], self._shape[0])
-        return result, {
-            axis: vary(unsharded(starts[axis]), self._varying) for axis in self._cut_axes
-        }
+        return result, {i: vary(unsharded(starts[i]), self._varying) for i in self._cut_axes}
 
     def rows(self, corners: Corners, gradient: jax.Array) -> SparseRows:
         """The table's gradient from this lookup, given the gradient of its probe."""
@@ -110,7 +104,8 @@ class Lookup:
         offsets = self.stride * jnp.arange(self.window[0], dtype=self._index_dtype)
         indices = corners[0][:, None] + offsets[None]
         # Devices that replicate the table must sum their gradients, so concatenate their rows.
-        if replicas := self._varying - varying_axes(self.view.table.array):
+        replicas = self._varying - varying_axes(self.table)
+        if replicas:
             names = tuple(sorted(replicas, key=str))
             indices, values = (
                 lax.all_gather(vary(x, replicas), names, tiled=True, to="invarying")
@@ -175,36 +170,15 @@ class Lookup:
         rows = jnp.zeros((self.window[0], *self._shape[1:]), window.dtype)
         return lax.dynamic_update_slice(rows, window, start)
 
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return self.view.table.array.shape
 
-    @property
-    def _batch(self) -> tuple[int, ...]:
-        shape = _result(self.eqn).shape
-        return tuple(size for axis, size in enumerate(shape) if axis not in self.window_axes)
-
-    @property
-    def _cut_axes(self) -> list[int]:
-        return [i for i, size in enumerate(self._shape) if i == 0 or self.window[i] < size]
-
-    @property
-    def _index_dtype(self) -> Any:
-        return jnp.int32 if self._shape[0] + self.stride * self.window[0] < 2**31 else jnp.int64
-
-    @property
-    def _varying(self) -> frozenset[Any]:
-        return _result(self.eqn).manual_axis_type.varying
-
-
-def total(table: Table, parts: Sequence[SparseRows]) -> SparseRows:
+def total(table: jax.Array, parts: Sequence[SparseRows]) -> SparseRows:
     """The sum of the gradients from all of a table's lookups, of which there may be none."""
-    shape, dtype = table.array.shape, table.array.dtype
     if not parts:
-        return SparseRows([], jnp.zeros((0, *shape[1:]), dtype), shape)
+        return SparseRows([], jnp.zeros((0, *table.shape[1:]), table.dtype), table.shape)
     indices = jnp.concatenate([part.indices for part in parts])
-    return SparseRows(indices, jnp.concatenate([part.values for part in parts]), shape)
+    return SparseRows(indices, jnp.concatenate([part.values for part in parts]), table.shape)
 
 
-def _result(eqn: JaxprEqn) -> Any:
-    return eqn.outvars[0].aval
+def _window(eqn: JaxprEqn) -> tuple[int, ...]:
+    result: Any = eqn.outvars[0].aval
+    return tuple(eqn.params.get("slice_sizes", result.shape))

@@ -8,10 +8,10 @@ JAX's `vjp(...).with_refs` does so too, but adds a gradient just as it is. Ours 
 widened and weighted, and dropped at weight 0, where it may be NaN.
 """
 
-import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,83 +19,71 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from jaxopt_suite.arrays.platforms import stored_on_gpu
-from jaxopt_suite.autodiff.jaxprs import bind, context_of, jaxpr_and_consts, scan_operands
+from jaxopt_suite.autodiff import jaxprs
+from jaxopt_suite.autodiff.jaxprs import Body, Values, bodies
 
 Add = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """`(sum, term, weight) -> sum`, element by element."""
 
 
-@dataclasses.dataclass(eq=False)
-class _Node:
-    """A variable of the inlined jaxpr: its value once computed, and the step that computes it."""
-
-    value: Any = None
-    step: "_Step | None" = None
-
-
-@dataclasses.dataclass(eq=False)
-class _Step:
-    eqn: JaxprEqn
-    operands: list[_Node]
-    results: list[_Node]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stack:
-    """A result that a `scan` stacks, and the casts and sharding constraints that follow."""
+class _Sum(NamedTuple):
+    """The sum that a value goes to, and the casts and sharding constraints on the way there."""
 
     position: int
-    after: list[JaxprEqn]
+    total: jax.Array
+    after: tuple[JaxprEqn, ...] = ()
 
 
-def add_results(
-    jaxpr: Any, args: Sequence[Any], sums: Sequence[jax.Array | None], add: Add
-) -> list[Any]:
-    """Run a jaxpr whose first result is a weight, and add its results to `sums` with that weight.
+def add_results(jaxpr: Any, args: Values, totals: Sequence[jax.Array | None], add: Add) -> Values:
+    """Run a jaxpr whose first result is a weight, and add its results to `totals` with that weight.
 
-    A result whose sum is `None` is returned as it is.
+    A result whose total is `None` is returned as it is.
     """
-    steps: list[_Step] = []
-    results = _inline(jaxpr, [*map(_Node, args)], steps)
-    weight, stacks = results[0], _stacks(steps, results, sums)
-    added: dict[int, jax.Array] = {}
-    for step in steps:
-        operands = [node.value for node in step.operands]
-        if any(x is None for x in operands):  # This step only casts a stack that was summed.
-            continue
-        own = {i: stacks[node] for i, node in enumerate(step.results) if node in stacks}
-        with context_of(step.eqn):
-            if own and weight.value is not None:
-                values, totals = _scan(step.eqn, operands, own, sums, add, weight.value)
-                added |= totals
-            else:
-                values = bind(step.eqn, operands)
-        for node, value in zip(step.results, values, strict=True):
-            node.value = value
-    return [
-        added[i] if i in added else x.value if total is None else add(total, x.value, weight.value)
-        for i, (x, total) in enumerate(zip(results, sums, strict=True))
-    ]
+    main, weight = jaxprs.body_of(jaxpr), None
 
+    def run(body: Body, args: Values, outputs: Sequence[_Sum | None]) -> Values:
+        return jaxprs.evaluate(body, args, functools.partial(rule, _destinations(body, outputs)))
 
-def _inline(closed: Any, inputs: list[_Node], steps: list[_Step]) -> list[_Node]:
-    """Append a jaxpr's steps, inlining each `jit` that contains a `scan`. Returns its results."""
-    jaxpr, consts = jaxpr_and_consts(closed)
-    nodes = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Node, consts), *inputs], strict=True)
-    )
-
-    def read(atoms: Sequence[Any]) -> list[_Node]:
-        return [nodes[x] if isinstance(x, Var) else _Node(x.val) for x in atoms]
-
-    for eqn in jaxpr.eqns:
+    def rule(sums: dict[Var, _Sum], eqn: JaxprEqn, operands: Values) -> Values:
+        """A stack that has been added to its sum travels on as the new `_Sum`."""
+        nonlocal weight
+        own = [sums.get(var) for var in eqn.outvars]
+        if any(isinstance(x, _Sum) for x in operands):  # Each layer has been through this cast.
+            return operands
         if _is_a_plain_jit(eqn) and _contains_scan(eqn):
-            results = _inline(eqn.params["jaxpr"], read(eqn.invars), steps)
+            results = run(bodies(eqn)[0], operands, own)
+        elif weight is not None and _stacks(eqn, own):
+            results = _scan(eqn, operands, _stacks(eqn, own), lambda x, y: add(x, y, weight))
         else:
-            steps.append(_Step(eqn, read(eqn.invars), []))
-            results = steps[-1].results = [_Node(step=steps[-1]) for _ in eqn.outvars]
-        nodes.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+            results = jaxprs.bind(eqn, operands)
+        if main.jaxpr.outvars[0] in eqn.outvars:
+            weight = results[eqn.outvars.index(main.jaxpr.outvars[0])]
+        return results
+
+    def finished(total: jax.Array | None, result: Any) -> Any:
+        if isinstance(result, _Sum):
+            return result.total
+        return result if total is None else add(total, result, results[0])
+
+    results = run(main, args, [None if x is None else _Sum(i, x) for i, x in enumerate(totals)])
+    return [*map(finished, totals, results)]
+
+
+def _destinations(body: Body, outputs: Sequence[_Sum | None]) -> dict[Var, _Sum]:
+    """The variables that go to one of the sums for a jaxpr's outputs, and nowhere else."""
+    jaxpr = body.jaxpr
+    atoms = [*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]
+    reads = Counter(x for x in atoms if isinstance(x, Var))
+
+    def is_read_once(x: Any) -> bool:
+        return isinstance(x, Var) and reads[x] == 1
+
+    sums = {x: to for x, to in zip(jaxpr.outvars, outputs, strict=True) if to and is_read_once(x)}
+    for eqn in filter(_keeps_layers, reversed(jaxpr.eqns)):
+        to = sums.get(eqn.outvars[0])
+        if to and is_read_once(eqn.invars[0]):
+            sums[eqn.invars[0]] = to._replace(after=(eqn, *to.after))
+    return sums
 
 
 def _is_a_plain_jit(eqn: JaxprEqn) -> bool:
@@ -109,23 +97,8 @@ def _is_a_plain_jit(eqn: JaxprEqn) -> bool:
 
 def _contains_scan(eqn: JaxprEqn) -> bool:
     if _is_a_plain_jit(eqn):
-        return any(map(_contains_scan, jaxpr_and_consts(eqn.params["jaxpr"])[0].eqns))
+        return any(map(_contains_scan, eqn.params["jaxpr"].eqns))
     return eqn.primitive is primitives.scan_p
-
-
-def _stacks(steps: list[_Step], results: list[_Node], sums: Sequence[Any]) -> dict[_Node, _Stack]:
-    """The stacked results of scans that go to one of `sums`, and nowhere else."""
-    uses = Counter([*results, *(node for step in steps for node in step.operands)])
-    stacks = {}
-    for position, node in enumerate(results):
-        after: list[JaxprEqn] = []
-        while uses[node] == 1 and node.step and _keeps_layers(node.step.eqn):
-            after.insert(0, node.step.eqn)
-            (node,) = node.step.operands
-        step = node.step
-        if sums[position] is not None and uses[node] == 1 and step and _is_stacked(node, step):
-            stacks[node] = _Stack(position, after)
-    return stacks
 
 
 def _keeps_layers(eqn: JaxprEqn) -> bool:
@@ -135,42 +108,32 @@ def _keeps_layers(eqn: JaxprEqn) -> bool:
     return eqn.primitive is primitives.convert_element_type_p
 
 
-def _is_stacked(node: _Node, step: _Step) -> bool:
-    if step.eqn.primitive is not primitives.scan_p or not step.eqn.params["length"]:
-        return False
-    return step.results.index(node) >= len(scan_operands(step.eqn, step.operands)[1])
+def _stacks(eqn: JaxprEqn, sums: Sequence[_Sum | None]) -> dict[int, _Sum]:
+    """By position, the sums of the results that `eqn` stacks, if it is a `scan`."""
+    if eqn.primitive is not primitives.scan_p or not eqn.params["length"]:
+        return {}
+    stacked = bodies(eqn)[0].stacked
+    return {i: to for i, to in enumerate(sums) if to and i in stacked}
 
 
-def _scan(
-    eqn: JaxprEqn,
-    operands: list[Any],
-    stacks: dict[int, _Stack],
-    sums: Sequence[Any],
-    add: Add,
-    weight: jax.Array,
-) -> tuple[list[Any], dict[int, jax.Array]]:
-    """The scan's results with `None` for `stacks`, and the sums that those were added to."""
-    consts, init, xs = scan_operands(eqn, operands)
+def _scan(eqn: JaxprEqn, operands: Values, stacks: dict[int, _Sum], add: Any) -> Values:
+    """The scan's results, with the new sums in the place of `stacks`."""
+    consts, init, xs = jaxprs.scan_operands(eqn, operands)
     body = jaxpr_as_fun(eqn.params["jaxpr"])
 
-    def add_layer(stack: _Stack, total: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
-        # A GPU would fold the sum into the matrix product, and copy its layer out and back.
-        layer = stored_on_gpu(layer)[None]
-        for later in stack.after:
-            with context_of(later):
-                (layer,) = bind(later, [layer])
-        new = add(lax.dynamic_slice_in_dim(total, index, 1), layer, weight)
-        return lax.dynamic_update_slice_in_dim(total, new, index, 0)
-
-    def iteration(carry: Any, scanned: Any) -> tuple[Any, list[Any]]:
+    def iteration(carry: Any, scanned: Any) -> tuple[Any, Values]:
         (state, totals), (index, x) = carry, scanned
-        results: list[Any] = list(body(*consts, *state, *x))
-        for i, stack in stacks.items():
-            total = add_layer(stack, totals[stack.position], results[i], index)
-            totals, results[i] = {**totals, stack.position: total}, None
-        return (results[: len(init)], totals), results[len(init) :]
+        results, new = list(body(*consts, *state, *x)), {}
+        for i, (position, _, after) in stacks.items():
+            # A GPU would fold the sum into the matrix product, and copy its layer out and back.
+            layer = jaxprs.replay(after, stored_on_gpu(results[i])[None])
+            layer = add(lax.dynamic_slice_in_dim(totals[position], index, 1), layer)
+            new[position] = lax.dynamic_update_slice_in_dim(totals[position], layer, index, 0)
+            results[i] = None
+        return (results[: len(init)], new), results[len(init) :]
 
-    start = init, {stack.position: sums[stack.position] for stack in stacks.values()}
+    start = init, {to.position: to.total for to in stacks.values()}
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     (state, totals), ys = lax.scan(iteration, start, (jnp.arange(options["length"]), xs), **options)
-    return state + ys, totals
+    added = {i: to._replace(total=totals[to.position]) for i, to in stacks.items()}
+    return [added.get(i, x) for i, x in enumerate(state + ys)]

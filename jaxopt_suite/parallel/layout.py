@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.extend.core import subjaxprs
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.specs import axes_of, restricted, size_of
-from jaxopt_suite.autodiff.jaxprs import jaxpr_and_consts
+from jaxopt_suite.autodiff.jaxprs import body_of, equations
 from jaxopt_suite.core import states
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Stage
@@ -127,10 +126,9 @@ def eval_sharded_shape(fn: Callable[[], PyTree], mesh: AnyMesh) -> PyTree:
 
 def _splits_anything(closed: Any) -> bool:
     """Whether any operation of a program names a split, so that it is worth compiling."""
-    jaxpr, _ = jaxpr_and_consts(closed)
-    named = jax.tree.leaves([[*eqn.params.values()] for eqn in jaxpr.eqns])
-    splits = (isinstance(spec := getattr(x, "spec", x), P) and any(spec) for x in named)
-    return any(splits) or any(map(_splits_anything, subjaxprs(jaxpr)))
+    named = jax.tree.leaves([[*eqn.params.values()] for eqn in equations(body_of(closed))])
+    specs = (getattr(x, "spec", x) for x in named)
+    return any(any(spec) for spec in specs if isinstance(spec, P))
 
 
 def state_specs(

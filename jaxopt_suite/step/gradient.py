@@ -11,8 +11,7 @@ from jax import lax
 
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import dense, map_values
-from jaxopt_suite.autodiff.gradient import value_and_grad
-from jaxopt_suite.autodiff.views import DenseUseError
+from jaxopt_suite.autodiff.gradient import DenseUseError, value_and_grad
 from jaxopt_suite.core.call import Call, only
 from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, select

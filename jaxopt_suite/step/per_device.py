@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.arrays.specs import axes_of, size_of
-from jaxopt_suite.autodiff.jaxprs import bodies, is_high_level
+from jaxopt_suite.autodiff.jaxprs import bodies, body_of, equations, is_high_level
 from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.meshes import Axes, axes_in
 from jaxopt_suite.step import microbatches
@@ -88,15 +88,13 @@ def _on_copies(fn: Callable[[], PyTree], sizes: dict[Any, int]) -> PyTree:
 def communicates(fn: Callable[[], Any], axes: Axes) -> bool:
     """Whether `fn` exchanges values between devices, as batch norm with an axis name does."""
 
-    def search(eqn: Any) -> bool:
-        named = axes_of(eqn.params.get("axes", eqn.params.get("axis_name")))
-        if any(axis in named for axis in axes):
-            return eqn.primitive.name != "axis_index"
+    def is_collective(eqn: Any) -> bool:
         if is_high_level(eqn) and not bodies(eqn):
             return True  # It may expand to anything, and saying yes is safe.
-        return any(search(inner) for body in bodies(eqn) for inner in body.eqns)
+        named = axes_of(eqn.params.get("axes", eqn.params.get("axis_name")))
+        return eqn.primitive.name != "axis_index" and any(axis in named for axis in axes)
 
-    return any(map(search, jax.make_jaxpr(fn)().jaxpr.eqns))
+    return any(map(is_collective, equations(body_of(jax.make_jaxpr(fn)()))))
 
 
 def _with_shard_map(share: DeviceFn, common: PyTree, stacked: PyTree, axes: Axes) -> PyTree:
