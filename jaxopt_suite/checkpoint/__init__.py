@@ -4,7 +4,7 @@ A directory is a path, or an `s3://` or `gs://` URL. With several processes, all
 restore together, in a directory that they share.
 """
 
-import warnings
+import functools
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,16 +12,18 @@ import optax
 
 from jaxopt_suite.arrays.counts import LAST
 from jaxopt_suite.arrays.host import has_data
-from jaxopt_suite.checkpoint import claims, folders, together, weights
+from jaxopt_suite.checkpoint import together
 from jaxopt_suite.checkpoint.errors import (
     CheckpointError,
     CheckpointWarning,
     DamagedCheckpointError,
 )
+from jaxopt_suite.checkpoint.matching import weights
+from jaxopt_suite.checkpoint.matching.restoring import restored, warn_of
+from jaxopt_suite.checkpoint.names import STATE
 from jaxopt_suite.checkpoint.reading import Saved, Step, using
-from jaxopt_suite.checkpoint.restoring import Restoring, report
-from jaxopt_suite.checkpoint.stores import Location, Store, open_store
-from jaxopt_suite.checkpoint.writing import STATE, Contents, Saving
+from jaxopt_suite.checkpoint.stores import Location, Store, folders, leases, open_store
+from jaxopt_suite.checkpoint.writing import Contents, Saving
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.step.state import TrainState
@@ -72,10 +74,9 @@ def save(
     store = open_store(directory)
     keep = None if keep is None else checks.count("save", "keep", keep)
     step = _step_of(state, store) if step is None else checks.count("save", "step", step, minimum=0)
-    with claims.held(store) as claim:
-        Saving(
-            claim, Contents(step, {STATE: state}, opt, {"extra": extra}), keep, copy=False
-        ).wait()
+    contents = Contents(step, {STATE: state}, opt, extra=extra)
+    with leases.held(store) as check_lease:
+        Saving(store, check_lease, contents, keep, copy=False).wait()
     return step
 
 
@@ -103,9 +104,9 @@ def restore(
         CheckpointError: A leaf is missing or misshapen, or the format is newer than this library.
     """
     store, step = open_store(directory), _checked("restore", step)
-    saved, restoring = using(store, step, lambda x: (x, Restoring(x, STATE, like, opt)))
-    _warn(saved, restoring.notes)
-    return restoring.tree
+    saved, (tree, notes) = using(store, step, lambda x: (x, restored(x, STATE, like, opt)))
+    warn_of(saved, notes)
+    return tree
 
 
 def restore_params(
@@ -114,25 +115,26 @@ def restore_params(
     *,
     step: Step = None,
     strict: bool = True,
-    for_eval: bool = False,
+    for_eval: bool | None = None,
 ) -> PyTree:
     """Only the weights, as for fine-tuning: those that `like` has, or all as nested dicts.
 
     With `strict=False`, a leaf of `like` that is missing or has another shape, such as a new
     head, keeps its value, with a warning. Without `like`, a 64-bit leaf that JAX would cut to 32
-    bits is returned as a NumPy array. With `for_eval=True` they are the weights that `eval_params`
-    gives, which is what you want to export or serve after `schedule_free_adamw`.
+    bits is returned as a NumPy array.
+
+    From a checkpoint of `fit` they are the weights that it evaluated: the averaged ones under
+    `eval_averaged`, and otherwise those of `eval_params`. `for_eval=False` gives the weights being
+    trained, which is the default for other checkpoints, and `for_eval=True` those to evaluate.
     """
     store, step = open_store(directory), _checked("restore_params", step)
     if like is None:
-        return using(store, step, lambda saved: weights.as_dicts(saved, for_eval=for_eval))
+        return using(store, step, lambda saved: weights.as_dicts(saved, for_eval))
     if isinstance(like, TrainState):
         raise TypeError("restore_params: like must be the weights; pass state.params")
-    options = {"strict": strict, "for_eval": for_eval}
-    saved, (params, notes) = using(
-        store, step, lambda x: (x, weights.shaped_like(x, like, **options))
-    )
-    _warn(saved, notes)
+    shaped = functools.partial(weights.shaped_like, like=like, strict=strict, for_eval=for_eval)
+    saved, (params, notes) = using(store, step, lambda x: (x, shaped(x)))
+    warn_of(saved, notes)
     return params
 
 
@@ -148,7 +150,7 @@ def metadata(directory: Location, *, step: Step = None) -> dict[str, Any]:
         leaves = {name: leaf.value for name, leaf in saved.leaves(STATE).items()}
         return {
             **{key: manifest[key] for key in ("version", "step", "optimizer", "extra")},
-            "history": saved.history()[0] if "loop" in manifest else None,
+            "history": saved.history(),
             "leaves": {k: {"shape": x.shape, "dtype": x.dtype.name} for k, x in leaves.items()},
         }
 
@@ -174,8 +176,3 @@ def _step_of(state: PyTree, directory: Store) -> int:
     if counts and all(map(has_data, counts)):
         return max(LAST if np.min(count) < 0 else int(np.max(count)) for count in counts)
     return together.on_first(lambda: max(dict(folders.listing(directory)), default=-1) + 1)
-
-
-def _warn(saved: Saved, notes: list[str]) -> None:
-    if notes:
-        warnings.warn(report(saved.folder, notes), CheckpointWarning, stacklevel=3)

@@ -19,16 +19,16 @@ def describe(value: Any) -> tuple[tuple[int, ...], np.dtype]:
     return value.shape, np.dtype(value.dtype)
 
 
-def split_sharding(like: Any) -> Sharding | None:
-    """The sharding of `like`, or `None` if it has none or is fully replicated."""
-    sharding = getattr(like, "sharding", None)
-    return None if sharding is None or sharding.is_fully_replicated else sharding
+def dtype_of(like: Any) -> np.dtype | None:
+    """The dtype that a leaf must get. A Python number takes any, and a key's data keep theirs."""
+    return None if is_key(like) or not hasattr(like, "dtype") else np.dtype(like.dtype)
 
 
 def reading_sharding(like: Any, saved: np.dtype) -> Sharding | None:
     """The sharding with which to read a leaf, or `None` if its values must be seen on the host."""
     as_it_is = not is_key(like) and getattr(like, "dtype", None) == saved == device_dtype(saved)
-    return split_sharding(like) if as_it_is else None
+    sharding = getattr(like, "sharding", None) if as_it_is else None
+    return None if sharding is None or sharding.is_fully_replicated else sharding
 
 
 def device_dtype(dtype: np.dtype) -> np.dtype:
@@ -66,6 +66,8 @@ def place(name: str, value: Any, like: Any) -> Any:
     if is_key(like):
         keys = jax.random.wrap_key_data(value, dtype=dtype)
         return keys if uncommitted else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
+    if like.weak_type:  # A strong float32 would widen the 16-bit arrays that it meets.
+        return jnp.zeros_like(like).at[...].set(value)
     if isinstance(value, jax.Array):
         return value
     if (dtype := device_dtype(value.dtype)) != value.dtype:  # `like` is a 64-bit description.

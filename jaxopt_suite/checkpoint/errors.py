@@ -1,6 +1,8 @@
 """What can go wrong with a checkpoint."""
 
+import contextlib
 import errno
+from collections.abc import Iterator
 
 
 class CheckpointError(ValueError):
@@ -15,12 +17,15 @@ class CheckpointWarning(UserWarning):
     """What was restored differs from what was saved."""
 
 
-def cannot_save(directory: object, error: OSError) -> OSError:
-    reason = error.strerror or error
-    return OSError(
-        error.errno or errno.EIO,
-        f"cannot save a checkpoint in {directory}: {reason}. Earlier checkpoints are untouched.",
-    )
+@contextlib.contextmanager
+def saving_in(directory: object) -> Iterator[None]:
+    """Say of any `OSError` that it has prevented a save."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot save a checkpoint in {directory}: {error.strerror or error}."
+        number = error.errno or errno.EIO
+        raise OSError(number, f"{message} Earlier checkpoints are untouched.") from error
 
 
 def damaged(folder: object, reason: str) -> DamagedCheckpointError:

@@ -13,12 +13,15 @@ import optax
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.core import states
 from jaxopt_suite.core.hyperparams import Hyperparams, written
-from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import Path, PyTree, leaves_with_paths, show
 from jaxopt_suite.modules import models
 
+STATE = "state"
+"""The name of a checkpoint's main tree."""
 
-class Leaf(NamedTuple):
+
+class NamedLeaf(NamedTuple):
     """One leaf of a state, or a place where a leaf could be.
 
     Attributes:
@@ -42,13 +45,23 @@ class Leaf(NamedTuple):
     value: Any
     path: Path
 
-    def sibling(self, field: str) -> str:
-        """The name of the matching leaf in another field of the same state, as in `scales`."""
-        return show(tuple(part for part in (self.owner, field, self.within) if part))
+    @property
+    def weight(self) -> str:
+        """For state that is kept for each weight, the path of that weight."""
+        is_by_slot = self.kind in ("slots", "scales", "missed")
+        return self.within.partition("/")[2] if is_by_slot else self.within
+
+    def sibling(self, field: str, within: str | None = None) -> str:
+        """The name of a leaf in another field of the same state; by default the matching one."""
+        parts = self.owner, field, self.within if within is None else within
+        return show(tuple(part for part in parts if part))
+
+
+Leaf = NamedLeaf
 
 
 class _Place(NamedTuple):
-    """Where a walk stands, as the parts of a `Leaf` so far."""
+    """Where a walk stands, as the parts of a `NamedLeaf` so far."""
 
     name: Path = ()
     role: Path = ()
@@ -65,7 +78,7 @@ class _Opaque:
     node: Any
 
 
-def named_leaves(tree: PyTree) -> list[Leaf]:
+def named_leaves(tree: PyTree) -> list[NamedLeaf]:
     """The leaves in the order that `rebuild` takes, with `None` where there is no array."""
     leaves, seen = [], collections.Counter[str]()
     for leaf in _walk(_storable(tree)[0], _Place()):
@@ -103,7 +116,7 @@ def _is_ours(node: Any) -> bool:
     return type(node) in states.DECLARED or isinstance(node, RuleState | states.ForeignState)
 
 
-def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
+def _walk(tree: PyTree, at: _Place) -> Iterator[NamedLeaf]:
     opaque = jax.tree.map(
         _Opaque, tree, is_leaf=lambda x: _is_state(x) or isinstance(x, SparseRows)
     )
@@ -115,16 +128,16 @@ def _walk(tree: PyTree, at: _Place) -> Iterator[Leaf]:
             name, role = at.name + path, at.role + path
             value = None if _is_placeholder(node) else node
             group, owner = show(at.group), show(at.owner)
-            yield Leaf(show(name), show(role), at.kind, group, owner, show(path), value, name)
+            yield NamedLeaf(show(name), show(role), at.kind, group, owner, show(path), value, name)
 
 
-def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
+def _walk_state(state: Any, at: _Place) -> Iterator[NamedLeaf]:
     root = at.name if at.root is None else at.root
     while root and root[-1].isdigit():  # Drop its position in an `optax.chain`.
         root = root[:-1]
     at = at._replace(root=root, owner=at.name)
 
-    def part(value: PyTree, kind: str, name: Path, role: Path | None = None) -> Iterator[Leaf]:
+    def part(value: PyTree, kind: str, name: Path, role: Path | None = None) -> Iterator[NamedLeaf]:
         return _walk(value, at._replace(name=at.name + name, role=root + (role or name), kind=kind))
 
     for field, value in zip(state._fields, state, strict=True):
@@ -143,7 +156,7 @@ def _walk_state(state: Any, at: _Place) -> Iterator[Leaf]:
             yield from part(value.overridden, "overridden", ("overridden",))
         elif isinstance(state, RuleState):
             for leaf in part(value, field, (field,)):
-                is_missed = field == "slots" and leaf.within.partition("/")[0] == MISSED
+                is_missed = field == "slots" and leaf.path[len(at.name) + 1] not in state.slot_names
                 yield leaf._replace(kind="missed") if is_missed else leaf
         elif (wrapper := states.DECLARED.get(type(state))) is None:
             yield from part(value, "foreign", (field,), (type(state).__name__, field))
@@ -162,7 +175,7 @@ def _as_set(state: RuleState) -> Hyperparams:
     return Hyperparams(values, flags)
 
 
-def _check(leaf: Leaf) -> None:
+def _check(leaf: NamedLeaf) -> None:
     value = leaf.value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"the leaf {leaf.name!r} is traced; save and restore outside jit")

@@ -1,7 +1,8 @@
 """Finding a checkpoint, and reading the parts of it that this process needs."""
 
-import functools
+import copy
 import json
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -11,14 +12,13 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxopt_suite.arrays.host import aligned_empty
-from jaxopt_suite.checkpoint import checksums, folders, history_files, parts, together
-from jaxopt_suite.checkpoint.checksums import MANIFEST
+from jaxopt_suite.checkpoint import together
 from jaxopt_suite.checkpoint.errors import CheckpointError, DamagedCheckpointError, damaged
 from jaxopt_suite.checkpoint.extras import require
-from jaxopt_suite.checkpoint.history_files import Segment
-from jaxopt_suite.checkpoint.names import Leaf
-from jaxopt_suite.checkpoint.parts import Box
-from jaxopt_suite.checkpoint.stores import Store
+from jaxopt_suite.checkpoint.names import NamedLeaf
+from jaxopt_suite.checkpoint.stores import Store, checksums, folders, parts
+from jaxopt_suite.checkpoint.stores.checksums import MANIFEST
+from jaxopt_suite.checkpoint.stores.parts import Box
 
 Step = int | Literal["best"] | None
 
@@ -34,106 +34,102 @@ class OnDisk(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     key: str | None
-    integer: int = 0
-    folder: str = "arrays"  # Before version 3.
+    integer: int
+    weak_type: bool | None  # Known only for a JAX array outside an optimizer's state.
 
 
 class Saved:
-    """One checkpoint. Whatever is read from it has been checked against its checksum.
+    """One checkpoint. Whatever is read from it has been checked against its checksum."""
 
-    Args:
-        together: Whether all processes read it, and so must learn of each other's failures.
-    """
+    def __init__(self, folder: Store) -> None:
+        try:
+            content = folder.read(MANIFEST)
+            self.folder, self.manifest = folder, json.loads(content)
+            version = int(self.manifest["version"])
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise damaged(folder, f"{MANIFEST} is missing or unreadable") from error
+        unknown = f"the checkpoint {folder} has format version {version}"
+        if version > folders.VERSION:  # Checked first, since it may have other checksums.
+            raise CheckpointError(
+                f"{unknown}, but this jaxopt_suite reads up to version {folders.VERSION}. Upgrade "
+                "it to open this one."
+            )
+        self.digests = checksums.listed(folder)
+        if checksums.digest(content) != self.digests[MANIFEST]:
+            raise damaged(folder, f"{MANIFEST} does not match its checksum")
+        if version == 2:
+            raise CheckpointError(
+                f"{unknown}, which no release wrote. Restore it and save it again with commit "
+                "a52cdea of jaxopt_suite, which converts it to version 3."
+            )
+        self.document: dict[str, Any] | None = self.manifest.get(folders.DOCUMENT)
 
-    def __init__(self, folder: Store, *, together: bool = True) -> None:
-        self.folder, self._together, self._verified = folder, together, False
-        self._agreeing(self._open)
-
-    def leaves(self, tree: str) -> dict[str, Leaf]:
+    def leaves(self, tree: str) -> dict[str, NamedLeaf]:
         records = self.manifest["trees"][tree]["leaves"]
         return {name: _leaf(name, record) for name, record in records.items()}
 
-    def absent(self, tree: str) -> set[str]:
-        """The roles that some part of the optimizer had no array for, as under `freeze`."""
-        return set(self.manifest["trees"][tree]["absent"])
-
-    def history(self) -> tuple[dict[str, Any], list[Segment]]:
-        """The history of a checkpoint from `fit`, and the files that hold its older rows."""
-        loop = self.manifest["loop"]
-        names = loop.get("history_files", ())
-        segments = self._agreeing(lambda: [Segment.parse(x, self._file(x)) for x in names])
-        return history_files.whole(loop["history"], segments), segments
+    def history(self) -> dict[str, Any] | None:
+        """The document's tables, with the older rows that lie in shared files put back."""
+        if self.document is None:
+            return None
+        history = copy.deepcopy(self.document["history"])
+        for name in reversed(self.document.get("history_files", ())):
+            for table, column, values in json.loads(self._file(name))["columns"]:
+                history[table][column][:0] = values
+        return history
 
     def read(self, wanted: Mapping[str, tuple[OnDisk, Sharding | None]]) -> dict[str, Any]:
-        """Each array with its sharding, or as a NumPy array if that is `None`."""
+        """Each array with its sharding, or as a NumPy array if that is `None`. In all processes."""
         stored = {x.key: (x, sharding) for x, sharding in wanted.values() if x.key}
         buffers = {key: _buffers(*how) for key, how in stored.items()}
-        if self.manifest["version"] >= 3:
-            self._agreeing(lambda: parts.fill(buffers, self.manifest["files"], self._file))
+        if self.manifest["version"] == 1:
+            together.on_each(self._check_all_files)
+            together.on_each(lambda: self._fill_from_orbax(buffers))
         else:
-            self._verify_all()
-            for key, (array, _) in stored.items():
-                self._agreeing(functools.partial(self._from_orbax, array, buffers[key]))
+            together.on_each(lambda: parts.fill(buffers, self.manifest["files"], self._file))
         values = {key: _assembled(buffers.pop(key), *how) for key, how in stored.items()}
         return {
             name: np.full(x.shape, x.integer, x.dtype) if x.key is None else values[x.key]
             for name, (x, _) in wanted.items()
         }
 
-    def _open(self) -> None:
-        try:
-            self.manifest = json.loads(content := self.folder.read(MANIFEST))
-            newer = self.manifest["version"] > folders.VERSION
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise damaged(self.folder, f"{MANIFEST} is missing or unreadable") from error
-        if newer:  # Checked first, since a later format may have other checksums.
-            raise CheckpointError(
-                f"the checkpoint {self.folder} has format version {self.manifest['version']}, but "
-                f"this jaxopt_suite reads up to version {folders.VERSION}. Upgrade it to open this "
-                "one."
-            )
-        self.digests = checksums.listed(self.folder)
-        if checksums.digest(content) != self.digests[MANIFEST]:
-            raise damaged(self.folder, f"{MANIFEST} does not match its checksum")
-
     def _file(self, name: str) -> bytes:
         return checksums.read(self.folder, name, self.digests.get(name))
 
-    def _verify_all(self) -> None:
-        """Before version 3, any file may hold any array. The processes share the work."""
-        share = [*self.digests.items()][jax.process_index() :: jax.process_count()]
-        if not self._verified:
-            self._agreeing(
-                lambda: parts.in_parallel(lambda x: checksums.verify(self.folder, *x), share)
-            )
-        self._verified = True
+    def _check_all_files(self) -> None:
+        """In version 1, any file may hold any array. The processes share the work."""
+        for name in [*self.digests][jax.process_index() :: jax.process_count()]:
+            self._file(name)
 
-    def _from_orbax(self, stored: OnDisk, buffers: Mapping[Box, np.ndarray]) -> None:
+    def _fill_from_orbax(self, buffers: Mapping[str, Mapping[Box, np.ndarray]]) -> None:
         """Orbax wrote each array in Zarr's format, into an OCDBT database."""
-        base = (self.folder / stored.folder).kvstore()
-        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": stored.key}}
-        tensorstore = require("tensorstore", "checkpoints of versions 1 and 2")
+        tensorstore = require("tensorstore", "checkpoints of version 1")
+        database = {"driver": "ocdbt", "base": (self.folder / "arrays").kvstore()}
         try:
-            array = tensorstore.open(spec, write=False).result()
-            for box, buffer in buffers.items():
-                buffer[...] = array[tuple(slice(*bounds) for bounds in box)].read().result()
+            for key, shards in buffers.items():
+                spec = {"driver": "zarr", "kvstore": database | {"path": key}}
+                array = tensorstore.open(spec, write=False).result()
+                for box, buffer in shards.items():
+                    buffer[...] = array[tuple(slice(*bounds) for bounds in box)].read().result()
         except ValueError as error:  # The files are sound, so it is the store that has failed.
-            raise OSError(f"cannot read {self.folder}/{stored.folder}: {error}") from error
-
-    def _agreeing(self, work: Callable[[], T]) -> T:
-        return together.each_alone(work) if self._together else work()
+            raise OSError(f"cannot read {self.folder}/arrays: {error}") from error
 
 
 def using(directory: Store, step: Step, use: Callable[[Saved], T], *, with_all: bool = True) -> T:
     """`use(checkpoint)`. If a run prunes that one meanwhile, it is looked for again."""
-    first = together.on_first if with_all else lambda work: work()
+    first = together.on_first if with_all else operator.call
     while True:
         name = first(lambda: _find(directory, step))
         try:
-            return use(Saved(directory / name, together=with_all))
+            return use(opened(directory / name) if with_all else Saved(directory / name))
         except DamagedCheckpointError:
             if name in [x for _, x in first(lambda: folders.listing(directory))]:
                 raise
+
+
+def opened(folder: Store) -> Saved:
+    """The checkpoint, in all processes. If any cannot open it, all raise."""
+    return together.each_alone(lambda: Saved(folder))
 
 
 def _find(directory: Store, step: Step) -> str:
@@ -171,10 +167,10 @@ def _assembled(buffers: dict[Box, np.ndarray], stored: OnDisk, sharding: Shardin
     )
 
 
-def _leaf(name: str, record: Mapping[str, Any]) -> Leaf:
+def _leaf(name: str, record: Mapping[str, Any]) -> NamedLeaf:
     plain = {"role": name, "kind": "plain", "group": "", "owner": "", "within": name}
     integer = int(record.get("integer", "0"), 16)
     shape, dtype = tuple(record["shape"]), jnp.dtype(record["dtype"])
-    value = OnDisk(shape, dtype, record["array"], integer, record.get("folder", "arrays"))
+    value = OnDisk(shape, dtype, record["array"], integer, record.get("weak_type"))
     parts = {k: record.get(k, default) for k, default in plain.items()}
-    return Leaf(name, value=value, path=tuple(record.get("path", ())), **parts)
+    return NamedLeaf(name, value=value, path=tuple(record.get("path", ())), **parts)

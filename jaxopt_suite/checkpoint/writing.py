@@ -2,52 +2,55 @@
 
 import collections
 import contextlib
-import dataclasses
+import contextvars
 import json
 import math
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
 import optax
 
 from jaxopt_suite.arrays.host import has_data
-from jaxopt_suite.checkpoint import arrays, checksums, claims, folders, frozen, parts, together
-from jaxopt_suite.checkpoint.checksums import SHARED
-from jaxopt_suite.checkpoint.claims import Claim
-from jaxopt_suite.checkpoint.errors import CheckpointError, cannot_save
-from jaxopt_suite.checkpoint.history_files import Segment, as_json
-from jaxopt_suite.checkpoint.names import Leaf, named_leaves
-from jaxopt_suite.checkpoint.parts import Piece
-from jaxopt_suite.checkpoint.settings import settings_of
+from jaxopt_suite.checkpoint import arrays, frozen, together
+from jaxopt_suite.checkpoint.errors import CheckpointError, saving_in
+from jaxopt_suite.checkpoint.matching.settings import settings_of
+from jaxopt_suite.checkpoint.names import STATE, NamedLeaf, named_leaves
+from jaxopt_suite.checkpoint.stores import Store, checksums, folders, parts
 from jaxopt_suite.config import to_config
-from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.modules import models, variables
 
-STATE = "state"
 _POLL_SECONDS = 0.02
 _LONGEST_POLL = 2.0
 _LAST_CHANCE = 60.0  # Seconds for which a run that has failed waits for the others' part of a save.
+_REPORT = "written-by-{}.json"
+
+AUTHOR = contextvars.ContextVar[folders.Author | None]("author", default=None)
+"""The run within which a save is made, if any."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """What a checkpoint is to hold.
 
     Attributes:
-        trees: The state, under the name `STATE`, and other trees, such as callbacks' memories.
-        notes: JSON-ready entries for the manifest.
-        history: The files with the older rows of a run's history.
+        trees: The state, under the name `STATE`, and any other trees.
+        document: JSON data that a run needs to go on.
+        attachments: Shared files that the document refers to, by their names.
+        evaluated: Which weights the run takes for the model, if it says.
         best: If this step is the best so far, the record of that.
     """
 
     step: int
     trees: Mapping[str, PyTree]
     opt: optax.GradientTransformation | None
-    notes: Mapping[str, Any]
-    history: Sequence[Segment] = ()
+    document: Mapping[str, Any] | None = None
+    attachments: Mapping[str, bytes] = {}
+    evaluated: Literal["averaged_params", "eval_params"] | None = None
     best: Mapping[str, Any] | None = None
+    extra: Any = None
 
 
 class Saving:
@@ -55,33 +58,40 @@ class Saving:
 
     Args:
         copy: Whether the arrays may be donated once it is constructed, and not only after `wait`.
+
+    Attributes:
+        error: Why it has failed in this process, if it has.
     """
 
-    def __init__(self, claim: Claim, contents: Contents, keep: int | None, *, copy: bool) -> None:
-        (self._directory, self._lease), self._keep = claim, keep
-        self._contents = dataclasses.replace(contents, trees={})
-        self._error: Exception | None = None
+    def __init__(
+        self,
+        directory: Store,
+        check_lease: Callable[[], None],
+        contents: Contents,
+        keep: int | None,
+        *,
+        copy: bool,
+    ) -> None:
+        self._directory, self._check_lease, self._keep = directory, check_lease, keep
+        self._contents = contents._replace(trees={})
+        self.error: Exception | None = None
         self._written, self._abandoned = threading.Event(), threading.Event()
-        own, shared = self._describe(contents)
-        try:
-            self._stored = frozen.already_stored(self._directory, shared.keys())
-            self.name = together.on_first(self._begin)
+        own, shared = dict[str, Any](), dict[str, Any]()
+        self._manifest = _manifest(contents, own, shared)
+        with saving_in(directory):
+            self._reused = frozen.already_stored(directory, shared.keys())
+            self._name = together.on_first(self._begin)
             together.on_each(self._check_visible)
-        except OSError as error:
-            raise cannot_save(self._directory, error) from error
-        shared = {key: shared[key] for key in sorted(shared.keys() - self._stored.keys())}
-        prefixes = {"arrays": own, f"{SHARED}/{uuid.uuid4().hex}": shared}
-        self._files: dict[str, list[Piece]] = {
-            f"{prefix}-{jax.process_index()}-{i}.bin": pieces
+        stored = {key for _, records in self._reused.values() for key, _, _ in records}
+        shared = {key: shared[key] for key in sorted(shared.keys() - stored)}
+        prefixes = {"arrays": own, f"{checksums.SHARED}/{uuid.uuid4().hex}": shared}
+        self._files = {
+            f"{prefix}-{jax.process_index()}-{i}.bin": chunks
             for prefix, values in prefixes.items()
-            for i, pieces in enumerate(parts.own_files(values, copy=copy))
+            for i, chunks in enumerate(parts.own_files(values, copy=copy))
         }
         self._thread = threading.Thread(target=self._finish, name="checkpoint", daemon=True)
         self._thread.start()
-
-    @property
-    def failed(self) -> bool:
-        return self._error is not None
 
     def join(self) -> None:
         """Wait for the save to end, without raising or communicating with other processes."""
@@ -92,95 +102,62 @@ class Saving:
 
     def wait(self) -> None:
         """Return once the checkpoint is whole and stored, or raise in every process."""
+
+        def outcome_after(wait: Callable[[], object]) -> None:
+            wait()
+            if self.error is not None:
+                raise self.error
+
         try:
-            self._agree_after(self._written.wait)
-            self._agree_after(self._thread.join)
+            with saving_in(self._directory):
+                together.on_each(lambda: outcome_after(self._written.wait))
+                together.on_each(lambda: outcome_after(self._thread.join))
         finally:
             self._abandoned.set()
             self._thread.join()
 
-    def _agree_after(self, wait: Any) -> None:
-        def outcome() -> None:
-            wait()
-            if self._error is not None:
-                raise self._error
-
-        try:
-            together.on_each(outcome)
-        except OSError as error:
-            raise cannot_save(self._directory, error) from error
-
-    def _describe(self, contents: Contents) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Make the manifest. Returns by key the arrays of this checkpoint, and the frozen ones."""
-        own, shared, trees = dict[str, Any](), dict[str, Any](), {}
-        paths = frozen.frozen_paths(contents.trees[STATE], contents.opt)
-        for name, tree in contents.trees.items():
-            leaves = named_leaves(tree)
-            trees[name] = _index(leaves, frozen.keys_of(leaves, paths), own, shared)
-        running = claims.RUNNING.get()
-        manifest = {
-            "format": folders.FORMAT,
-            "version": folders.VERSION,
-            "step": contents.step,
-            "run": running and running.name,
-            "optimizer": _config(contents.opt),
-            "settings": settings_of(contents.opt),
-            "trees": trees,
-            **contents.notes,
-        }
-        self._manifest = json.dumps(manifest, default=as_json)  # The caller may change the notes.
-        extra = json.dumps(contents.notes["extra"], default=as_json)
-        json.loads(extra, object_pairs_hook=_distinct)
-        return own, shared
-
     def _begin(self) -> str:
-        running = claims.RUNNING.get()
-
-        def is_undone(later: Mapping[str, Any]) -> bool:
-            return running is not None and running.has_undone(self._directory, later)
-
-        assert self._lease is not None
-        self._lease.check()
-        return folders.begin(self._directory, self._contents.step, is_undone)
+        self._check_lease()
+        return folders.begin(self._directory, self._contents.step, AUTHOR.get())
 
     def _check_visible(self) -> None:
-        if jax.process_index() and not self._directory.names(self.name + folders.INCOMPLETE):
+        if jax.process_index() and not self._directory.names(self._name + folders.INCOMPLETE):
             raise OSError(f"process {jax.process_index()} does not see what process 0 writes there")
 
     def _finish(self) -> None:
-        folder, committing = self._directory / self.name, False
+        directory, process, committing = self._directory, jax.process_index(), False
         try:
             written = dict(parts.in_parallel(self._write, [*self._files]))
-            if self._lease is None:
-                folder.write(_report(jax.process_index()), json.dumps(written).encode())
+            if process:
+                directory.write(f"{self._name}/{_REPORT.format(process)}", as_json(written))
                 return
             self._written.set()
             if (others := self._reports()) is not None:
-                self._complete(written | others)
+                self._complete(self._reused | written | others)
                 committing = True
-                folders.commit(self._directory, self.name)
-                by_fit = "loop" in self._contents.notes
-                folders.prune(self._directory, self._contents.step, self._keep, by_fit=by_fit)
+                directory.remove(self._name + folders.INCOMPLETE)
+                documented = self._contents.document is not None
+                folders.prune(directory, self._contents.step, self._keep, documented=documented)
         except Exception as error:
-            self._error = error
+            self.error = error
         finally:
             self._files.clear()
             self._written.set()
-        owns_folder = self._lease is not None and not isinstance(self._error, CheckpointError)
+        owns_folder = process == 0 and not isinstance(self.error, CheckpointError)
         if owns_folder and not committing:
             with contextlib.suppress(OSError):  # The next save tries again.
-                folders.abandon(self._directory.impatient(), self.name)
+                folders.abandon(directory.impatient(), self._name)
 
     def _write(self, name: str) -> tuple[str, Any]:
         content, records = parts.joined(self._files.pop(name))
-        folder = self._directory if checksums.is_shared(name) else self._directory / self.name
+        folder = self._directory if checksums.is_shared(name) else self._directory / self._name
         folder.write(name, content)
         return name, (checksums.digest(content), records)
 
     def _reports(self) -> dict[str, Any] | None:
         """What the other processes wrote, once they all have; `None` if the save is abandoned."""
-        folder, pause = self._directory / self.name, _POLL_SECONDS
-        names = [*map(_report, range(1, jax.process_count()))]
+        folder, pause = self._directory / self._name, _POLL_SECONDS
+        names = [*map(_REPORT.format, range(1, jax.process_count()))]
         written: dict[str, Any] = {}
         while names:
             try:
@@ -191,39 +168,62 @@ class Saving:
                     return None
         return written
 
-    def _complete(self, written: Mapping[str, Any]) -> None:
-        directory, contents = self._directory, self._contents
-        digests = self._stored.digests | {name: digest for name, (digest, _) in written.items()}
-        files = self._stored.files | {name: records for name, (_, records) in written.items()}
-        present = (directory / SHARED).names() if contents.history else ()
-        for segment in contents.history:
-            if segment.name.removeprefix(f"{SHARED}/") not in present:
-                directory.write(segment.name, segment.content())
-            digests[segment.name] = segment.digest
-        assert self._lease is not None
-        self._lease.check()
-        manifest = json.dumps(json.loads(self._manifest) | {"files": files})
-        checksums.write(directory / self.name, digests, manifest.encode())
+    def _complete(self, files: Mapping[str, Any]) -> None:
+        """Store all but the arrays, given the checksum and the records of each file of those."""
+        directory, attachments = self._directory, self._contents.attachments
+        digests = {name: checksums.digest(content) for name, content in attachments.items()}
+        for name in digests.keys() - checksums.sound_shared_files(directory, digests):
+            directory.write(name, attachments[name])
+        digests |= {name: digest for name, (digest, _) in files.items()}
+        self._check_lease()
+        self._manifest["files"] = {name: records for name, (_, records) in files.items()}
+        checksums.write(directory / self._name, digests, as_json(self._manifest))
         for name in filter(checksums.is_shared, digests):
-            directory.link(name, f"{self.name}/{name}")
-        if contents.best is not None:
-            folders.mark_best(directory, self.name, contents.best)
+            directory.link(name, f"{self._name}/{name}")
+        if self._contents.best is not None:
+            folders.mark_best(directory, self._name, self._contents.best)
 
 
-def _report(process: int) -> str:
-    return f"written-by-{process}.json"
+def as_json(data: Any) -> bytes:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise TypeError(f"extra must be JSON data, but it holds a {type(value).__name__}")
+
+    return json.dumps(data, default=plain).encode()
+
+
+def _manifest(contents: Contents, own: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    """The manifest without its files. The arrays go into `own` or `shared`, by their keys."""
+    state, author = contents.trees[STATE], AUTHOR.get()
+    params = state.get("params") if isinstance(state, dict) else getattr(state, "params", None)
+    params = models.split(params)[0]
+    leaves = {name: named_leaves(tree) for name, tree in contents.trees.items()}
+    paths = frozen.frozen_paths(params, leaves[STATE], contents.opt)
+    names = [f"params/{name}" for name in Tree(params).names]
+    manifest = {
+        "format": folders.FORMAT,
+        "version": folders.VERSION,
+        "step": contents.step,
+        "run": author and author.name,
+        "optimizer": _config(contents.opt),
+        "settings": settings_of(contents.opt),
+        "extra": json.loads(as_json(contents.extra), object_pairs_hook=_distinct),
+        "evaluated": contents.evaluated,
+        "ties": {names[i]: names[j] for i, j in enumerate(variables.sources(params)) if i != j},
+        "trees": {k: _index(x, frozen.keys_of(x, paths), own, shared) for k, x in leaves.items()},
+    }
+    if contents.document is not None:  # A copy, since the caller goes on changing it.
+        manifest[folders.DOCUMENT] = json.loads(as_json(contents.document))
+    return manifest
 
 
 def _index(
-    found: list[Leaf], frozen_keys: dict[str, str], own: dict[str, Any], shared: dict[str, Any]
+    found: list[NamedLeaf], frozen_keys: dict[str, str], own: dict[str, Any], shared: dict[str, Any]
 ) -> dict[str, Any]:
-    """The manifest's record of a tree. Its arrays go into `own` or `shared`, by their keys."""
+    """The manifest's record of one tree."""
     leaves: dict[str, dict[str, Any]] = {}
-    absent = set()
-    for leaf in found:
-        if leaf.value is None:
-            absent.add(leaf.role)
-            continue
+    for leaf in (leaf for leaf in found if leaf.value is not None):
         if not has_data(leaf.value):
             raise ValueError(
                 f"the leaf {leaf.name!r} has no data to save. If this state was passed to a step, "
@@ -239,10 +239,10 @@ def _index(
             record["array"] = key = str(len(own))
             own[key] = leaf.value
         if leaf.kind == "plain":
-            record["path"] = leaf.path
+            record |= {"path": leaf.path, "weak_type": getattr(leaf.value, "weak_type", None)}
         else:
             record |= {k: getattr(leaf, k) for k in ("role", "kind", "group", "owner", "within")}
-    return {"leaves": leaves, "absent": sorted(absent)}
+    return {"leaves": leaves, "absent": sorted({x.role for x in found if x.value is None})}
 
 
 def _config(opt: optax.GradientTransformation | None) -> dict[str, Any] | None:
@@ -252,7 +252,8 @@ def _config(opt: optax.GradientTransformation | None) -> dict[str, Any] | None:
         return None
 
 
-def _distinct(items: list[tuple[str, Any]]) -> None:
+def _distinct(items: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in collections.Counter(key for key, _ in items).items():
         if count > 1:
             raise ValueError(f"two keys in extra are both {key!r} in JSON; rename one")
+    return dict(items)

@@ -10,22 +10,25 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.checkpoint import claims, folders, history_files, together
-from jaxopt_suite.checkpoint.errors import (
+from jaxopt_suite.checkpoint import (
     CheckpointError,
     CheckpointWarning,
     DamagedCheckpointError,
-    cannot_save,
+    together,
 )
-from jaxopt_suite.checkpoint.reading import Saved
-from jaxopt_suite.checkpoint.restoring import Restoring, report
-from jaxopt_suite.checkpoint.stores import Store
-from jaxopt_suite.checkpoint.writing import STATE, Contents, Saving
+from jaxopt_suite.checkpoint.errors import saving_in
+from jaxopt_suite.checkpoint.matching.restoring import restored, warn_of
+from jaxopt_suite.checkpoint.names import STATE, NamedLeaf, named_leaves, rebuild
+from jaxopt_suite.checkpoint.reading import Saved, opened
+from jaxopt_suite.checkpoint.stores import Store, folders, leases
+from jaxopt_suite.checkpoint.writing import AUTHOR, Contents, Saving
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import Row
+from jaxopt_suite.loop.history_files import HistoryFiles, whole_rows
 from jaxopt_suite.loop.monitoring import Watched
+from jaxopt_suite.loop.run_names import run_name
 from jaxopt_suite.modules import models
 from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
@@ -63,24 +66,24 @@ class RunCheckpoints:
         watched: Watched | None,
         averaged: bool = False,
     ) -> None:
-        self._directory, self._keep, self._averaged = directory, keep, averaged
-        self._opt = None if opt is None else _without_added_guard(opt)
+        self._directory, self._keep = directory, keep
+        self._opt = opt and _without_added_guard(opt)
+        self._evaluated = opt and ("averaged_params" if averaged else "eval_params")
         self._watched, self._best = watched, watched.worst if watched else 0.0
         self._saving: Saving | None = None
-        self._segments: list[history_files.Segment] = []
+        self._history_files = HistoryFiles()
         self.new_best: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[str]:
         """Claim the directory, failing now if saving would, and yield the run's name for logs."""
-        with claims.held(self._directory) as self._claim:
-            name = self._on_first(lambda: claims.run_name(self._directory))
-            resumes = self._on_first(lambda: bool(folders.listing(self._directory)))
-            running = claims.RUNNING.set(claims.Resumable(name, self._directory, resumes))
+        with leases.held(self._directory) as self._check_lease:
+            name, resumes = self._on_first(run_name), bool(self._on_first(folders.listing))
+            token = AUTHOR.set(folders.Author(name, self._directory, resumes))
             try:
                 yield name
             finally:
-                claims.RUNNING.reset(running)
+                AUTHOR.reset(token)
                 if self._saving is not None:  # The run has failed, but its last save may succeed.
                     self._saving.join()
 
@@ -92,47 +95,29 @@ class RunCheckpoints:
         Args:
             given_step: The step that `given` stands at, or `None` if its `batches_seen` says so.
         """
-
-        def step_of(state: PyTree, otherwise: Any) -> int:
-            return int(state.batches_seen) if given_step is None else otherwise
-
         names = [name for _, name in together.on_first(lambda: folders.listing(self._directory))]
-        # Only a fresh state shows the code's hyperparameters: a callback may have changed others'.
-        is_fresh = step_of(given, given_step) == 0
+        if not names:
+            return None
+        given_seen = int(given.batches_seen) if given_step is None else given_step
         notes: list[str] = []
 
-        def with_loop(saved: Saved, found: Resumed) -> Resumed | None:
-            if (loop := saved.manifest.get("loop")) is None:
-                return None
-            try:
-                history, self._segments = saved.history()
-            except DamagedCheckpointError as error:  # The earlier checkpoints share that file.
-                history, self._segments = history_files.latest(loop["history"]), []
-                notes.append(f"the history has lost its older rows ({error})")
-            remembered = _memories(saved, memories, notes)
-            iterator_state = _own_iterator_state(loop["bookmarks"], notes)
-            prints, step = _own(loop.get("fingerprints", ())), saved.manifest["step"]
-            loop = loop | {"history": history}
-            return Resumed(found.state, found.step, remembered, loop, step, iterator_state, prints)
+        def newest(saved: Saved) -> tuple[Saved, PyTree, Any]:
+            like = given if given_step is None else _typed_as_saved(given, saved)
+            # Only a fresh state shows the code's hyperparameters: a callback may change them.
+            state, notes[:] = restored(saved, STATE, like, self._opt, follow_like=given_seen == 0)
+            return saved, state, _progress(saved, memories, notes)
 
-        def newest(saved: Saved) -> tuple[Saved, Resumed]:
-            restoring = Restoring(saved, STATE, given, self._opt, follow_like=is_fresh)
-            notes[:] = restoring.notes
-            found = Resumed(restoring.tree, step_of(restoring.tree, saved.manifest["step"]))
-            return saved, with_loop(saved, found) or found
+        def is_from_fit(name: str) -> bool:
+            return folders.DOCUMENT in folders.peek(self._directory / name)
 
-        if (found := self._first_intact(names, newest)) is None:
-            return None
-        saved, resumed = found
-        _check_order(saved, given, step_of(given, given_step), resumed)
-        any_from_fit = functools.partial(folders.any_from_fit, self._directory)
-        if resumed.loop is None and together.on_first(any_from_fit):
-            bare = resumed
-            resumed = self._first_intact(names, lambda x: with_loop(x, bare)) or bare
+        saved, state, progress = self._first_sound(names, newest)
+        seen = int(state.batches_seen) if given_step is None else saved.manifest["step"]
+        _check_order(saved, state, seen, given, given_seen)
+        while not progress and together.on_first(lambda: any(map(is_from_fit, names))):
+            progress = self._first_sound(names, lambda x: _progress(x, memories, notes))
         self._resume_best(notes)
-        if notes:
-            _warn(report(saved.folder, notes))
-        return resumed
+        warn_of(saved, notes)
+        return Resumed(state, seen, *progress)
 
     def evaluated(self, row: Row) -> None:
         if (watched := self._watched) and watched.gain(self._best, value := watched.value(row)) > 0:
@@ -153,33 +138,28 @@ class RunCheckpoints:
         self.wait()
         trees = {STATE: state} | {_tree(name): x for name, x in memories.items() if x}
         bookmarks, prints = zip(*together.on_each(lambda: own_data), strict=True)
-        self._segments, rest = history_files.split(
-            loop["history"], self._segments, may_be_edited=has_callbacks
-        )
-        files = [segment.name for segment in self._segments]
-        loop = {**loop, "history": rest, "history_files": files}
-        loop |= {"bookmarks": bookmarks, "fingerprints": prints}
-        notes: dict[str, Any] = {"extra": None, "loop": loop}
-        notes["evaluates_averaged"] = self._averaged
-        contents = Contents(step, trees, self._opt, notes, self._segments, self.new_best)
-        self._saving, self.new_best = Saving(self._claim, contents, self._keep, copy=True), None
+        files, rest = self._history_files.split(loop["history"], may_be_edited=has_callbacks)
+        document = {**loop, "history": rest, "history_files": [*files]}
+        document |= {"bookmarks": bookmarks, "fingerprints": prints}
+        contents = Contents(step, trees, self._opt, document, files, self._evaluated, self.new_best)
+        self._saving = Saving(self._directory, self._check_lease, contents, self._keep, copy=True)
+        self.new_best = None
 
     def mark_if_best(self, step: int) -> None:
         """For an evaluation that follows the checkpoint of its step, as the run's last may."""
 
-        def mark() -> None:
-            assert self._claim.lease is not None
-            if name := dict(folders.listing(self._directory)).get(step):
-                self._claim.lease.check()
-                folders.mark_best(self._directory, name, record)
-                folders.prune(self._directory, step, self._keep, by_fit=True)
+        def mark(directory: Store) -> None:
+            if name := dict(folders.listing(directory)).get(step):
+                self._check_lease()
+                folders.mark_best(directory, name, record)
+                folders.prune(directory, step, self._keep, documented=True)
 
         if record := self.new_best or {}:
             self._on_first(mark)
 
     def poll(self) -> None:
         """Raise if the last save has failed. Several processes learn of it at the next save."""
-        if self._saving is not None and self._saving.failed and jax.process_count() == 1:
+        if self._saving and self._saving.error and jax.process_count() == 1:
             self.wait()
 
     def wait(self) -> None:
@@ -187,11 +167,9 @@ class RunCheckpoints:
         if saving is not None:
             saving.wait()
 
-    def _on_first(self, write: Callable[[], T]) -> T:
-        try:
-            return together.on_first(write)
-        except OSError as error:
-            raise cannot_save(self._directory, error) from error
+    def _on_first(self, write: Callable[[Store], T]) -> T:
+        with saving_in(self._directory):
+            return together.on_first(lambda: write(self._directory))
 
     def _resume_best(self, notes: list[str]) -> None:
         watched = self._watched
@@ -201,36 +179,60 @@ class RunCheckpoints:
             else:
                 notes.append(f"keep_best was {before}, so the best starts anew")
 
-    def _first_intact(self, names: list[str], use: Callable[[Saved], T | None]) -> T | None:
-        """The first result of `use`, from the newest on. Damaged ones on the way are set aside.
-
-        The names that it has tried are removed from `names`.
-        """
-        damaged: dict[str, DamagedCheckpointError] = {}
+    def _first_sound(self, names: list[str], use: Callable[[Saved], T]) -> T:
+        """`use` of the newest that is not damaged. It takes those that it tries from `names`."""
+        damaged: dict[str, str] = {}
         while names:
+            name = names.pop()
             try:
-                result = use(Saved(self._directory / (name := names.pop())))
+                result = use(opened(self._directory / name))
             except DamagedCheckpointError as error:
-                damaged[name] = error.with_traceback(None)  # Let go of what was read.
+                damaged[name] = str(error)
                 continue
             for other, damage in damaged.items():
                 _warn(f"{damage}. It is set aside, and the run resumes from {name}.")
-                self._on_first(functools.partial(folders.set_aside, self._directory, other))
-            damaged.clear()
-            if result is not None:
-                return result
-        if damaged:
-            raise DamagedCheckpointError(
-                f"fit: no checkpoint of this run in {self._directory} is sound, and it will not "
-                "start again over them; move them away to do that. The newest: "
-                f"{next(iter(damaged.values()))}"
-            )
-        return None
+                self._on_first(functools.partial(folders.set_aside, name=other))
+            return result
+        raise DamagedCheckpointError(
+            f"fit: no checkpoint of this run in {self._directory} is sound, and it will not start "
+            f"again over them; move them away to do that. The newest: "
+            + next(iter(damaged.values()))
+        )
 
 
-def _check_order(saved: Saved, given: PyTree, given_seen: int, resumed: Resumed) -> None:
+def _progress(saved: Saved, memories: Mapping[str, PyTree], notes: list[str]) -> tuple[Any, ...]:
+    """The fields of `Resumed` from `memories` on, or none if `fit` did not save it."""
+    if (loop := saved.document) is None:
+        return ()
+    try:
+        loop["history"] = together.each_alone(saved.history)
+    except DamagedCheckpointError as error:  # The earlier checkpoints share that file.
+        loop["history"] = whole_rows(loop["history"])
+        notes.append(f"the history has lost its older rows ({error})")
+    remembered, bookmarks = _memories(saved, memories, notes), loop["bookmarks"]
+    if len(bookmarks) != jax.process_count() and any(x is not None for x in bookmarks):
+        notes.append("the number of processes differs, so the data is skipped forward")
+    own_data = _own(bookmarks), _own(loop.get("fingerprints", ()))
+    return remembered, loop, saved.manifest["step"], *own_data
+
+
+def _typed_as_saved(given: PyTree, saved: Saved) -> PyTree:
+    """`given`, with each Python number or weakly typed array as the step function has left it."""
+    stored = saved.leaves(STATE)
+
+    def typed(leaf: NamedLeaf) -> Any:
+        is_weak = getattr(leaf.value, "weak_type", type(leaf.value) in (bool, int, float, complex))
+        found = stored[leaf.name].value if is_weak and leaf.name in stored else None
+        if found is None or found.weak_type is None:
+            return leaf.value
+        sharding = leaf.value.sharding if getattr(leaf.value, "committed", False) else None
+        return jax.ShapeDtypeStruct(*found[:2], sharding=sharding, weak_type=found.weak_type)
+
+    return rebuild(given, [*map(typed, named_leaves(given))])
+
+
+def _check_order(saved: Saved, state: PyTree, seen: int, given: PyTree, given_seen: int) -> None:
     """Raise or warn if resuming would lose what the caller has done, or could not save."""
-    restored, seen = resumed.state, resumed.step
     if (step := saved.manifest["step"]) > seen:
         raise CheckpointError(
             f"fit: {saved.folder} was saved as step {step}, but its state has seen {seen} batches, "
@@ -245,7 +247,7 @@ def _check_order(saved: Saved, given: PyTree, given_seen: int, resumed: Resumed)
             f"fit: the given state has seen {given_seen} batches, but the newest checkpoint, "
             f"{saved.folder}, only {seen}. {advice}"
         )
-    if given_seen == seen > 0 and not _equal(*models.split((given, restored))[0]):
+    if given_seen == seen > 0 and not _equal(*models.split((given, state))[0]):
         _warn(f"fit: the given state differs from {saved.folder}, which replaces it. {advice}")
 
 
@@ -262,7 +264,7 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
     trees, memories = saved.manifest["trees"], {}
     for name in (name for name in first if _tree(name) in trees):
         try:
-            memories[name] = Restoring(saved, _tree(name), first[name], None).tree
+            memories[name] = restored(saved, _tree(name), first[name], None)[0]
         except DamagedCheckpointError:
             raise
         except CheckpointError:
@@ -274,12 +276,6 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
 
 def _own(by_process: Sequence[Any]) -> Any:
     return by_process[jax.process_index()] if len(by_process) == jax.process_count() else None
-
-
-def _own_iterator_state(by_process: list[Any], notes: list[str]) -> Any:
-    if len(by_process) != jax.process_count() and any(x is not None for x in by_process):
-        notes.append("the number of processes differs, so the data is skipped forward")
-    return _own(by_process)
 
 
 def _without_added_guard(opt: optax.GradientTransformation) -> optax.GradientTransformation:

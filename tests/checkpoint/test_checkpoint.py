@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from flax import nnx
 
 import jaxopt_suite as js
-from tests.fit_support import TRAINER, WHOLE, bits, by_hand, fresh
+from tests.fit_support import TRAINER, WHOLE, bits, by_hand, fit, fresh
 from tests.support import assert_close, compilations, types
 
 checkpoint = js.checkpoint
@@ -191,6 +192,16 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(saved, tmp_path):
     assert checkpoint.steps(tmp_path) == [3, 4]
 
 
+def test_version_2_is_refused_and_not_taken_for_damage(saved, tmp_path):
+    folder = shutil.copytree(saved[0] / "step_00000003", tmp_path / "step_00000003")
+    content = json.dumps(manifest(tmp_path) | {"version": 2}).encode()
+    (folder / "manifest.json").write_bytes(content)
+    (folder / "SHA256SUMS").write_text(f"{hashlib.sha256(content).hexdigest()}  manifest.json\n")
+    with pytest.raises(checkpoint.CheckpointError, match="version 2, which no release wrote"):
+        js.fit(TRAINER, fresh(), WHOLE, checkpoint_dir=tmp_path)
+    assert checkpoint.steps(tmp_path) == [3]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -250,3 +261,36 @@ def test_fit_records_the_optimizer_that_the_trainer_was_given(tmp_path):
 def test_sparse_rows_are_refused_by_name(tmp_path):
     with pytest.raises(TypeError, match="'g' is a SparseRows"):
         js.checkpoint.save(tmp_path, {"g": js.SparseRows([0], [1.0], (2,))})
+
+
+def test_a_foreign_folder_with_a_steps_name_is_reported_as_damaged(tmp_path):
+    (tmp_path / "step_00000002").mkdir()
+    with pytest.raises(checkpoint.DamagedCheckpointError):
+        checkpoint.restore(tmp_path, 0)
+
+
+@pytest.mark.parametrize("call", [checkpoint.save, checkpoint.restore, checkpoint.restore_params])
+def test_a_url_is_refused(call):
+    with pytest.raises(ValueError, match="is a URL"):
+        call("http://127.0.0.1:1/run", 0)
+
+
+def manifest(folder):
+    (path,) = folder.glob("step_*/manifest.json")
+    return json.loads(path.read_text("utf-8"))
+
+
+def test_the_manifest_holds_large_integers_empty_arrays_and_infinities(tmp_path):
+    checkpoint.save(tmp_path, {"a/b": 2**70, "empty": np.zeros(0)}, extra=[math.inf])
+    found = manifest(tmp_path)
+    leaves = found["trees"]["state"]["leaves"]
+    assert (found["format"], found["extra"]) == ("jaxopt_suite checkpoint", [math.inf])
+    assert (int(leaves["a/b"]["integer"], 16), leaves["a/b"]["path"]) == (2**70, ["a/b"])
+    assert leaves["a/b"]["array"] is leaves["empty"]["array"] is None
+
+
+def test_fit_adds_its_history_and_its_position(tmp_path):
+    _, history = fit(WHOLE, checkpoint_dir=tmp_path)
+    assert checkpoint.metadata(tmp_path)["history"] == history
+    keys = "epoch data bookmarks fingerprints history window nonfinite due stopped_by log_mark"
+    assert manifest(tmp_path)["loop"].keys() == {*keys.split(), "history_files"}

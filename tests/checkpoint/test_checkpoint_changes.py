@@ -24,6 +24,8 @@ checkpoint = js.checkpoint
 PARAMS = {"a": np.ones((64, 64), np.float32), "b": np.ones(3, np.float32)}
 GRADS = jax.tree.map(lambda x: np.random.RandomState(0).randn(*x.shape).astype("f"), PARAMS)
 ADAM = js.adam(0.1)
+UNIT_ADAM = js.adam(1.0, b1=0.5, b2=0.0)
+ZEROS, ONES = (dict.fromkeys("abc", np.float32(x)) for x in (0, 1))
 
 
 def split(a, b):
@@ -278,6 +280,41 @@ def test_changed_rounding_and_weight_dtypes_are_reported(carry):
         carry(begun(nearest, narrow), stochastic, old=nearest, params=narrow)
     with warns("starts with no residual.*converted from float32 to bfloat16: 'params/a'"):
         carry(begun(ADAM), ADAM, params=narrow)
+
+
+def test_merged_groups_take_the_count_of_the_largest_until_it_is_set(tmp_path):
+    groups = js.partition({"small": ("a", UNIT_ADAM), "large": (True, UNIT_ADAM)})
+    state = js.set_step_count(groups.init(ZEROS), 9, group="large")
+    checkpoint.save(tmp_path / "split", js.set_step_count(state, 20, group="small"))
+    with warns("count"):
+        assert js.step_count(checkpoint.restore(tmp_path / "split", UNIT_ADAM.init(ZEROS))) == 9
+
+
+def test_missed_updates_are_saved_by_name_and_reset_by_set_step_count(tmp_path):
+    checkpoint.save(tmp_path, js.set_step_count(js.freeze(UNIT_ADAM, "b").init(ZEROS), 3))
+    with warns("starting anew"):
+        state = checkpoint.restore(tmp_path, UNIT_ADAM.init(ZEROS))
+    checkpoint.save(tmp_path, state)
+    assert "slots/__missed__/b" in checkpoint.metadata(tmp_path)["leaves"]
+    steps = [
+        train(UNIT_ADAM, ZEROS, [ONES], s)[0]["b"] for s in (state, js.set_step_count(state, 3))
+    ]
+    assert_close(steps, [-1, -0.5 / (1 - 0.5**4)])
+
+
+def test_one_warning_lists_a_dropped_count_of_skips_with_the_other_changes(tmp_path):
+    checkpoint.save(
+        tmp_path, js.skip_nonfinite(UNIT_ADAM).init(ZEROS)._replace(skipped=jnp.int32(2))
+    )
+    with warns("learning_rate was 1.*dropped.*skipped") as seen:
+        checkpoint.restore(tmp_path, js.adam(0.5, b1=0.5, b2=0.0).init(ZEROS))
+    assert len(seen) == 1
+
+
+def test_without_opt_a_fixed_loss_scale_keeps_its_saved_value(tmp_path):
+    old, new = (js.loss_scale(UNIT_ADAM, mode="fixed", initial=n) for n in (4, 8))
+    checkpoint.save(tmp_path, old.init(ZEROS), opt=old)
+    assert js.current_loss_scale(checkpoint.restore(tmp_path, new.init(ZEROS))) == 4
 
 
 @WrapperState("gain")

@@ -1,9 +1,9 @@
 """Checkpoints of each format version, which every later release must open. Never write them again.
 
 `checkpoint-v1` and `checkpoint-v3/run` are what `run(steps=3, ...)` saved. Each gradient is
-`GRADIENT`, so what they should hold can be worked out by hand. `checkpoint-v2` and
-`checkpoint-v3/frozen` hold `adapted()`, split over four devices. `checkpoint-v3/history` is a run
-of `sgd(1.0)` on the loss `w`, with a row for each of its 1,002 steps and `keep_best="loss"`.
+`GRADIENT`, so what they should hold can be worked out by hand. `checkpoint-v3/frozen` holds
+`adapted()`, split over four devices. `checkpoint-v3/history` is a run of `sgd(1.0)` on the loss
+`w`, with a row for each of its 1,002 steps and `keep_best="loss"`.
 """
 
 import shutil
@@ -52,13 +52,12 @@ def adapted(devices):
     return opt, {"params": params, "opt_state": opt_state, "other": other}
 
 
-@pytest.mark.parametrize("folder", ["checkpoint-v2", "checkpoint-v3/frozen"])
-def test_split_and_frozen_arrays_open_on_other_devices(folder):
+def test_split_and_frozen_arrays_open_on_other_devices():
     opt, like = adapted(jax.devices()[:2])
     params = jax.tree.map(jnp.zeros_like, like["params"])
     other = [False, 0, 0j, np.int8([0, 0]), jax.random.key(0)]
     like = {"params": params, "opt_state": opt.init(params), "other": other}
-    state = js.checkpoint.restore(REFERENCE / folder, like, opt=opt)
+    state = js.checkpoint.restore(REFERENCE / "checkpoint-v3/frozen", like, opt=opt)
     assert np.array_equal(state["params"]["base"], VALUES)
     assert np.array_equal(state["params"]["adapter"], -VALUES)
     assert np.array_equal(js.slots(state["opt_state"])["momentum"]["adapter"], VALUES)

@@ -111,3 +111,10 @@ def test_a_mask_of_the_lowest_float32_fits_in_bfloat16(tmp_path):
     save(tmp_path, jnp.full(1, jnp.finfo("float32").min))
     with pytest.warns(CheckpointWarning, match="converted"):
         assert restore(tmp_path, jnp.zeros(1, "bfloat16")) == jnp.finfo("bfloat16").min
+
+
+def test_a_value_that_does_not_fit_the_dtype_is_named(tmp_path):
+    save(tmp_path, {"large": np.float32([1e5]), "negative": np.int32([-1]), "n": np.int32([300])})
+    for name, dtype in {"large": "float16", "negative": "uint32", "n": "int8"}.items():
+        with pytest.raises(CheckpointError, match=f"'{name}'.*{dtype}"):
+            restore_params(tmp_path, {name: np.zeros(1, dtype)})

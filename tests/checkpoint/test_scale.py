@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_suite as js
 from benchmarks import checkpoints
 from jaxopt_suite import checkpoint
-from jaxopt_suite.checkpoint import history_files, parts
-from jaxopt_suite.checkpoint.stores import Folder
+from jaxopt_suite.checkpoint.stores import Folder, parts
+from jaxopt_suite.loop import history_files
 from tests.children import children, last_words
 from tests.fit_support import WHOLE, On, fit
 
@@ -23,6 +23,7 @@ def peaks(send, folder):
     send(checkpoints.peaks(folder, megabytes=400))
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="it reads Linux's counts")
 def test_memory_peaks_at_little_more_than_one_copy(tmp_path):
@@ -34,7 +35,7 @@ def test_memory_peaks_at_little_more_than_one_copy(tmp_path):
 
 
 def traffic(send, folder):
-    touched = {"read": set(), "write": set(), "digest": set()}
+    touched = {"read": set(), "write": set()}
 
     def noting(name, call):
         return lambda store, file, *data: touched[name].add(file) or call(store, file, *data)
@@ -51,13 +52,14 @@ def traffic(send, folder):
     send({name: {x for x in files if x.endswith(".bin")} for name, files in touched.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_of_two_processes_neither_reads_the_others_bytes(tmp_path):
     with children(2, traffic, tmp_path) as group:
         first, second = last_words(group)
     for own in (first, second):
         assert len(own["write"]) == 2
-        assert own["read"] | own["digest"] == own["write"]
+        assert own["read"] == own["write"]
     assert not first["write"] & second["write"]
     whole = np.arange(4096.0).reshape(64, 64)
     np.testing.assert_array_equal(checkpoint.restore_params(tmp_path)["trained"], -whole)
@@ -110,4 +112,16 @@ def test_old_rows_that_a_callback_edits_are_saved_as_edited(tmp_path):
     _, history = fit(
         WHOLE, epochs=6, log_every=1, checkpoint_dir=tmp_path, callbacks=[On(epoch_end=edit)]
     )
+    assert checkpoint.metadata(tmp_path)["history"] == history
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_a_file_of_the_history_that_is_damaged_in_mid_run_is_written_again(tmp_path):
+    def harm(run):
+        if run.epoch == 3:
+            first = min(tmp_path.glob("step_00000005/shared/*.json"))
+            first.write_bytes(first.read_bytes()[::-1])
+
+    options = {"log_every": 1, "checkpoint_dir": tmp_path, "callbacks": [On(epoch_start=harm)]}
+    _, history = fit(WHOLE, steps=12, **options)
     assert checkpoint.metadata(tmp_path)["history"] == history

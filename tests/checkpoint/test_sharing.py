@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import os
-import tempfile
+import socket
 import threading
 import time
 
@@ -13,34 +13,36 @@ import pytest
 
 import jaxopt_suite as js
 from jaxopt_suite import checkpoint
-from jaxopt_suite.checkpoint import leases
-from jaxopt_suite.checkpoint.stores import Folder, open_store
+from jaxopt_suite.checkpoint.stores import Folder, leases, open_store
 from tests import places
 from tests.children import children
 from tests.fit_support import WHOLE, On, fit, fresh
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
     with places.place(request.param, tmp_path) as location:
         yield location
 
 
-def hold(send, place, environment, seconds, temporary):
-    """With a temporary folder of its own, it is like a job on another machine."""
+def hold(send, place, environment, far):
+    """On this machine it renews an hour's lease often, so that only its death can end that."""
     os.environ.update(environment)
-    leases.SECONDS, tempfile.tempdir = seconds, temporary
+    if far:
+        leases.SECONDS, socket.gethostname = 3.0, lambda: "another"
+    else:
+        leases.SECONDS, leases._RENEWALS = 3600.0, 10_000
     checkpoint.save(place, fresh())
     waiting = On(start=lambda _: (send("holding"), threading.Event().wait()))
     fit(checkpoint_dir=place, callbacks=[waiting])
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize("far", [False, True], ids=["this machine", "another"])
-def test_a_second_job_is_refused_until_the_first_is_killed(place, far, tmp_path, monkeypatch):
+def test_a_second_job_is_refused_until_the_first_is_killed(place, far, monkeypatch):
     monkeypatch.setattr(leases, "SECONDS", 3600.0)  # Only the first job's own expiry can end it.
-    first = place, places.environment(), 5.0 if far else 3600.0, str(tmp_path) if far else None
-    with children(1, hold, *first) as (child,):
+    with children(1, hold, place, places.environment(), far) as (child,):
         assert child.receive() == "holding"
         for second in (lambda: fit(checkpoint_dir=place), lambda: checkpoint.save(place, fresh())):
             with pytest.raises(checkpoint.CheckpointError, match="another job is saving in"):
@@ -70,7 +72,8 @@ def test_of_jobs_that_start_together_at_most_one_wins(place):
 def test_a_job_that_stalled_past_its_lease_saves_no_more(place, monkeypatch):
     def stall(run):
         with monkeypatch.context() as later:
-            later.setattr(leases, "_lives", lambda _: None)
+            later.setattr(leases, "_tokens", set())
+            later.setattr(socket, "gethostname", lambda: "another")
             later.setattr(time, "time", lambda now=time.time: now() + 7200)
             leases.Lease(open_store(place)).release()
 

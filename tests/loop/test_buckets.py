@@ -10,12 +10,14 @@ import pytest
 
 import jaxopt_suite as js
 from jaxopt_suite import checkpoint
-from jaxopt_suite.checkpoint.stores import open_store
+from jaxopt_suite.checkpoint.stores import leases, open_store
 from tests import places
 from tests.checkpoint import test_checkpoint_format as stored
 from tests.checkpoint import test_frozen as frozen
 from tests.fit_support import WHOLE, CrashError, bits, crash_at, fit, fresh, logged, uninterrupted
 from tests.support import assert_equal
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=places.KINDS[1:])
@@ -122,7 +124,7 @@ def test_at_whichever_request_the_store_goes_down_a_whole_checkpoint_remains(s3,
 
 def test_a_run_whose_store_stays_down_says_so_and_resumes_later(s3, monkeypatch):
     monkeypatch.setenv("JAXOPT_SUITE_RETRIES", "1")
-    monkeypatch.setattr(checkpoint.leases, "SECONDS", 1.0)
+    monkeypatch.setattr(leases, "SECONDS", 1.0)
     s3.failure = lambda *_: any("step_00000009/" in path for _, path in s3.requests) and 503
     with pytest.raises(
         OSError, match=f"cannot save a checkpoint in {s3.run}.*Unavailable.*untouched"

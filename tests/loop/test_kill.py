@@ -1,6 +1,6 @@
 """Real processes, killed at random moments or refused their writes.
 
-`KILLS=20 pytest tests/loop/test_kill.py` kills each kind of run that many times; by default twice.
+`KILLS=20 pytest --slow tests/loop/test_kill.py` kills each kind of run 20 times, and not twice.
 """
 
 import functools
@@ -20,7 +20,7 @@ from tests import kill_work, places
 from tests.children import children, last_words
 from tests.fit_support import bits, logged
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 KILLS = int(os.environ.get("KILLS", "2"))
 STEPS = 30 * KILLS + 80

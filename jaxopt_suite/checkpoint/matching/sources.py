@@ -3,13 +3,18 @@
 import collections
 from collections.abc import Mapping, Sequence
 
-from jaxopt_suite.checkpoint.names import Leaf
+import jax.numpy as jnp
+
+from jaxopt_suite.checkpoint import arrays
+from jaxopt_suite.checkpoint.names import NamedLeaf
 
 _COMPANIONS = {"scales": "slots", "overridden": "hyperparams"}
 _PER_WEIGHT = ("slots", "foreign")
 
 
-def match(wanted: Sequence[Leaf], saved: Mapping[str, Leaf], absent: set[str]) -> dict[str, Leaf]:
+def match(
+    wanted: Sequence[NamedLeaf], saved: Mapping[str, NamedLeaf], absent: set[str]
+) -> dict[str, NamedLeaf]:
     """The source of each wanted leaf that has one, by the wanted leaf's name.
 
     A leaf takes the saved leaf with its name. If it has moved between groups or along a chain, it
@@ -30,7 +35,7 @@ def match(wanted: Sequence[Leaf], saved: Mapping[str, Leaf], absent: set[str]) -
     # A group whose weights were all frozen starts anew, without another group's count or rate.
     new_groups = {group for group in unfrozen if group and not origins[group]}
 
-    sources: dict[str, Leaf] = {}
+    sources: dict[str, NamedLeaf] = {}
     for leaf in wanted:
         same = saved.get(leaf.name)
         if leaf.kind in _COMPANIONS:
@@ -49,3 +54,25 @@ def match(wanted: Sequence[Leaf], saved: Mapping[str, Leaf], absent: set[str]) -
             if main is not None and main.sibling(leaf.kind) in saved:
                 sources[leaf.name] = saved[main.sibling(leaf.kind)]
     return sources
+
+
+def weights_of(leaf: NamedLeaf, saved: Mapping[str, NamedLeaf]) -> list[NamedLeaf]:
+    """The saved weights to which a slot or an average may belong. Under `params` there is one."""
+    if weight := saved.get(f"params/{leaf.weight}".rstrip("/")):
+        return [weight]
+    plain = (x for x in saved.values() if x.kind == "plain" and x.value.shape == leaf.value.shape)
+    return [x for x in plain if not leaf.weight or f"/{x.name}".endswith(f"/{leaf.weight}")]
+
+
+def mismatch(leaf: NamedLeaf, source: NamedLeaf) -> str | None:
+    """Why `source` cannot fill `leaf`, or `None`. A slot may change between int8 and floats."""
+    (shape, dtype), saved = arrays.describe(leaf.value), source.value
+    if shape != saved.shape:
+        return f"the leaf {leaf.name!r} has shape {saved.shape} there but {shape} here"
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    old, new = ([jnp.issubdtype(d, kind) for kind in kinds] for d in (saved.dtype, dtype))
+    if source.kind == "slots":
+        old, new = old[-1:], new[-1:]
+    if old != new and hasattr(leaf.value, "dtype"):
+        return f"the leaf {leaf.name!r} is {saved.dtype} there but {dtype} here"
+    return None

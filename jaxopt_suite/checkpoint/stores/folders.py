@@ -7,41 +7,53 @@ incomplete. So a crash never leaves a partial folder that passes for a checkpoin
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from jaxopt_suite.checkpoint import checksums
-from jaxopt_suite.checkpoint.checksums import CHECKSUMS, MANIFEST, SHARED
 from jaxopt_suite.checkpoint.errors import CheckpointError
-from jaxopt_suite.checkpoint.stores import Store
+from jaxopt_suite.checkpoint.stores import Store, checksums
+from jaxopt_suite.checkpoint.stores.checksums import CHECKSUMS, MANIFEST, SHARED
 
 FORMAT = "jaxopt_suite checkpoint"
 VERSION = 3
+DOCUMENT = "loop"
+"""The manifest's key for a document: what a run needs, beside its trees, to go on."""
 
 INCOMPLETE, _DAMAGED, _BEST = ".incomplete", ".damaged", ".best"
 _PREFIX = "step_"
 _NAME = re.compile(r"step_([0-9]{8,})(?:\.([0-9]+))?")  # A step saved again gets a revision.
-_OLD_PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}")  # What versions 1 and 2 wrote in.
 _SHARED_FILE = re.compile(r"[0-9a-f]{32}[-0-9]*\.(bin|json)")
 _UNREADABLE = FileNotFoundError, NotADirectoryError, PermissionError
 
-Listing = list[tuple[int, str]]
+
+class Author(NamedTuple):
+    """A run that may take steps again: its name, its own directory, and whether it has resumed."""
+
+    name: str
+    home: Store
+    has_resumed: bool
+
+    def has_undone(self, directory: Store, later: Mapping[str, Any]) -> bool:
+        """Whether it saved this manifest on the side, in steps that it has lost.
+
+        Within its home that may bear another name, as in a copy, or be too old to bear one.
+        """
+        name = later.get("run", "")
+        if not later or DOCUMENT in later or name is None:
+            return False
+        return name == self.name or (self.has_resumed and self.home in directory.parents)
 
 
-def listing(directory: Store) -> Listing:
+def listing(directory: Store) -> list[tuple[int, str]]:
     """Each whole checkpoint's step and the name of its folder, oldest first."""
     return _whole(directory.names(_PREFIX))
 
 
-def any_from_fit(directory: Store) -> bool:
-    return any("loop" in peek(directory / name) for _, name in listing(directory))
-
-
 def check_not_inside_one(directory: Store) -> None:
     for folder in (directory, *directory.parents):
-        if _NAME.fullmatch(folder.name) or folder.is_local:
+        if _NAME.fullmatch(folder.path.name) or folder.is_local:
             with contextlib.suppress(OSError):
-                if folder.read(CHECKSUMS) and (_NAME.fullmatch(folder.name) or peek(folder)):
+                if folder.read(CHECKSUMS) and (_NAME.fullmatch(folder.path.name) or peek(folder)):
                     raise CheckpointError(
                         f"{folder} is one checkpoint, so pass the folder above it. To go on from "
                         "an earlier step, copy that step's folder into a new directory, and pass "
@@ -49,35 +61,25 @@ def check_not_inside_one(directory: Store) -> None:
                     )
 
 
-def begin(directory: Store, step: int, is_undone: Callable[[Mapping[str, Any]], bool]) -> str:
-    """Clear away what crashes have left, mark a new folder as incomplete, and return its name.
-
-    Args:
-        is_undone: Says of a later step's manifest that its run has gone back to before it.
-    """
+def begin(directory: Store, step: int, author: Author | None) -> str:
+    """Clear away what crashes have left, mark a new folder as incomplete, and return its name."""
     names = directory.names(_PREFIX)
     for later, name in reversed(_whole(names)):
-        if later > step and not is_undone(peek(directory / name)):
+        if later > step and not (author and author.has_undone(directory, peek(directory / name))):
             raise CheckpointError(
                 f"cannot save step {step} in {directory}: it holds the later step {later}, which "
                 "restore would take instead. Remove that one, or save to another directory."
             )
-    left = {name for _, _, name in _revisions(x.removesuffix(INCOMPLETE) for x in names)}
-    left = {name for name in left if name + INCOMPLETE in names}
+    marked = (name.removesuffix(INCOMPLETE) for name in names if name.endswith(INCOMPLETE))
+    left = set(filter(_NAME.fullmatch, marked))
     for name in left:
         abandon(directory, name)
-    for name in filter(_OLD_PARTIAL.fullmatch, directory.names(".partial-")):
-        directory.remove(name)
     taken = [revision for saved, revision, _ in _revisions(names - left) if saved == step]
     name = f"{_PREFIX}{step:08d}" + (f".{taken[-1] + 1}" if taken else "")
     for marker in {name + _DAMAGED, name + _BEST} & names:  # Their folder was removed by hand.
         directory.remove(marker)
     directory.mark(name + INCOMPLETE)
     return name
-
-
-def commit(directory: Store, name: str) -> None:
-    directory.remove(name + INCOMPLETE)
 
 
 def abandon(directory: Store, name: str) -> None:
@@ -89,10 +91,10 @@ def abandon(directory: Store, name: str) -> None:
         directory.remove(name + INCOMPLETE)
 
 
-def prune(directory: Store, newest: int, keep: int | None, *, by_fit: bool) -> None:
+def prune(directory: Store, newest: int, keep: int | None, *, documented: bool) -> None:
     """Remove all but the best checkpoint and the last revisions of `keep` steps up to `newest`.
 
-    A folder is removed only if its manifest is ours, and only `fit` removes checkpoints of `fit`.
+    A folder is removed only if its manifest is ours, and one with a document only if `documented`.
     """
     saved = listing(directory)
     manifests = {name: peek(directory / name) for _, name in saved} if keep else {}
@@ -100,7 +102,7 @@ def prune(directory: Store, newest: int, keep: int | None, *, by_fit: bool) -> N
     kept = {*list(current.values())[-keep if keep else 0 :], (best(directory) or {}).get("name")}
     for name in (name for _, name in saved if name not in kept):
         manifest = manifests.get(name) or peek(directory / name)
-        if manifest and (by_fit or "loop" not in manifest):
+        if manifest and (documented or DOCUMENT not in manifest):
             directory.mark(name + INCOMPLETE)
             abandon(directory, name)
 
@@ -146,7 +148,7 @@ def _remove_unused_shared_files(directory: Store) -> None:
         directory.remove(f"{SHARED}/{name}")
 
 
-def _whole(names: Collection[str]) -> Listing:
+def _whole(names: Collection[str]) -> list[tuple[int, str]]:
     return [
         (step, name)
         for step, _, name in _revisions(names)
@@ -154,5 +156,5 @@ def _whole(names: Collection[str]) -> Listing:
     ]
 
 
-def _revisions(names: Any) -> list[tuple[int, int, str]]:
+def _revisions(names: Iterable[str]) -> list[tuple[int, int, str]]:
     return sorted((int(m[1]), int(m[2] or 0), m[0]) for m in map(_NAME.fullmatch, names) if m)

@@ -2,8 +2,8 @@
 
 A lease is a file whose name holds its owner's token and its expiry, and the owner replaces it
 every few seconds. A job writes its own and then lists the others, so of two that start together at
-least one sees the other. The owner also locks a temporary file. By that, a job on the same machine
-knows at once whether the owner lives; any other must wait to see the lease renewed or run out.
+least one sees the other. The token names the owner's process, so a job on the same machine knows at
+once that the owner has died; any other must wait to see the lease renewed or run out.
 """
 
 import contextlib
@@ -11,34 +11,53 @@ import hashlib
 import os
 import random
 import re
-import tempfile
+import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
-from jaxopt_suite.checkpoint.errors import CheckpointError
-from jaxopt_suite.checkpoint.stores import Store
+import jax
 
-if os.name == "posix":
-    import fcntl
+from jaxopt_suite.checkpoint import together
+from jaxopt_suite.checkpoint.errors import CheckpointError, saving_in
+from jaxopt_suite.checkpoint.stores import Store, folders
 
 SECONDS = 15.0
 _RENEWALS = 5  # In each `SECONDS`.
 _PREFIX = ".lease-"
 _NAME = re.compile(re.escape(_PREFIX) + r"([0-9a-f]{32})-([0-9]+)")
 
-_locked: set[IO[bytes]] = set()
+_tokens: set[str] = set()  # Those of this process.
+
+
+@contextlib.contextmanager
+def held(directory: Store) -> Iterator[Callable[[], None]]:
+    """Be the only writer, failing now if saving would. It yields `Lease.check`, for process 0."""
+
+    def take() -> Callable[[], None]:
+        if jax.process_index():
+            return lambda: None
+        folders.check_not_inside_one(directory)
+        lease = Lease(directory)
+        stack.callback(lease.release)
+        return lease.check
+
+    with contextlib.ExitStack() as stack:
+        with saving_in(directory):
+            check = together.each_alone(take)
+        yield check
 
 
 class Lease:
     """Takes the lease, or raises `CheckpointError` if a living job holds it."""
 
     def __init__(self, directory: Store) -> None:
-        self._directory, self._token, self._name = directory, uuid.uuid4().hex, ""
+        self._directory, self._name, self._machine = directory, "", _machine(directory)
+        self._token = f"{self._machine}{os.getpid():08x}{uuid.uuid4().hex[:8]}"
         self._renewing, self._released, self._lost = threading.Lock(), threading.Event(), False
-        self._witness = _lock(self._witness_path(self._token), "xb")
+        _tokens.add(self._token)
         try:
             self._acquire()
         except BaseException:
@@ -60,19 +79,22 @@ class Lease:
         with self._renewing, contextlib.suppress(OSError):  # It will run out by itself.
             for name in self._directory.impatient().names(_PREFIX + self._token):
                 self._directory.impatient().remove(name)
-        _unlock(self._witness)
+        _tokens.discard(self._token)
 
     def _acquire(self) -> None:
         first_seen: dict[str, tuple[str, float]] = {}
 
         def is_over(token: str, name: str, expiry: float) -> bool:
             earlier, since = first_seen.setdefault(token, (name, time.monotonic()))
-            if (lives := _lives(self._witness_path(token))) or name != earlier:
+            if token in _tokens or name != earlier:
                 raise CheckpointError(
                     f"another job is saving in {self._directory}. Stop that one, or give this one "
-                    "a folder of its own."
+                    "a folder of its own. From a callback, save to another directory."
                 )
-            return lives is False or time.time() > expiry or time.monotonic() - since > SECONDS
+            has_run_out = time.time() > expiry or time.monotonic() - since > SECONDS
+            return has_run_out or (
+                token[:16] == self._machine and _has_ended(int(token[16:24], 16))
+            )
 
         while True:
             others = self._others()
@@ -110,51 +132,20 @@ class Lease:
             for name in own if self._lost else own - {new}:
                 store.remove(name)
 
-    def _witness_path(self, token: str) -> Path:
-        """A copy of the directory has other ones, so a lease that was copied with it runs out."""
-        digest = hashlib.sha256(os.fsencode(f"{token} {self._directory}")).hexdigest()
-        return Path(tempfile.gettempdir(), f"jaxopt_suite-{digest[:32]}.lock")
+
+def _machine(directory: Store) -> str:
+    """Sixteen digits that jobs share only if their process ids mean the same."""
+    facts: list[object] = [socket.gethostname(), str(directory)]
+    with contextlib.suppress(OSError):  # On Linux, machines and containers may share a host name.
+        facts.append(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+        facts.append(os.readlink("/proc/self/ns/pid"))
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 
-def _lock(path: Path, mode: str) -> IO[bytes] | None:
-    """The file, open and locked, or `None` if this system cannot do that."""
-    if os.name != "posix":
-        return None
-    with contextlib.ExitStack() as stack:
-        try:
-            fcntl.flock(file := stack.enter_context(path.open(mode)), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            return None
-        stack.pop_all()
-    _locked.add(file)
-    return file
-
-
-def _unlock(file: IO[bytes] | None) -> None:
-    if file is not None:
-        with contextlib.suppress(OSError):
-            os.unlink(file.name)
-        _locked.discard(file)
-        file.close()
-
-
-def _lives(witness: Path) -> bool | None:
-    """Whether the process that locked the file still runs; `None` if it was on another machine."""
+def _has_ended(process: int) -> bool:
     try:
-        file = _lock(witness, "rb")
-    except BlockingIOError:
-        return True
-    _unlock(file)
-    return None if file is None else False
-
-
-def _forget_locks() -> None:
-    """A loader's forked workers may outlive a killed job, and must not speak for it."""
-    while _locked:
-        _locked.pop().close()
-
-
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_forget_locks)
+        if os.name == "posix":
+            os.kill(process, 0)  # It sends no signal.
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return process == os.getpid()

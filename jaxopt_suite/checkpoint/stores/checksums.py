@@ -6,19 +6,17 @@ links, each checkpoint also has them under the same names within its own folder.
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 from jaxopt_suite.checkpoint.errors import damaged
 from jaxopt_suite.checkpoint.stores import Store
+from jaxopt_suite.checkpoint.stores.parts import in_parallel
 
 MANIFEST = "manifest.json"
 CHECKSUMS = "SHA256SUMS"
 SHARED = "shared"
 
 _LINE = r"([0-9a-f]{64})  ([!-~]+)\n"
-
-T = TypeVar("T")
 
 
 def digest(data: bytes) -> str:
@@ -27,6 +25,11 @@ def digest(data: bytes) -> str:
 
 def is_shared(name: str) -> bool:
     return name.startswith(f"{SHARED}/")
+
+
+def shared_name(content: bytes) -> str:
+    """The name of a JSON file that a document refers to."""
+    return f"{SHARED}/{digest(content)[:32]}.json"
 
 
 def write(folder: Store, digests: Mapping[str, str], manifest: bytes) -> None:
@@ -48,25 +51,23 @@ def listed(folder: Store) -> dict[str, str]:
 
 
 def read(folder: Store, name: str, expected: str | None) -> bytes:
-    data = _found(folder, name, lambda store: store.read(name))
-    _compare(folder, name, digest(data), expected)
-    return data
-
-
-def verify(folder: Store, name: str, expected: str) -> None:
-    _compare(folder, name, _found(folder, name, lambda store: store.digest(name)), expected)
-
-
-def _found(folder: Store, name: str, get: Callable[[Store], T]) -> T:
-    for store in (folder, folder.parents[0])[: 1 + is_shared(name)]:
+    for store in (folder, folder.parents[0]) if is_shared(name) else (folder,):
         try:
-            return get(store)
+            content = store.read(name)
         except (FileNotFoundError, NotADirectoryError):
             continue
-    hint = f". A copy of a run needs its folder {SHARED!r} too" * is_shared(name)
+        if digest(content) != expected:
+            raise damaged(folder, f"{name} does not match its checksum")
+        return content
+    hint = f". A copy of a run needs its folder {SHARED!r} too" if is_shared(name) else ""
     raise damaged(folder, f"{name} is missing{hint}")
 
 
-def _compare(folder: Store, name: str, found: str, expected: str | None) -> None:
-    if found != expected:
-        raise damaged(folder, f"{name} does not match its checksum")
+def sound_shared_files(directory: Store, digests: Mapping[str, str]) -> list[str]:
+    """Those of the files that are still as they were written. A bucket checks its own."""
+    present = {f"{SHARED}/{name}" for name in (directory / SHARED).names()} if digests else ()
+    names = [name for name in digests if name in present]
+    if not directory.is_local:
+        return names
+    found = in_parallel(lambda name: digest(directory.read(name)), names)
+    return [name for name, x in zip(names, found, strict=True) if x == digests[name]]

@@ -8,13 +8,12 @@ import abc
 import contextlib
 import dataclasses
 import errno
-import hashlib
 import json
 import os
 import re
 import shutil
-from pathlib import Path
-from typing import Any, Self
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Any, ClassVar, Self
 
 from jaxopt_suite.checkpoint.extras import require
 
@@ -32,22 +31,20 @@ _clients: dict[str, Any] = {}
 Location = str | os.PathLike[str]
 
 
+@dataclasses.dataclass(frozen=True)
 class Store(abc.ABC):
     """A folder. A name within it may hold a `/`. Every failure is an `OSError`."""
 
-    is_local: bool
+    is_local: ClassVar[bool]
+    path: PurePath
 
     @property
-    @abc.abstractmethod
-    def name(self) -> str: ...
-
-    @property
-    @abc.abstractmethod
     def parents(self) -> list[Self]:
         """The folders around it, from the nearest on."""
+        return [dataclasses.replace(self, path=path) for path in self.path.parents]
 
-    @abc.abstractmethod
-    def __truediv__(self, name: str) -> Self: ...
+    def __truediv__(self, name: str) -> Self:
+        return dataclasses.replace(self, path=self.path / name)
 
     @abc.abstractmethod
     def names(self, prefix: str = "") -> set[str]:
@@ -73,9 +70,6 @@ class Store(abc.ABC):
         """Store a file whose name says all. Some servers refuse an empty one."""
         self.write(name, b"\n")
 
-    def digest(self, name: str) -> str:
-        return hashlib.sha256(self.read(name)).hexdigest()
-
     def link(self, name: str, other: str) -> None:  # noqa: B027
         """Give a file a second name, if that takes no space."""
 
@@ -99,7 +93,7 @@ def open_store(location: Location) -> Store:
     if not (retries := os.environ.get(_RETRIES, "10")).isdecimal():
         raise ValueError(f"{_RETRIES} must be a whole number, got {retries!r}")
     require("tensorstore", "buckets")
-    return Bucket(url[1].lower(), parts[0], tuple(parts[1:]), int(retries))
+    return Bucket(PurePosixPath(*parts[1:]), url[1].lower(), parts[0], int(retries))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,17 +104,6 @@ class Folder(Store):
 
     def __str__(self) -> str:
         return str(self.path)
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
-    def parents(self) -> list[Self]:
-        return [type(self)(path) for path in self.path.parents]
-
-    def __truediv__(self, name: str) -> Self:
-        return type(self)(self.path / name)
 
     def names(self, prefix: str = "") -> set[str]:
         try:
@@ -152,10 +135,6 @@ class Folder(Store):
     def kvstore(self) -> dict[str, Any]:
         return {"driver": "file", "path": f"{self.path}/"}
 
-    def digest(self, name: str) -> str:
-        with (self.path / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     def link(self, name: str, other: str) -> None:
         with contextlib.suppress(OSError):
             (self.path / other).parent.mkdir(exist_ok=True)
@@ -179,23 +158,10 @@ class Bucket(Store):
 
     scheme: str
     bucket: str
-    parts: tuple[str, ...]
     retries: int = dataclasses.field(compare=False)
 
     def __str__(self) -> str:
-        return "/".join([f"{self.scheme}://{self.bucket}", *self.parts])
-
-    @property
-    def name(self) -> str:
-        return (self.bucket, *self.parts)[-1]
-
-    @property
-    def parents(self) -> list[Self]:
-        lengths = reversed(range(len(self.parts)))
-        return [dataclasses.replace(self, parts=self.parts[:n]) for n in lengths]
-
-    def __truediv__(self, name: str) -> Self:
-        return dataclasses.replace(self, parts=(*self.parts, *name.split("/")))
+        return "/".join([f"{self.scheme}://{self.bucket}", *self.path.parts])
 
     def names(self, prefix: str = "") -> set[str]:
         return {name.partition("/")[0] for name in self._list(prefix)} - {""}
@@ -220,7 +186,7 @@ class Bucket(Store):
         return dataclasses.replace(self, retries=0)
 
     def _key(self, name: str) -> str:
-        return "/".join([*self.parts, name])
+        return "/".join([*self.path.parts, name])
 
     def _list(self, prefix: str) -> list[str]:
         start = self._key(prefix).encode()

@@ -20,12 +20,12 @@ Box = tuple[tuple[int, int], ...]
 """Where a part of an array starts and stops along each axis."""
 
 Record = tuple[str, int, Box]
-"""A piece of a file: the key of its array, its offset in bytes, and its box."""
+"""A chunk of a file: the key of its array, its offset in bytes, and its box."""
 
 T = TypeVar("T")
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     key: str
     box: Box
     data: np.ndarray
@@ -39,27 +39,27 @@ def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
 
-def own_files(arrays: Mapping[str, Any], *, copy: bool) -> list[list[Piece]]:
-    """The pieces that this process writes, by file. With `copy`, the arrays may then be donated.
+def own_files(arrays: Mapping[str, Any], *, copy: bool) -> list[list[Chunk]]:
+    """The chunks that this process writes, by file. With `copy`, the arrays may then be donated.
 
     Arrays that every process will read are kept apart from shards, which only their owners will.
     """
     values = {key: jax.random.key_data(x) if is_key(x) else x for key, x in arrays.items()}
     shards = {key: _own_shards(x) for key, x in values.items()}
     jax.copy_to_host_async([data for found in shards.values() for _, data in found])
-    whole, split = list[Piece](), list[Piece]()
+    whole, split = list[Chunk](), list[Chunk]()
     for key, found in shards.items():
         for box, data in found:
             is_whole = shape_of(box) == np.shape(values[key])
-            (whole if is_whole else split).extend(_cut(Piece(key, box, _on_host(data, copy))))
+            (whole if is_whole else split).extend(_cut(Chunk(key, box, _on_host(data, copy))))
     return [*_packed(whole), *_packed(split)]
 
 
-def joined(pieces: Sequence[Piece]) -> tuple[bytes, list[Record]]:
+def joined(chunks: Sequence[Chunk]) -> tuple[bytes, list[Record]]:
     """A file's content, and its records."""
-    raw = [np.ascontiguousarray(x.data).reshape(-1).view(np.uint8) for x in pieces]
+    raw = [np.ascontiguousarray(x.data).reshape(-1).view(np.uint8) for x in chunks]
     offsets = np.cumsum([0, *map(len, raw)]).tolist()
-    records = [(x.key, offset, x.box) for x, offset in zip(pieces, offsets, strict=False)]
+    records = [(x.key, offset, x.box) for x, offset in zip(chunks, offsets, strict=False)]
     return b"".join(x.data for x in raw), records
 
 
@@ -112,27 +112,27 @@ def _on_host(x: Any, copy: bool) -> np.ndarray:
     return x.astype(x.dtype.newbyteorder("="), copy=copy and is_a_view)
 
 
-def _cut(piece: Piece, axis: int = 0) -> Iterator[Piece]:
-    key, box, data = piece
+def _cut(chunk: Chunk, axis: int = 0) -> Iterator[Chunk]:
+    key, box, data = chunk
     if data.nbytes <= FILE_BYTES:
-        yield piece
+        yield chunk
         return
     count = max(FILE_BYTES // (data.itemsize * math.prod(data.shape[axis + 1 :])), 1)
     start, stop = box[axis]
     for first in range(start, stop, count):
         part = (*box[:axis], (first, min(first + count, stop)), *box[axis + 1 :])
-        yield from _cut(Piece(key, part, data[_within(part, box)]), axis + 1)
+        yield from _cut(Chunk(key, part, data[_within(part, box)]), axis + 1)
 
 
-def _packed(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    files: list[list[Piece]] = []
-    room = 0
-    for piece in pieces:
-        if piece.data.nbytes > room:
+def _packed(chunks: Iterable[Chunk]) -> list[list[Chunk]]:
+    files: list[list[Chunk]] = []
+    free_bytes = 0
+    for chunk in chunks:
+        if chunk.data.nbytes > free_bytes:
             files.append([])
-            room = FILE_BYTES
-        files[-1].append(piece)
-        room -= piece.data.nbytes
+            free_bytes = FILE_BYTES
+        files[-1].append(chunk)
+        free_bytes -= chunk.data.nbytes
     return files
 
 

@@ -1,0 +1,79 @@
+"""The arrays that a rule's state gains during a run, for which `init` makes no place.
+
+A rule has one count. A leaf that is unfrozen in mid-run, or changes its group, has moments of
+another age. So that their bias correction is right, the state says how many updates each missed.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxopt_suite.arrays.counts import LAST
+from jaxopt_suite.checkpoint import arrays
+from jaxopt_suite.checkpoint.names import NamedLeaf, named_leaves
+from jaxopt_suite.core import states
+from jaxopt_suite.core.accessors import may_read_the_step
+from jaxopt_suite.core.hyperparams import SCALE, with_scale
+from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.tree import PyTree, Tree
+
+
+def with_places(like: PyTree, saved: Mapping[str, NamedLeaf]) -> PyTree:
+    """`like` without missed updates, and with a factor on a scheduled rate if one was saved."""
+    groups = {x.group for x in saved.values() if (x.kind, x.within) == ("hyperparams", SCALE)}
+
+    def fit(rule: RuleState, count: NamedLeaf) -> RuleState:
+        if count.sibling("hyperparams", "learning_rate") in saved:
+            was_scaled = count.sibling("hyperparams", SCALE) in saved
+        else:  # The rule has moved.
+            was_scaled = bool(groups & {"", count.group} if count.group else groups)
+        held = with_scale(rule.hyperparams, was_scaled and rule.hyperparams.has_scheduled_rate)
+        return rule.with_missed(None)._replace(hyperparams=held)
+
+    return _rewrite_rules(like, named_leaves(like), fit)
+
+
+def with_missed_updates(
+    tree: PyTree,
+    leaves: Sequence[NamedLeaf],
+    sources: Mapping[str, NamedLeaf],
+    saved: Mapping[str, NamedLeaf],
+    read: Mapping[str, Any],
+) -> PyTree:
+    """The restored `tree`, with the missed updates of each rule in which any leaf has some."""
+    slots = {(x.owner, x.weight): x for x in leaves if x.kind == "slots" and x.value is not None}
+    earlier = {(x.owner, x.weight): read[x.name] for x in saved.values() if x.kind == "missed"}
+
+    def updates(count: str) -> np.ndarray:
+        return np.where(read[count] < 0, LAST, read[count])
+
+    def missed(count: NamedLeaf, weight: str) -> np.ndarray | None:
+        if (slot := slots.get((count.owner, weight))) is None:
+            return None
+        zero = np.zeros(count.value.shape, np.int32)
+        total = updates(sources[count.name].name) if count.name in sources else zero
+        if (source := sources.get(slot.name)) is None:
+            return total
+        age = updates(source.sibling("count", "")) - earlier.get((source.owner, source.weight), 0)
+        return np.asarray(total - age, np.int32)
+
+    def add(rule: RuleState, count: NamedLeaf) -> RuleState:
+        if not may_read_the_step(rule):
+            return rule
+        template = Tree(rule.slots[rule.slot_names[0]])
+        found = [missed(count, weight) for weight in template.names]
+        if not any(x is not None and x.any() for x in found):
+            return rule
+        placed = (x if x is None else arrays.place(count.name, x, count.value) for x in found)
+        return rule.with_missed(template.unflatten(placed))
+
+    return _rewrite_rules(tree, leaves, add)
+
+
+def _rewrite_rules(
+    tree: PyTree, leaves: Sequence[NamedLeaf], fn: Callable[[RuleState, NamedLeaf], RuleState]
+) -> PyTree:
+    """`tree`, with `fn` of each rule's state and of its count among the tree's `leaves`."""
+    counts = (leaf for leaf in leaves if leaf.kind == "count" and leaf.path[-1] == "count")
+    return states.rewrite(tree, (RuleState,), lambda rule, _: fn(rule, next(counts)))

@@ -1,0 +1,353 @@
+"""Filling a state from a checkpoint, when the code may have changed since it was saved."""
+
+import collections
+import copy
+import functools
+import math
+import re
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_suite.arrays import storage
+from jaxopt_suite.arrays.counts import saturated
+from jaxopt_suite.arrays.dtypes import widen
+from jaxopt_suite.arrays.host import has_data
+from jaxopt_suite.checkpoint import arrays
+from jaxopt_suite.checkpoint.errors import CheckpointError, CheckpointWarning
+from jaxopt_suite.checkpoint.matching import late, settings
+from jaxopt_suite.checkpoint.matching.sources import match, mismatch, weights_of
+from jaxopt_suite.checkpoint.names import NamedLeaf, named_leaves, rebuild
+from jaxopt_suite.checkpoint.reading import Saved
+from jaxopt_suite.core.hyperparams import SCALE, unknown
+from jaxopt_suite.core.states import DECLARED, WrapperState
+from jaxopt_suite.core.tree import PyTree, some
+from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.modules import models
+
+_REQUIRED_KINDS = ("plain", "slots", "foreign")
+_START_AT_ZERO = ("skipped", "residual", "overridden", "count")
+_INJECTED = re.compile(r"Inject\w*HyperparamsState/hyperparams/")
+_SHARED_COUNT = (
+    "optax gives new moments the old ones' bias correction, so their first steps will be too large "
+    "(use one of our rules, or a js.partition group of their own)"
+)
+_SMALL_SIZE = 64  # Counters and the like have no more values than this, even under `pmap`.
+
+
+def restored(
+    saved: Saved,
+    name: str,
+    like: PyTree,
+    opt: optax.GradientTransformation | None,
+    *,
+    follow_like: bool = True,
+) -> tuple[PyTree, list[str]]:
+    """The checkpoint's tree `name` in the form of `like`, and a sentence for each difference.
+
+    Args:
+        follow_like: Whether `like` holds the code's hyperparameters. If not, only `opt` does.
+    """
+    restoring = _Restoring(saved, name, like, opt, follow_like)
+    restoring.match_leaves()
+    restoring.check_fit()
+    restoring.read_arrays()
+    restoring.choose_values()
+    restoring.note_dropped()
+    restoring.note_saved_numbers()
+    restoring.note_settings()
+    return restoring.tree(), restoring.notes()
+
+
+def warn_of(saved: Saved, notes: list[str]) -> None:
+    if notes:
+        lines = "".join(f"\n- {note}" for note in notes)
+        message = f"the checkpoint {saved.folder} differs from the code, which takes precedence:"
+        warnings.warn(message + lines, CheckpointWarning, stacklevel=3)
+
+
+class _Restoring:
+    """The steps of `restored`, and what each leaves for the next. Leaves are kept by name."""
+
+    def __init__(
+        self,
+        saved: Saved,
+        name: str,
+        like: PyTree,
+        opt: optax.GradientTransformation | None,
+        follow_like: bool,
+    ) -> None:
+        self._checkpoint, self._folder, self._saved = saved, saved.folder, saved.leaves(name)
+        self._absent = set(saved.manifest["trees"][name]["absent"])
+        self._like, self._follow_like = late.with_places(like, self._saved), follow_like
+        self._opt, self._stages = opt, settings.stages(opt)
+        self._leaves = named_leaves(self._like)
+        self._wanted = {leaf.name: leaf for leaf in self._leaves if leaf.value is not None}
+        self._sources: dict[str, NamedLeaf] = {}
+        self._values: dict[str, Any] = {}
+        self._leaves_by_note: dict[str, list[str]] = collections.defaultdict(list)
+        self._changes: dict[tuple[str, str], str] = {}
+
+    def match_leaves(self) -> None:
+        for name, source in match([*self._wanted.values()], self._saved, self._absent).items():
+            leaf, shape = self._wanted[name], source.value.shape
+            # A window's weight may or may not have its mean loss beside it. Either form trains on.
+            if _is_window_weight(leaf) and {shape, leaf.value.shape} == {(), (2,)}:
+                like = jax.ShapeDtypeStruct(shape, leaf.value.dtype)
+                self._wanted[name] = leaf._replace(value=like)
+            if not (_declared(source).resizable and mismatch(leaf, source)):
+                self._sources[name] = source
+        self._uses = collections.Counter(source.name for source in self._sources.values())
+        self._unused = [leaf for leaf in self._saved.values() if leaf.name not in self._uses]
+
+    def check_fit(self) -> None:
+        roles = {leaf.role for leaf in self._saved.values() if leaf.kind != "plain"}
+        missing = [
+            leaf.name
+            for leaf in self._wanted.values()
+            if leaf.kind in _REQUIRED_KINDS
+            and leaf.name not in self._sources
+            and (leaf.kind == "plain" or leaf.role not in self._absent)
+            and leaf.role not in roles  # A known role is the count of a group that was frozen.
+        ]
+        problems = [f"it has no leaf {some(missing)}"] if missing else []
+        if extra := [leaf.name for leaf in self._unused if leaf.kind == "plain"]:
+            problems.append(f"the state has no place for its {some(extra)}")
+        mismatches = (mismatch(self._wanted[k], source) for k, source in self._sources.items())
+        if problems := problems + [problem for problem in mismatches if problem][:3]:
+            raise CheckpointError(
+                f"the checkpoint {self._folder} does not fit this state: {'; '.join(problems)}. "
+                "To take only its weights, use js.checkpoint.restore_params. If a table has grown, "
+                "restore at the old size, and call js.resize_state."
+            )
+
+    def read_arrays(self) -> None:
+        """Read each array straight into its shards, or to the host if it needs any work."""
+        on_host = [
+            x
+            for x in self._saved.values()
+            if math.prod(x.value.shape) <= _SMALL_SIZE or x.kind == "missed"
+        ]
+        needed = {}
+        for leaf in self._wanted.values():
+            if (source := self._sources.get(leaf.name)) is None:
+                on_host += filter(None, [self._starting_weight(leaf)])
+                continue
+            sharding = arrays.reading_sharding(leaf.value, source.value.dtype)
+            needed[source.name] = source.value, sharding if self._uses[source.name] == 1 else None
+            if source.kind == "slots" and source.value.dtype != leaf.value.dtype:
+                on_host += filter(None, [self._saved.get(source.sibling("scales"))])
+        self._read = self._checkpoint.read(needed | {x.name: (x.value, None) for x in on_host})
+
+    def choose_values(self) -> None:
+        for name, leaf in self._wanted.items():
+            if name not in self._values:  # `scales` and `overridden` are set with their leaves.
+                self._values[name] = self._value(leaf)
+
+    def note_dropped(self) -> None:
+        taken = collections.defaultdict(list)
+        for source in self._sources.values():
+            taken[source.role].append(self._read[source.name])
+        for leaf in self._unused:
+            value, rivals = self._read.get(leaf.name), taken[leaf.role]
+            repeats = value is not None and any(np.array_equal(value, x) for x in rivals)
+            if repeats or leaf.kind in ("scales", "overridden", "missed"):
+                continue
+            if leaf.kind == "hyperparams":
+                self._changed(leaf.group, leaf.within, value, rivals[0] if rivals else None)
+            elif _declared(leaf).window_weight:
+                if self._window_is_open(leaf):
+                    self._note(leaf, "dropped from a half-full accumulation window")
+            elif leaf.kind == "residual":
+                self._note(leaf, "dropped, as rounding is no longer compensated")
+            elif leaf.kind == "skipped":
+                if not rivals and np.any(value):
+                    self._note(leaf, "dropped, having no place in this optimizer")
+            elif leaf.kind != "count" or rivals:
+                self._note(leaf, "dropped, having no place in this optimizer")
+
+    def note_saved_numbers(self) -> None:
+        """A run may change what `optax.inject_hyperparams` or an Equinox module holds."""
+        outside = {x.name for x in named_leaves(models.split(self._like)[0]) if x.value is not None}
+        for name, leaf in self._wanted.items():
+            saved, ours = self._values[name], leaf.value
+            if name not in outside and saved != ours:
+                self._changed("", name, saved, ours, "the saved value")
+            elif _INJECTED.search(leaf.role) and has_data(ours):
+                schedule = leaf.sibling("hyperparams_states")
+                is_scheduled = any(f"{x}/".startswith(f"{schedule}/") for x in self._wanted)
+                if not is_scheduled and not np.array_equal(saved, ours):
+                    self._changed(leaf.group, leaf.within, saved, ours, "optax's saved value")
+
+    def note_settings(self) -> None:
+        flags = (leaf for leaf in self._wanted.values() if leaf.kind == "overridden")
+        pinned = {(x.group, x.within) for x in flags if self._values[x.name].any()}
+        old = self._checkpoint.manifest["settings"]
+        for group, arguments in settings.settings_of(self._opt).items():
+            for name, before, now in settings.changes(old, arguments, group):
+                winner = "the value from set_hyperparams" if (group, name) in pinned else ""
+                self._changed(group, name, before, now, winner)
+
+    def tree(self) -> PyTree:
+        placed = {k: arrays.place(k, x, self._wanted[k].value) for k, x in self._values.items()}
+        tree = rebuild(self._like, [placed.get(leaf.name) for leaf in self._leaves])
+        return late.with_missed_updates(tree, self._leaves, self._sources, self._saved, self._read)
+
+    def notes(self) -> list[str]:
+        notes = (f"{note}: {some(names, 3)}" for note, names in self._leaves_by_note.items())
+        return [*self._changes.values(), *notes]
+
+    def _value(self, leaf: NamedLeaf) -> Any:
+        source = self._sources.get(leaf.name)
+        if leaf.kind == "hyperparams":
+            return self._hyperparam(leaf, source)
+        if source is None:
+            return self._fresh(leaf)
+        for group, stage in self._stages:
+            for field, fixed in stage.fixed_state().items():
+                if group == leaf.group and _is_field(leaf, stage.name, field):
+                    return np.full(source.value.shape, fixed, leaf.value.dtype)
+        value, old, new = self._read[source.name], source.value.dtype, arrays.dtype_of(leaf.value)
+        if new is None or new == old:
+            return value.copy() if self._uses[source.name] > 1 else value
+        if leaf.kind != "slots":
+            self._note(leaf, f"converted from {old} to {new}")
+            return arrays.converted(leaf.name, value, new)
+        self._note(leaf, f"converted from {old} to {new}, as the state_dtype is now")
+        return self._stored(leaf, storage.Stored(value, self._read.get(source.sibling("scales"))))
+
+    def _stored(self, leaf: NamedLeaf, stored: storage.Stored) -> np.ndarray:
+        """A slot's data in the format of `leaf`. It sets the slot's scales, if it has any."""
+        data, scales = jax.device_get(_recode(stored, np.dtype(leaf.value.dtype)))
+        if scales is not None:
+            self._values[leaf.sibling("scales")] = scales
+        return data
+
+    def _fresh(self, leaf: NamedLeaf) -> Any:
+        """The value of a leaf that the checkpoint has nothing for."""
+        starts_from, weight = _declared(leaf).starts_from, self._starting_weight(leaf)
+        if starts_from == "weights":
+            if weight:
+                return self._read[weight.name].astype(leaf.value.dtype)
+            self._note(leaf, "no average or weight was saved, so it starts anew")
+        elif leaf.kind in _REQUIRED_KINDS:
+            self._note(leaf, "not trained before, so starting anew")
+            if leaf.kind == "foreign" and self._shares_a_count(leaf):
+                self._note(leaf, _SHARED_COUNT)
+        elif leaf.kind == "residual":
+            self._note(leaf, "compensated rounding starts with no residual")
+        elif self._window_is_open(leaf):
+            self._note(leaf, "missing from the open accumulation window")
+        elif leaf.kind == "count" and not leaf.group:
+            self._note(leaf, "no count of updates was saved, so it starts from 0")
+        if weight:
+            value = jnp.asarray(self._initial(leaf)(widen(self._read[weight.name])))
+            return self._stored(leaf, storage.Stored(value))
+        if starts_from == "zeros" or leaf.kind in _START_AT_ZERO:
+            return np.zeros(*arrays.describe(leaf.value))
+        if not has_data(leaf.value):
+            raise CheckpointError(
+                f"the checkpoint {self._folder} has no leaf {leaf.name!r}, and the given state has "
+                "no data to start it from. Pass a state fresh from init."
+            )
+        return jnp.copy(leaf.value) if isinstance(leaf.value, jax.Array) else copy.copy(leaf.value)
+
+    def _starting_weight(self, leaf: NamedLeaf) -> NamedLeaf | None:
+        """The saved weight from which a new average or slot starts, if there is just one."""
+        is_copy = _declared(leaf).starts_from == "weights"
+        weights = weights_of(leaf, self._saved) if is_copy or callable(self._initial(leaf)) else []
+        if len(weights) != 1 or (is_copy and weights[0].value.shape != leaf.value.shape):
+            return None
+        return weights[0]
+
+    def _initial(self, leaf: NamedLeaf) -> Any:
+        """For a slot, the number or the function of its weight that its rule starts it at."""
+        rule = self._rule(leaf) if leaf.kind == "slots" else None
+        slot = rule and rule.slots.get(leaf.within.partition("/")[0])
+        return slot and slot.initial
+
+    def _rule(self, leaf: NamedLeaf) -> Rule | None:
+        rules = (s for group, s in self._stages if group == leaf.group and isinstance(s, Rule))
+        return next(rules, None)
+
+    def _shares_a_count(self, leaf: NamedLeaf) -> bool:
+        source = self._sources.get(leaf.sibling("count", ""))
+        return source is not None and bool(self._read[source.name].any())
+
+    def _hyperparam(self, leaf: NamedLeaf, source: NamedLeaf | None) -> Any:
+        """The code's value, unless `set_hyperparams` wrote the saved one. It sets `overridden`."""
+        name, flag = leaf.within, self._wanted.get(leaf.sibling("overridden"))
+        scheduled, ours = flag is None, self._own_value(leaf, flag)
+        if flag is not None:
+            given = self._follow_like and has_data(flag.value)
+            self._values[flag.name] = np.array(flag.value) if given else self._fresh(flag)
+        if source is None:
+            if any(x.kind == "hyperparams" and x.group == leaf.group for x in self._saved.values()):
+                self._changed(leaf.group, name, None, "a schedule" if scheduled else ours)
+            return np.full(leaf.value.shape, unknown() if ours is None else ours, leaf.value.dtype)
+        old = self._read[source.name].astype(leaf.value.dtype)
+        was_set = self._read.get(source.sibling("overridden"))
+        if flag is not None and was_set is not None and was_set.any():
+            self._values[flag.name] = was_set
+            return old
+        if scheduled and was_set is not None:
+            self._changed(leaf.group, name, old, "a schedule")
+            return np.full_like(old, unknown() if ours is None else ours)
+        if not scheduled and was_set is None:
+            self._changed(leaf.group, name, "a schedule", old if ours is None else ours)
+        elif ours is None or np.allclose(old, ours, 1e-4 if scheduled else 0, 1e-12 * scheduled):
+            return old  # Outside the compiled step, a schedule may round another way.
+        elif (old > np.finfo(np.float32).min).all():  # It is not `unknown()`.
+            self._changed(leaf.group, name, old, ours)
+        return old if ours is None else np.full_like(old, ours)
+
+    def _own_value(self, leaf: NamedLeaf, flag: NamedLeaf | None) -> np.ndarray | None:
+        """The code's value of a hyperparameter at the restored count, or `None` if unknown."""
+        if flag is not None and self._follow_like and has_data(leaf.value):
+            return np.array(leaf.value)
+        if (rule := self._rule(leaf)) is None or (own := rule.hyperparams.get(leaf.within)) is None:
+            return None
+        count = self._values[leaf.sibling("count", "")].max()
+        value = own(saturated(jnp.asarray(count))) if callable(own) else own
+        scale = self._sources.get(leaf.sibling("hyperparams", SCALE))
+        if scale is not None and leaf.within == "learning_rate":
+            value = value * self._read[scale.name]
+        return np.asarray(value, leaf.value.dtype)
+
+    def _window_is_open(self, leaf: NamedLeaf) -> bool:
+        """Whether the checkpoint holds unapplied gradients for the wrapper that owns `leaf`."""
+        weights = (x for x in self._saved.values() if x.kind == leaf.kind and _is_window_weight(x))
+        return any(self._read[x.name].any() for x in weights)
+
+    def _note(self, leaf: NamedLeaf, note: str) -> None:
+        self._leaves_by_note[note].append(leaf.name)
+
+    def _changed(self, group: str, name: str, old: Any, new: Any, winner: str = "") -> None:
+        where = f" in the group {group!r}" if group else ""
+        subject = "the rule" if name == "type" else name
+        old, new = (x[()] if isinstance(x, np.ndarray) else x for x in (old, new))
+        but = f", but {winner} still holds" if winner else ""
+        self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}{but}"
+
+
+def _declared(leaf: NamedLeaf) -> WrapperState:
+    """What the wrapper that owns `leaf` declares, or the defaults if no known wrapper does."""
+    return next((x for x in DECLARED.values() if x.name == leaf.kind), WrapperState(leaf.kind))
+
+
+def _is_field(leaf: NamedLeaf, wrapper: str, field: str) -> bool:
+    return leaf.kind == wrapper and leaf.role.endswith(f"{wrapper}/{field}")
+
+
+def _is_window_weight(leaf: NamedLeaf) -> bool:
+    field = _declared(leaf).window_weight
+    return field is not None and _is_field(leaf, leaf.kind, field)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _recode(stored: storage.Stored, dtype: np.dtype) -> storage.Stored:
+    return storage.encode(storage.decode(stored), dtype)
