@@ -13,8 +13,8 @@ from jaxopt_suite.arrays import sparse
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.varying import unvarying
 from jaxopt_suite.engine.block import LeafInputs, LeafSpec, LeafState
-from jaxopt_suite.kernels import cpu, shards, tpu
-from jaxopt_suite.kernels.choice import Target, kernel_or
+from jaxopt_suite.kernels import cpu, shards
+from jaxopt_suite.kernels.choice import kernel_or
 from jaxopt_suite.kernels.program import UnsupportedError
 from jaxopt_suite.kernels.translation import Translation, translate
 
@@ -25,17 +25,13 @@ def fused(
     spec: LeafSpec, pure: Update, through_xla: Update, inputs: LeafInputs, *rest: Any
 ) -> tuple[Any, LeafState]:
     """`pure(inputs, *rest)` as a kernel where one can take it, and otherwise `through_xla`."""
-    if _objection(spec, inputs) or (spec.fused == "auto" and not cpu.is_installed()):
+    unavailable = spec.fused == "auto" and not cpu.is_installed()
+    if unavailable or _objection(spec, inputs):
         return through_xla(inputs, *rest)
     args = inputs._replace(grad=sparse.dense(inputs.grad)), *rest
     plain, described = jax.make_jaxpr(through_xla, return_shape=True)(*args)
-    kernel = _Kernel(spec, pure, *args)
-    results = by_platform(
-        *jax.tree.leaves(args),
-        cpu=functools.partial(kernel_or, plain, functools.partial(kernel.run, "cpu")),
-        tpu=functools.partial(kernel_or, plain, functools.partial(kernel.run, "tpu")),
-        accelerator=jaxpr_as_fun(plain),
-    )
+    on_cpu = functools.partial(kernel_or, plain, _Kernel(spec, pure, *args).run)
+    results = by_platform(*jax.tree.leaves(args), cpu=on_cpu, accelerator=jaxpr_as_fun(plain))
     return jax.tree.unflatten(jax.tree.structure(described), results)
 
 
@@ -43,8 +39,10 @@ def path(spec: LeafSpec, pure: Update, platform: str, inputs: LeafInputs, *rest:
     """`"kernel"`, or why `fused` would choose XLA."""
     if objection := _objection(spec, inputs):
         return f"XLA: {objection}"
+    if platform != "cpu":
+        return f"XLA: has no kernel on a {platform.upper()}"
     try:
-        _Kernel(spec, pure, inputs, *rest).plan(platform, jax.tree.leaves((inputs, *rest)))
+        _Kernel(spec, pure, inputs, *rest).plan(jax.tree.leaves((inputs, *rest)))
     except UnsupportedError as error:
         return f"XLA: {error}"
     return "kernel"
@@ -74,31 +72,24 @@ class _Kernel:
         self._shape = leaf.shape
         self._layout = leaf.sharding.spec if spec.layout is None else spec.layout
 
-    def run(self, platform: str, target: Target, *args: jax.Array) -> Sequence[jax.Array]:
+    def run(self, partitioned: bool, *args: jax.Array) -> Sequence[jax.Array]:
         """The results, or none if XLA must give them."""
         is_typed = self._mesh.explicit_axes and not self._mesh.auto_axes
-        if target.partitioned and self._spec.layout is None and not is_typed:
+        if partitioned and self._spec.layout is None and not is_typed:
             return []  # Only XLA knows how this leaf is split.
-        launch: Any = cpu.launch
-        if platform == "tpu":
-            launch = functools.partial(tpu.launch, interpret=target.platform != "tpu")
         try:
-            (program, operands, results), shard = self.plan(platform, args)
+            program, operands, results = self.plan(args)
         except UnsupportedError as error:
             if str(error) == cpu.MISSING and self._spec.fused is True:
                 warnings.warn(f"fused=True {error}. Until then, XLA runs the steps.", stacklevel=1)
             return []
-        return results(
-            shards.on_each_device(launch, program, shard, self._mesh, self._layout, operands)
-        )
+        return results(shards.launch(program, self._mesh, self._layout, operands))
 
-    def plan(self, platform: str, args: Sequence[Any]) -> tuple[Translation, shards.Shard]:
-        """The kernel for this platform. If there is none, `UnsupportedError` says why."""
-        if platform != "cpu" and (platform != "tpu" or self._spec.fused == "auto"):
-            raise UnsupportedError(f"has no kernel on a {platform.upper()}")
-        if platform == "cpu":  # It gets here only on a live call: see `Call.if_live`.
-            args = [np.array(True) if i == self._live else x for i, x in enumerate(args)]
+    def plan(self, args: Sequence[Any]) -> Translation:
+        """The kernel. If there is none, `UnsupportedError` says why."""
+        # A CPU gets here only on a live call: see `Call.if_live`.
+        args = [np.array(True) if i == self._live else x for i, x in enumerate(args)]
         found = translate(self._traced, args, self._shape, self._replaced)
-        shard = shards.shard_of(found.program, self._shape, self._mesh, self._layout)
-        (cpu if platform == "cpu" else tpu).check(found.program, shard.shape)
-        return found, shard
+        shards.shard_shape(found.program, self._mesh, self._layout)  # It refuses some splits.
+        cpu.check(found.program)
+        return found

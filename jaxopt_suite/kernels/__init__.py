@@ -1,1 +1,1 @@
-"""Running an elementwise function of arrays as one kernel, on a CPU or a TPU."""
+"""Running an elementwise function of arrays as one kernel on a CPU."""

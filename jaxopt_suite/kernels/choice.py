@@ -1,12 +1,12 @@
 """Choosing between a kernel and XLA's own code, at the last moment: when a program is lowered.
 
-Only then is it known for which platform that is, and whether XLA is to split it between devices. So
-a kernel costs nothing on a platform that does not use it, and a derivative never meets one.
+Only then is it known whether it is for export, and whether XLA is to split it between devices. So a
+kernel costs nothing on a platform that does not use it, and a derivative never meets one.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
@@ -18,17 +18,11 @@ from jaxopt_suite.arrays.varying import unvarying
 Arrays = Sequence[jax.Array]
 
 
-class Target(NamedTuple):
-    """What a program is lowered for. It is `partitioned` if XLA splits it between devices."""
-
-    platform: str
-    partitioned: bool
-
-
 def kernel_or(plain: Any, kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
-    """The results of the jaxpr `plain`, or of `kernel(target, *args)` unless that gives none.
+    """The results of the jaxpr `plain`, or of `kernel(partitioned, *args)` unless that gives none.
 
-    `kernel` runs long after this call, so it must not call the user's code.
+    `partitioned` says whether XLA splits the program between devices. `kernel` runs long after this
+    call, so it must not call the user's code.
     """
     if plain.effects or any(isinstance(x, jax.core.Tracer) for x in plain.consts):
         return jaxpr_as_fun(plain)(*args)
@@ -45,8 +39,8 @@ def _lower(context: Any, *args: Any, plain: Any, kernel: Callable[..., Arrays], 
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):
         if not module.lowering_parameters.for_export:  # That must run where there is no kernel.
             types = [*map(unvarying, context.avals_in)]
-            run = functools.partial(kernel, Target(module.platforms[0], devices > 1))
-            if (traced := jax.make_jaxpr(run)(*types)).out_avals:
+            traced = jax.make_jaxpr(functools.partial(kernel, devices > 1))(*types)
+            if traced.out_avals:
                 chosen, context = traced, context.replace(avals_in=types)
         return mlir.lower_fun(jaxpr_as_fun(chosen), multiple_results=True)(context, *args)
 
@@ -79,14 +73,16 @@ def _transpose(cotangents: Any, *args: Any, plain: Any, **_: Any) -> Any:
 
 def _batch(args: Any, axes: Any, *, plain: Any, kernel: Callable[..., Arrays], **_: Any) -> Any:
     """A kernel maps all its results, and only over an axis that lies on one device."""
-    out_axes = _axes_of_results(plain, args, axes := tuple(axes))
+    axes = tuple(axes)
+    out_axes = _axes_of_results(plain, args, axes)
     mapped = jax.vmap(jaxpr_as_fun(plain), axes, out_axes)
     pairs = [(jax.typeof(x), axis) for x, axis in zip(args, axes, strict=True) if axis is not None]
-    if None in out_axes or any(x.sharding.spec[axis] or not x.shape[axis] for x, axis in pairs):
+    split_or_empty = any(x.sharding.spec[axis] or not x.shape[axis] for x, axis in pairs)
+    if None in out_axes or split_or_empty:
         return mapped(*args), out_axes
 
-    def mapped_kernel(target: Target, *flat: jax.Array) -> Arrays:
-        return jax.vmap(functools.partial(kernel, target), axes)(*flat)
+    def mapped_kernel(partitioned: bool, *flat: jax.Array) -> Arrays:
+        return jax.vmap(functools.partial(kernel, partitioned), axes)(*flat)
 
     return kernel_or(jax.make_jaxpr(mapped)(*args), mapped_kernel, *args), out_axes
 

@@ -12,19 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays.blocks import BLOCK
+from jaxopt_suite.arrays.blocks import shape_of_scales
 from jaxopt_suite.kernels.program import Program, UnsupportedError
 from jaxopt_suite.kernels.row_loop import row_function
-from jaxopt_suite.kernels.shards import Shard
 
 MISSING = "needs the extra 'fused': pip install 'llvmlite>=0.45'"
 _OLDEST_LLVMLITE = 0, 45
-_LANES = 16  # One register of AVX-512, or two of AVX2, whose instructions then overlap.
 
 _compiling = threading.Lock()
 
 
-def check(program: Program, shape: tuple[int, ...]) -> None:
+def check(program: Program) -> None:
     """Raise `UnsupportedError` unless this machine can run `program`."""
     if not is_installed():
         raise UnsupportedError(MISSING)
@@ -41,14 +39,17 @@ def is_installed() -> bool:
     return tuple(map(int, llvmlite.__version__.split(".")[:2])) >= _OLDEST_LLVMLITE
 
 
-def launch(program: Program, shard: Shard, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def launch(
+    program: Program, shape: tuple[int, ...], starts: jax.Array, operands: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    """Run `program` on a shard of this shape, whose rows begin at the leaf's positions `starts`."""
     with _compiling:
         name, _ = _registered(source(program))
+    shapes = {"element": shape, "block": shape_of_scales(shape)}
+    results = [jax.ShapeDtypeStruct(shapes[x.layout], x.dtype) for x in program.outputs]
     aliases = {x.replaces + 1: i for i, x in enumerate(program.outputs) if x.replaces is not None}
-    call = jax.ffi.ffi_call(
-        name, shard.results(program), input_output_aliases=aliases, vmap_method="broadcast_all"
-    )
-    return call(shard.starts(_row_axis(program, shard)).ravel(), *operands)
+    run = jax.ffi.ffi_call(name, results, input_output_aliases=aliases, vmap_method="broadcast_all")
+    return run(starts, *operands)
 
 
 def source(program: Program) -> str:
@@ -56,14 +57,7 @@ def source(program: Program) -> str:
     handler = importlib.resources.files(__package__).joinpath("handler.ll").read_text("utf-8")
     operands = 1 + len(program.reads)
     sizes = {"OPERANDS": operands, "JOB_BYTES": 8 * (7 + operands + len(program.outputs))}
-    return string.Template(handler).substitute(sizes) + row_function(program, _LANES)
-
-
-def _row_axis(program: Program, shard: Shard) -> int:
-    """The axis from which on a shard is one row to the kernel: as long a run as can be."""
-    if program.has_blocks and shard.shape[-1] % BLOCK:
-        return len(shard.shape) - 1
-    return max((i for i, size in enumerate(shard.shape) if size != shard.whole[i]), default=0)
+    return string.Template(handler).substitute(sizes) + row_function(program)
 
 
 @functools.cache

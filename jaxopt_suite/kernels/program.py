@@ -1,25 +1,11 @@
 """A kernel's program: what to do with one element, as a graph of a few kinds of operation."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-
-_ON_NUMBERS = "add", "sub", "mul", "neg", "abs", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"
-ON_FLOATS = "div", "sqrt", "floor", "ceil", "exp", "log", "pow", "tanh"
-SHIFTS = "shift_left", "shift_right_logical", "shift_right_arithmetic"
-
-OPERATIONS: dict[str, Callable[..., jax.Array]] = {
-    **{name: getattr(lax, name) for name in (*_ON_NUMBERS, *ON_FLOATS, *SHIFTS, "select_n")},
-    **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
-    "round": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
-}
-"""The primitives that every back end has, besides those that `Node` lists."""
 
 
 class UnsupportedError(Exception):
@@ -31,8 +17,8 @@ class Node:
     """One value of a program.
 
     Attributes:
-        op: One of `OPERATIONS`; `"convert"` or `"bitcast"`; `"largest"`, the maximum over the
-            element's block; or one of these, which have no inputs:
+        op: One of `vectors.OPERATIONS`; `"convert"` or `"bitcast"`; `"largest"`, the maximum over
+            the element's block; or one of these, which have no inputs:
             `"constant"`, whose `value` is a NumPy scalar;
             `"scalar"`, `"element"` and `"block"`, which read an operand: as a whole, at the
             element, or at its block;
@@ -56,8 +42,9 @@ class Output(NamedTuple):
 
 
 class Program(NamedTuple):
-    """`reads` has a node for each operand, and `dtypes` says how that operand is stored."""
+    """`shape` is the leaf's. Each operand has a node in `reads`, and is stored as `dtypes` says."""
 
+    shape: tuple[int, ...]
     reads: list[Node]
     dtypes: list[np.dtype]
     outputs: list[Output]

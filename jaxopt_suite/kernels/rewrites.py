@@ -1,4 +1,4 @@
-"""The primitives that no back end has, in terms of those that all have, with XLA's results.
+"""The primitives that `vectors` has no instruction for, in terms of others, with XLA's results.
 
 Each function takes a primitive's operands and parameters. A value of 8 or 16 bits is given, and
 returned, in the type that it is held as.
@@ -30,8 +30,8 @@ def _integer_pow(x: jax.Array, *, y: int) -> jax.Array:
 def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -> jax.Array:
     if x.dtype != jnp.float32:
         raise UnsupportedError(f"rounds {x.dtype}")
-    rounded = x
-    if (dropped := 23 - mantissa_bits) > 0:
+    rounded, dropped = x, 23 - mantissa_bits
+    if dropped > 0:
         bits = to_bits(x)
         to_even = np.uint32(2 ** (dropped - 1) - 1) + (bits >> dropped & 1)
         rounded = from_bits((bits + to_even) & np.uint32(2**32 - 2**dropped))
@@ -43,7 +43,7 @@ def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -
 
 @functools.partial(landmark, static=(1,))
 def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A conversion between two held types, of a value that fits. Every back end has it."""
+    """A conversion between two held types, of a value that fits. It is one instruction."""
     return x.astype(dtype)
 
 
@@ -60,27 +60,20 @@ def convert(x: jax.Array, *, new_dtype: np.dtype) -> jax.Array:
         low, above = float(info.min), float(info.max + 1)
         whole = cast(jnp.where(x < above, jnp.maximum(x, low), 0), held)
         return jnp.where(x >= above, np.array(info.max, held), whole)
-    if not (spare := 8 * (held.itemsize - new_dtype.itemsize)):
-        return cast(x, held)
-    return cast(x, held) << spare >> spare if info.min else cast(x, held) & info.max
+    whole, unused_bits = cast(x, held), 8 * (held.itemsize - new_dtype.itemsize)
+    if not unused_bits:
+        return whole
+    return whole << unused_bits >> unused_bits if info.min else whole & info.max
 
 
-def _ignoring_parameters(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    return functools.wraps(fn)(lambda *operands, **_: fn(*operands))
-
-
-_PLAIN: dict[str, Callable[..., Any]] = {
-    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "exp2": lambda x: jnp.exp(x * np.log(2).item()),
-    "is_finite": lambda x: jnp.abs(x) < np.inf,
-    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
-    "rsqrt": lambda x: 1 / jnp.sqrt(x),
-    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -jnp.ones_like(x), x)),
-    "square": lambda x: x * x,
-}
-
-REWRITES: dict[str, Callable[..., jax.Array]] = {
-    **{name: _ignoring_parameters(fn) for name, fn in _PLAIN.items()},
+REWRITES: dict[str, Callable[..., Any]] = {
+    "clamp": lambda low, x, high, **_: lax.min(lax.max(x, low), high),
+    "exp2": lambda x, **_: jnp.exp(x * np.log(2).item()),
+    "is_finite": lambda x, **_: jnp.abs(x) < np.inf,
+    "logistic": lambda x, **_: 1 / (1 + jnp.exp(-x)),
+    "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
+    "sign": lambda x, **_: jnp.where(x > 0, 1, jnp.where(x < 0, -jnp.ones_like(x), x)),
+    "square": lambda x, **_: x * x,
     "integer_pow": _integer_pow,
     "reduce_precision": _reduce_precision,
 }

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxopt_suite.arrays.blocks import BLOCK
 from jaxopt_suite.kernels.program import Node, Program, reachable
-from jaxopt_suite.kernels.vectors import BITS, MASK, Builder, Vector
+from jaxopt_suite.kernels.vectors import BITS, LANES, MASK, Builder, Vector
 
 _CACHE_LINE, _BYTES_AHEAD = 64, 1024  # A processor's own prefetcher stops at each page.
 
@@ -54,18 +54,18 @@ return:
 """
 
 
-def row_function(program: Program, lanes: int) -> str:
-    """The function `@row`, which `handler.ll` calls. A vector has `lanes` elements."""
-    parts = _Row(program, lanes).parts
+def row_function(program: Program) -> str:
+    """The function `@row`, which `handler.ll` calls."""
+    parts = _Row(program).parts
     return _FUNCTION.format(size=BLOCK, **{k: "\n  ".join(lines) for k, lines in parts.items()})
 
 
 class _Row:
     """Writes the `parts` of `_FUNCTION`. Operands are known by their nodes, results by number."""
 
-    def __init__(self, program: Program, lanes: int) -> None:
+    def __init__(self, program: Program) -> None:
         self.parts = {x: list[str]() for x in ("entry", "begin", "copy_in", "compute", "copy_out")}
-        self._build, self._known = Builder(lanes), dict[Node, Vector]()
+        self._build, self._known = Builder(), dict[Node, Vector]()
         self._in_memory: dict[Node, tuple[np.dtype, str]] = {}
         for i, (node, dtype) in enumerate(zip(program.reads, program.dtypes, strict=True), 1):
             self._read(node, dtype, self._buffer(i))
@@ -88,7 +88,7 @@ class _Row:
         build = self._in("entry")
         return build.emit(f"load ptr, ptr {build.address(np.dtype(np.intp), '%data', index)}")
 
-    def _room(self, dtype: np.dtype) -> str:
+    def _on_stack(self, dtype: np.dtype) -> str:
         return self._in("entry").emit(f"alloca [{BLOCK * dtype.itemsize} x i8], align 128")
 
     def _read(self, node: Node, dtype: np.dtype, base: str) -> None:
@@ -101,21 +101,19 @@ class _Row:
 
     def _block_of(self, dtype: np.dtype, base: str, copy: str) -> str:
         """Where to find this block of an array: in place, or on the stack if it is short."""
-        spare, build = self._room(dtype), self._in("begin")
-        real, size = (
-            build.address(dtype, base, "%offset"),
-            build.emit(f"mul i64 %count, {dtype.itemsize}"),
-        )
-        to, source = (spare, real) if copy == "copy_in" else (real, spare)
+        padded, build = self._on_stack(dtype), self._in("begin")
+        real = build.address(dtype, base, "%offset")
+        size = build.emit(f"mul i64 %count, {dtype.itemsize}")
+        to, source = (padded, real) if copy == "copy_in" else (real, padded)
         if copy == "copy_in":
             for line in range(0, BLOCK * dtype.itemsize, _CACHE_LINE):
                 build.prefetch(real, _BYTES_AHEAD + line)
             # Repeating an element as padding leaves the block's maximum alone.
             first = self._in(copy).load(dtype, real, 0, one=True)
-            for lane in range(0, BLOCK, build.lanes):
-                build.store(first, spare, lane)
+            for lane in range(0, BLOCK, LANES):
+                build.store(first, padded, lane)
         self.parts[copy].append(f"call void @llvm.memcpy(ptr {to}, ptr {source}, i64 {size}, i1 0)")
-        return self._in("begin").emit(f"select i1 %short, ptr {spare}, ptr {real}")
+        return self._in("begin").emit(f"select i1 %short, ptr {padded}, ptr {real}")
 
     def _find_maxima(self, results: list[Node]) -> None:
         """The first sweep. Non-negative floats sort like their bits, which compare faster."""
@@ -128,21 +126,21 @@ class _Row:
         needed = {*results, *(x for node in late for x in node.inputs)}
         for node in reversed(early):
             needed.update(node.inputs if node in needed and node in cheap else ())
-        kept = {x: self._room(x.dtype) for x in early if x in needed - cheap and x.inputs}
-        so_far, uniform = {x: self._room(BITS) for x in maxima}, dict(self._known)
+        kept = {x: self._on_stack(x.dtype) for x in early if x in needed - cheap and x.inputs}
+        so_far, uniform = {x: self._on_stack(BITS) for x in maxima}, dict(self._known)
         zero = self._build.constant(0, BITS)
-        for room in so_far.values():
-            self._in("compute").store(zero, room, 0)
+        for place in so_far.values():
+            self._in("compute").store(zero, place, 0)
         with self._sweep("first") as build:
-            for node, room in so_far.items():
+            for node, place in so_far.items():
                 bits = build.bitcast(self._value(node.inputs[0]), BITS)
-                build.store(build.operation("max", bits, build.load(BITS, room, 0)), room, 0)
-            for node, room in kept.items():
-                build.store(self._value(node), room, self._lane)
-        self._in_memory |= {node: (node.dtype, room) for node, room in kept.items()}
+                build.store(build.operation("max", bits, build.load(BITS, place, 0)), place, 0)
+            for node, place in kept.items():
+                build.store(self._value(node), place, self._lane)
+        self._in_memory |= {node: (node.dtype, place) for node, place in kept.items()}
         self._known = uniform | {
-            node: build.bitcast(build.largest(build.load(BITS, room, 0)), node.dtype)
-            for node, room in so_far.items()
+            node: build.bitcast(build.largest(build.load(BITS, place, 0)), node.dtype)
+            for node, place in so_far.items()
         }
 
     @contextlib.contextmanager
@@ -156,17 +154,11 @@ class _Row:
         ]
         yield build
         build.lines += [
-            f"%{name}.next = add i64 {self._lane}, {build.lanes}",
+            f"%{name}.next = add i64 {self._lane}, {LANES}",
             f"%{name}.more = icmp ult i64 %{name}.next, %count",
             f"br i1 %{name}.more, label %{name}.sweep, label %{name}.done",
             f"{name}.done:",
         ]
-
-    def _lanes_from(self, first: str) -> Vector:
-        build = self._build
-        return build.counting_from(
-            build.emit(f"trunc i64 {build.emit(f'add i64 {first}, {self._lane}')} to i32")
-        )
 
     def _value(self, root: Node) -> Vector:
         for node in reachable([root], but={*self._known, *self._in_memory}):
@@ -181,7 +173,10 @@ class _Row:
         if node.op == "constant":
             return build.constant(node.value, node.dtype)
         if node.op == "position":
-            return build.operation("add", build.splat("%start", BITS), self._lanes_from("%column"))
+            start = build.splat("%start", BITS)
+            column = build.emit(f"add i64 %column, {self._lane}")
+            columns = build.counting_from(build.emit(f"trunc i64 {column} to i32"))
+            return build.operation("add", start, columns)
         inputs = [self._known[x] for x in node.inputs]
         if node.op in ("convert", "bitcast"):
             return getattr(build, node.op)(inputs[0], node.dtype)

@@ -17,17 +17,8 @@ from jax.extend.core import Literal
 
 from jaxopt_suite.arrays import blocks, norms, rounding
 from jaxopt_suite.kernels import rewrites
-from jaxopt_suite.kernels.program import (
-    ON_FLOATS,
-    OPERATIONS,
-    SHIFTS,
-    Node,
-    Output,
-    Program,
-    UnsupportedError,
-    held_as,
-    reachable,
-)
+from jaxopt_suite.kernels.program import Node, Output, Program, UnsupportedError, held_as, reachable
+from jaxopt_suite.kernels.vectors import FUNCTIONS, OPERATIONS, SHIFTS
 
 _CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"
 _SAME_VALUE = "copy", "copy_p", "name", "reshard", "sharding_constraint", "stop_gradient"
@@ -69,7 +60,8 @@ def translate(
     places = {id(x): i for i, (_, x) in enumerate(used)}
     outputs = []
     for i, node in written.items():
-        if not (layout := translator.layout(types[i])):
+        layout = translator.layout(types[i])
+        if layout is None:
             raise UnsupportedError("has a slot of another shape")
         outputs.append(Output(node, layout, types[i].dtype, places.get(id(olds[i]))))
 
@@ -77,7 +69,7 @@ def translate(
         new = dict(zip(written, arrays, strict=True))
         return [new.get(i, x) for i, x in enumerate(values)]
 
-    program = Program([node for node, _ in used], [x.dtype for _, x in used], outputs)
+    program = Program(shape, [node for node, _ in used], [x.dtype for _, x in used], outputs)
     return Translation(program, [x for _, x in used], results)
 
 
@@ -98,9 +90,10 @@ class _Translator:
         if x.size == 1 and not isinstance(x, jax.core.Tracer):
             return _constant(np.asarray(x).item(), x.dtype)
         if id(x) not in self.operands:
-            if not (op := self.layout(x) or ("scalar" if x.size == 1 else None)):
+            if self.layout(x) is None and x.size != 1:
                 raise UnsupportedError("has values per row or column")
-            self.operands[id(x)] = (node := Node(op, held_as(x.dtype))), x
+            node = Node(self.layout(x) or "scalar", held_as(x.dtype))
+            self.operands[id(x)] = node, x
             if x.dtype == jnp.bfloat16:
                 self._bfloat16.add(node)
         return self.operands[id(x)][0]
@@ -122,8 +115,9 @@ class _Translator:
     def _equation(self, eqn: Any, args: list[Any]) -> Any:
         name, params = eqn.primitive.name, eqn.params
         inside = any(isinstance(x, Node) for x in args)
-        if name == "jit" and (result := self._landmark(params["name"], args, eqn.outvars)):
-            return [result]
+        landmark = self._landmark(params["name"], args, eqn.outvars) if name == "jit" else None
+        if landmark is not None:
+            return [landmark]
         if name in _CALLS and (inside or name != "jit"):
             return self.run(params.get("jaxpr") or params["call_jaxpr"], args)
         if not eqn.outvars:
@@ -159,7 +153,8 @@ class _Translator:
             return self._inline(rounding.counter_at, self.read(args[0]), position)
         if name == blocks.largest.__name__:
             return Node("largest", np.dtype(np.float32), (self.read(args[0]),))
-        if op := {blocks.multiply.__name__: "mul", blocks.divide.__name__: "div"}.get(name):
+        if name in (blocks.multiply.__name__, blocks.divide.__name__):
+            op = "mul" if name == blocks.multiply.__name__ else "div"
             return Node(op, np.dtype(np.float32), tuple(map(self.read, args)))
         return None
 
@@ -171,9 +166,9 @@ class _Translator:
             if before == after or (x.dtype == after != jnp.bool):
                 return x
             return self._inline(functools.partial(rewrites.convert, new_dtype=after), x)
-        narrow = before if x.dtype != before else after if dtype != after else None
-        if narrow is not None and name not in _EXACT_IN_ANY_WIDTH:
-            raise UnsupportedError(f"computes in {narrow}")
+        narrow = [stored for stored, held in ((before, x.dtype), (after, dtype)) if stored != held]
+        if narrow and name not in _EXACT_IN_ANY_WIDTH:
+            raise UnsupportedError(f"computes in {narrow[0]}")
         if name == "reduce_precision" and x in self._bfloat16 and _spares_bfloat16(**params):
             return x
         if name in rewrites.REWRITES:
@@ -199,7 +194,7 @@ def _spares_bfloat16(exponent_bits: int, mantissa_bits: int) -> bool:
 
 
 def _is_plain(name: str, inputs: list[Node], params: Any) -> bool:
-    """Whether this use of a primitive means the same to every back end."""
+    """Whether this use of a primitive means what its instruction in `vectors` does."""
     last = inputs[-1]
     if params.get("out_dtype") is not None:
         return False
@@ -209,6 +204,6 @@ def _is_plain(name: str, inputs: list[Node], params: Any) -> bool:
         return last.op == "constant" and 0 <= last.value < 8 * last.dtype.itemsize
     if name == "round":
         return params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
-    if name in ON_FLOATS:
+    if name == "div" or name in FUNCTIONS:
         return all(x.dtype.kind == "f" for x in inputs)
     return name in OPERATIONS and (last.dtype != jnp.bool or name in ("and", "or", "xor", "not"))

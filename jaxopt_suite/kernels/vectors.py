@@ -7,7 +7,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+LANES = 16  # One register of AVX-512, or two of AVX2, whose instructions then overlap.
 BITS, MASK = np.dtype(np.uint32), np.dtype(bool)
+
+FUNCTIONS = "sqrt", "floor", "ceil", "exp", "log", "pow", "tanh"
+SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 
 # An operation's instruction for floats, for signed integers, and for unsigned ones or booleans.
 _INSTRUCTIONS = {
@@ -19,16 +23,15 @@ _INSTRUCTIONS = {
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
     **{x: (f"fcmp o{x}", f"icmp s{x}", f"icmp u{x}") for x in ("lt", "le", "gt", "ge")},
     **{x: (x,) * 3 for x in ("and", "or", "xor")},
-    "shift_left": ("shl",) * 3,
-    "shift_right_logical": ("lshr",) * 3,
-    "shift_right_arithmetic": ("ashr",) * 3,
+    **{x: (instruction,) * 3 for x, instruction in SHIFTS.items()},
     "neg": ("fneg",),
     "abs": ("llvm.fabs",),
     "max": ("", "llvm.smax", "llvm.umax"),
     "min": ("", "llvm.smin", "llvm.umin"),
     "round": ("llvm.roundeven",),
-    **{x: (f"llvm.{x}",) for x in ("sqrt", "floor", "ceil", "exp", "log", "pow", "tanh")},
+    **{x: (f"llvm.{x}",) for x in FUNCTIONS},
 }
+OPERATIONS = {*_INSTRUCTIONS, "select_n", "not"}
 
 
 class Vector(NamedTuple):
@@ -39,14 +42,14 @@ class Vector(NamedTuple):
 
 
 class Builder:
-    """Appends instructions to `lines`. A vector has `lanes` elements."""
+    """Appends instructions to `lines`."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes, self.lines = lanes, list[str]()
-        self._numbers = itertools.count()
+    def __init__(self) -> None:
+        self.lines, self._numbers = list[str](), itertools.count()
 
     def emit(self, instruction: str) -> str:
-        self.lines.append(f"{(name := f'%v{next(self._numbers)}')} = {instruction}")
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(f"{name} = {instruction}")
         return name
 
     def operation(self, op: str, *inputs: Vector) -> Vector:
@@ -77,15 +80,11 @@ class Builder:
             return x
         sixteen = self.constant(16, BITS)
         if x.dtype == jnp.bfloat16:
-            return self.bitcast(
-                self.operation("shift_left", self._cast("zext", x, BITS), sixteen), dtype
-            )
+            wide = self._cast("zext", x, BITS)
+            return self.bitcast(self.operation("shift_left", wide, sixteen), dtype)
         if dtype == jnp.bfloat16:
-            return self._cast(
-                "trunc",
-                self.operation("shift_right_logical", self.bitcast(x, BITS), sixteen),
-                dtype,
-            )
+            upper = self.operation("shift_right_logical", self.bitcast(x, BITS), sixteen)
+            return self._cast("trunc", upper, dtype)
         return self._cast(_conversion(x.dtype, dtype), x, dtype)
 
     def bitcast(self, x: Vector, dtype: np.dtype) -> Vector:
@@ -102,7 +101,7 @@ class Builder:
         return Vector(self.emit(f"shufflevector {vector} {first}, {vector} poison, {zeros}"), dtype)
 
     def counting_from(self, first: str) -> Vector:
-        steps = Vector(f"<{', '.join(f'i32 {i}' for i in range(self.lanes))}>", BITS)
+        steps = Vector(f"<{', '.join(f'i32 {i}' for i in range(LANES))}>", BITS)
         return self.operation("add", self.splat(first, BITS), steps)
 
     def largest(self, x: Vector) -> Vector:
@@ -122,7 +121,8 @@ class Builder:
 
     def store(self, x: Vector, base: str, index: int | str, *, one: bool = False) -> None:
         """All of `x` from `index` on, or else only `one` of its lanes."""
-        value = self._typed(x := self.convert(x, np.dtype(np.uint8)) if x.dtype == MASK else x)
+        x = self.convert(x, np.dtype(np.uint8)) if x.dtype == MASK else x
+        value = self._typed(x)
         if one:
             value = f"{scalar_type(x.dtype)} {self.emit(f'extractelement {value}, i32 0')}"
         address = self.address(x.dtype, base, index)
@@ -137,7 +137,7 @@ class Builder:
         return Vector(self.emit(f"{how} {self._typed(x)} to {self._type(dtype)}"), dtype)
 
     def _type(self, dtype: np.dtype) -> str:
-        return f"<{self.lanes} x {scalar_type(dtype)}>"
+        return f"<{LANES} x {scalar_type(dtype)}>"
 
     def _typed(self, *vectors: Vector) -> str:
         return ", ".join(f"{self._type(x.dtype)} {x.text}" for x in vectors)

@@ -83,8 +83,6 @@ def test_a_rule(chip, name):
         ("smallest, guarded", H100, 18, 0.5),
         ("smallest", TPU, 27, 1.25),
         ("smallest, fused", H100, 16, 0.5),
-        ("smallest, fused", TPU, 11, 0.3),
-        ("compensated weights, fused", TPU, 26.5, NEXT_TO_NOTHING),
         ("compensated weights", H100, 26.5, NEXT_TO_NOTHING),
         ("compensated weights", TPU, 26.5, NEXT_TO_NOTHING),
     ],

@@ -4,31 +4,27 @@ import contextlib
 from unittest import mock
 
 import jax
-import jax.experimental.pallas.tpu  # Its first import invalidates traces, which would count twice.
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxopt_suite as js
-from jaxopt_suite.kernels import cpu, tpu
+from jaxopt_suite.kernels import cpu
 from tests.platforms import code_for
 from tests.support import types, wide
 
 SMALLEST = {"state_dtype": "int8", "rounding": "stochastic"}
 
-each_back_end = pytest.mark.parametrize("platform", ["cpu", "tpu"])
-
 
 @contextlib.contextmanager
-def launches(platform="cpu"):
-    """The shape of each shard that gets a kernel. On a CPU, the TPU's is interpreted."""
-    module, shapes = {"cpu": cpu, "tpu": tpu}[platform], []
+def launches():
+    """The shape of each shard that gets a kernel."""
+    shapes = []
 
-    def launch(program, shard, *args, real=module.launch, **options):
-        shapes.append(shard.shape)
-        return real(program, shard, *args, **options)
+    def launch(program, shape, *args, real=cpu.launch):
+        shapes.append(shape)
+        return real(program, shape, *args)
 
-    with code_for(platform), mock.patch.object(module, "launch", launch):
+    with code_for("cpu"), mock.patch.object(cpu, "launch", launch):
         yield shapes
 
 
@@ -67,9 +63,9 @@ def assert_agree(actual, expected):
             assert np.sum((a != b) & ~np.isnan(b)) <= 1 + a.size / 200, name
 
 
-def check(make, params, gradients, platform="cpu"):
+def check(make, params, gradients):
     """Compare each step of `make(fused=True)` with XLA's, and return the kernels' shapes."""
-    with launches(platform) as shapes:
+    with launches() as shapes:
         ours, plain = (step(make(fused=fused)) for fused in (True, False))
         state = make(fused=True).init(params)
         for grads in gradients:

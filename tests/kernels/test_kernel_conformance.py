@@ -1,4 +1,4 @@
-"""Every rule, a user's among them, crossed with the kernels of both platforms."""
+"""Every rule, a user's among them, as a kernel, against XLA and NumPy."""
 
 import functools
 
@@ -14,7 +14,6 @@ from tests.kernels.support import (
     SMALLEST,
     assert_agree,
     check,
-    each_back_end,
     launches,
     like,
     normal,
@@ -47,13 +46,12 @@ def with_extremes(x):
         return x.ravel().at[: len(values)].set(values.astype(x.dtype)).reshape(x.shape)
 
 
-@each_back_end
 @pytest.mark.parametrize("name", [*RULES, "own"])
-def test_agrees_with_xla(name, platform):
+def test_agrees_with_xla(name):
     params = {"wide": normal(0, (9, 131)), "coded": normal(1, (3, 11, 130), "bfloat16")}
     params |= {"empty": jnp.zeros((0, 3)), "scalar": jnp.float32(1)}
     gradients = [like(2, params), like(3, params), jax.tree.map(with_extremes, like(4, params))]
-    shapes = check(maker(name, **SMALLEST), params, [*gradients, like(5, params)], platform)
+    shapes = check(maker(name, **SMALLEST), params, [*gradients, like(5, params)])
     assert sorted(shapes) == ([] if name in WITH_NORMS else [(3, 11, 130), (9, 131)])
 
 
@@ -69,7 +67,6 @@ def test_follows_numpy_in_double_precision(name):
     assert shapes
 
 
-@each_back_end
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
@@ -80,11 +77,11 @@ def test_follows_numpy_in_double_precision(name):
         ("float32", {"state_dtype": "int8"}),
     ],
 )
-def test_each_format(dtype, options, platform):
+def test_each_format(dtype, options):
     params = normal(0, (130, 520), dtype) * np.logspace(-8, 4, 520).astype(jnp.dtype(dtype))
     gradients = [like(1, params), like(2, params), with_extremes(like(3, params))]
-    shapes = check(maker("adamw", **options), params, gradients, platform)
-    assert shapes == ([] if (dtype, platform) == ("float16", "tpu") else [params.shape])
+    shapes = check(maker("adamw", **options), params, gradients)
+    assert shapes == [params.shape]
 
 
 def test_any_shape():
@@ -104,7 +101,6 @@ def test_any_shape():
     assert sorted(found) == sorted(shapes)
 
 
-@each_back_end
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -117,21 +113,20 @@ def test_any_shape():
         ),
     ],
 )
-def test_every_wrapper(wrap, platform):
+def test_every_wrapper(wrap):
     params = {"a": normal(0, (40, 128)), "b": normal(1, (3,))}
     gradients = [like(seed, params) for seed in range(2, 7)]
     gradients[2] = {**gradients[2], "a": gradients[2]["a"].at[3, 3].set(np.nan)}
     make = maker("adam", state_dtype="int8")
-    assert (40, 128) in check(lambda fused: wrap(make(fused=fused)), params, gradients, platform)
+    assert (40, 128) in check(lambda fused: wrap(make(fused=fused)), params, gradients)
 
 
-@each_back_end
-def test_a_skipped_step_changes_no_bit(platform):
+def test_a_skipped_step_changes_no_bit():
     opt, params = (
         js.skip_nonfinite(js.adam(0.1, fused=True, **SMALLEST)),
         normal(0, (40, 130), "bfloat16"),
     )
-    with launches(platform) as shapes:
+    with launches() as shapes:
         run = step(opt)
         params, state = run(like(1, params), opt.init(params), params)
         after, new = run(with_extremes(like(2, params)), state, params)
@@ -139,26 +134,24 @@ def test_a_skipped_step_changes_no_bit(platform):
     assert_equal((after, new.inner), (params, state.inner))
 
 
-@each_back_end
-def test_update_with_and_without_the_weights(platform):
+def test_update_with_and_without_the_weights():
     params = normal(0, (40, 130), "bfloat16")
     for given, options in ((params, {"weight_decay": 0.1}), (None, {"rounding": "nearest"})):
-        with launches(platform) as shapes:
+        with launches() as shapes:
             ours, plain = (js.adam(0.1, fused=x, **options) for x in (True, False))
             results = (x.update(like(1, params), x.init(params), given) for x in (ours, plain))
             assert_agree(*results)
         assert shapes == [params.shape]
 
 
-@each_back_end
-def test_stochastic_rounding_is_unbiased(platform):
+def test_stochastic_rounding_is_unbiased():
     """Each step is 1/16 of a bfloat16's spacing, and 0.3 lies between two 8-bit codes."""
     opt, params = (
         js.sgd(2**-12, momentum=0.0, fused=True, **SMALLEST),
         jnp.ones((256, 1024), jnp.bfloat16),
     )
     grads = jnp.full(params.shape, 0.3, jnp.bfloat16).at[:, ::64].set(1)
-    with launches(platform) as shapes:
+    with launches() as shapes:
         params, state = train(opt, params, [grads] * 8)
     assert shapes
     rest = np.arange(1024) % 64 > 0

@@ -1,6 +1,5 @@
 """Kernels under JAX's transformations, on meshes, and in configs and checkpoints."""
 
-import functools
 import json
 import math
 import re
@@ -18,7 +17,6 @@ from jaxopt_suite.kernels import cpu
 from tests.kernels.support import (
     SMALLEST,
     assert_agree,
-    each_back_end,
     launches,
     like,
     normal,
@@ -26,7 +24,7 @@ from tests.kernels.support import (
     step,
 )
 from tests.platforms import code_for
-from tests.support import RULES, assert_close, assert_equal, for_tables, train
+from tests.support import assert_close, assert_equal, train
 
 pytestmark = pytest.mark.cpu
 
@@ -38,9 +36,9 @@ def guarded(fused, rate=0.1, **options):
     return js.skip_nonfinite(js.clip(adamw, global_norm=1.0))
 
 
-def both(run, platform="cpu"):
+def both(run):
     """Compare `run(fused)` with and without kernels, and return their shapes."""
-    with launches(platform) as shapes:
+    with launches() as shapes:
         assert_agree(run(True), run(False))
     return shapes
 
@@ -74,18 +72,16 @@ def test_threads_do_not_change_the_result():
         assert (np.asarray(x).view(np.uint32) == np.asarray(x[0]).view(np.uint32)).all()
 
 
-@each_back_end
-def test_scan(platform):
+def test_scan():
     def run(fused):
         opt = guarded(fused)
         body = lambda carry, grads: (opt.apply(grads, carry[1], carry[0]), None)  # noqa: E731
         return lax.scan(body, (W, opt.init(W)), normal(1, (3, *W.shape), W.dtype))[0]
 
-    assert both(run, platform) == [W.shape]
+    assert both(run) == [W.shape]
 
 
-@each_back_end
-def test_vmap_over_rates_and_over_gradients_of_which_one_is_skipped(platform):
+def test_vmap_over_rates_and_over_gradients_of_which_one_is_skipped():
     grads = normal(1, (64, 3, 512), W.dtype).at[0, 1, 0].set(np.nan)
 
     def run(fused):
@@ -96,11 +92,10 @@ def test_vmap_over_rates_and_over_gradients_of_which_one_is_skipped(platform):
         states = jax.vmap(lambda rate: guarded(fused, rate).init(W))(rates)
         return jax.vmap(jax.vmap(one, (0, 0, None)), (None, None, 1))(rates, states, grads)
 
-    assert set(both(run, platform)) == {W.shape}
+    assert set(both(run)) == {W.shape}
 
 
-@each_back_end
-def test_a_gradient_through_the_update(platform):
+def test_a_gradient_through_the_update():
     w = normal(0, (8, 128))
 
     def run(fused):
@@ -112,7 +107,7 @@ def test_a_gradient_through_the_update(platform):
             jnp.array([0.1, 0.2]), w
         )
 
-    assert both(run, platform) == []
+    assert both(run) == []
 
 
 def test_the_rule_is_traced_when_it_is_called_and_with_the_settings_of_then():
@@ -142,8 +137,7 @@ def test_forward_derivatives_at_a_zero_gradient_and_transposes():
     both(run)
 
 
-@each_back_end
-def test_maps_that_a_kernel_does_not_take(platform):
+def test_maps_that_a_kernel_does_not_take():
     w = normal(0, (8, 128))
 
     def run(fused):
@@ -154,7 +148,7 @@ def test_maps_that_a_kernel_does_not_take(platform):
         with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Explicit,))):
             return results, jax.jit(over_all)(jax.device_put(np.stack([w, -w]), P("x")))
 
-    assert both(run, platform) == []
+    assert both(run) == []
 
 
 def test_a_narrow_slot_for_each_row_keeps_its_random_bits():
@@ -178,7 +172,6 @@ def test_a_rule_that_closes_over_a_traced_value_and_no_jit():
         assert_equal(run(3.0), np.full(9, -2))
 
 
-@each_back_end
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     ("shard", "spec", "shape"),
@@ -188,7 +181,7 @@ def test_a_rule_that_closes_over_a_traced_value_and_no_jit():
         ("parameters", P("model"), (16, 512)),
     ],
 )
-def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind, platform):
+def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     grads, sent = like(1, W), []
 
@@ -202,7 +195,7 @@ def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind, platfor
         state, _ = trainer.step(state, batch)
         return state.params, state.opt_state
 
-    assert set(both(run, platform)) == {shape}
+    assert set(both(run)) == {shape}
     ours, xlas = (sum(math.prod(x.shape) for x in found) for found in sent)
     assert ours <= xlas
 
@@ -240,8 +233,7 @@ def test_a_program_that_only_its_compiler_splits_runs_through_xla():
     assert both(run) == []
 
 
-@each_back_end
-def test_shard_map_and_pmap(platform):
+def test_shard_map_and_pmap():
     stacked = normal(1, (4, *W.shape), W.dtype)
 
     def run(fused):
@@ -255,7 +247,7 @@ def test_shard_map_and_pmap(platform):
         )
         return jax.jit(mapped)(stacked.reshape(-1, 512)), jax.pmap(one)(stacked)
 
-    assert set(both(run, platform)) == {W.shape}
+    assert set(both(run)) == {W.shape}
 
 
 def lowered_for(platform, opt, params):
@@ -264,20 +256,10 @@ def lowered_for(platform, opt, params):
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("name", sorted(RULES.keys() - {"adafactor", "lamb", "lars", "novograd"}))
-def test_pallas_lowers_every_kernel_for_a_tpu(name):
-    """This checks the tiles and the primitives, but stops short of the TPU's compiler."""
-    rule = functools.partial(RULES[name], 0.1, fused=True, **for_tables(name))
-    for opt in (js.skip_nonfinite(rule(**SMALLEST)), rule(state_dtype="bfloat16")):
-        text = lowered_for("tpu", opt, normal(0, (3, 200, 700), "bfloat16"))
-        assert text.count("@tpu_custom_call") == 1
-        assert "output_operand_aliases" in text
-
-
-def test_a_gpu_and_an_export_get_xlas_code():
+def test_accelerators_and_exports_get_xlas_code():
     assert "custom_call @jaxopt_suite" in lowered_for("cpu", guarded(True), W)
-    assert "custom_call @jaxopt_suite" not in lowered_for("cuda", guarded(True), W)
-    assert "@tpu_custom_call" not in lowered_for("tpu", guarded("auto"), W)
+    for platform in ("cuda", "tpu"):
+        assert "custom_call" not in lowered_for(platform, guarded(True), W)
     args = W, guarded(True).init(W), W
     exported = jax.export.export(step(guarded(True)), platforms=("cpu", "tpu"))(*args)
     assert_agree(exported.call(*args), step(guarded(False))(*args))

@@ -9,11 +9,12 @@ import pytest
 from jax import lax
 
 import jaxopt_suite as js
-from jaxopt_suite.kernels import cpu, shards, tpu
-from jaxopt_suite.kernels.program import OPERATIONS, reachable
+from jaxopt_suite.kernels import shards
+from jaxopt_suite.kernels.program import reachable
 from jaxopt_suite.kernels.rewrites import REWRITES
 from jaxopt_suite.kernels.translation import translate
-from tests.kernels.support import check, each_back_end, like, normal, own_rule
+from jaxopt_suite.kernels.vectors import OPERATIONS
+from tests.kernels.support import check, like, normal, own_rule
 from tests.support import wide
 
 pytestmark = pytest.mark.cpu
@@ -75,25 +76,21 @@ def approximate(x, y):
     return [*(fn(x) for fn in functions), x**y, x**0, x**3, x**-2]
 
 
-def launched(platform, fn):
+def launched(fn):
     traced = jax.make_jaxpr(fn)(X, Y)
 
     def run(x, y):
         program, operands, results = translate(
             traced, (x, y), X.shape, [None] * len(traced.out_avals)
         )
-        shard = shards.Shard(X.shape, X.shape, 0)
-        if platform == "cpu":
-            return results(cpu.launch(program, shard, operands))
-        return results(tpu.launch(program, shard, operands, interpret=True))
+        return results(shards.launch(program, jax.typeof(x).sharding.mesh, jax.P(), operands))
 
     return jax.jit(run)(X, Y)
 
 
-@each_back_end
 @pytest.mark.parametrize(("fn", "rtol"), [(exact, 0), (approximate, 1e-5)])
-def test_the_results_are_xlas(fn, rtol, platform):
-    for i, (x, y) in enumerate(zip(launched(platform, fn), jax.jit(fn)(X, Y), strict=True)):
+def test_the_results_are_xlas(fn, rtol):
+    for i, (x, y) in enumerate(zip(launched(fn), jax.jit(fn)(X, Y), strict=True)):
         assert x.dtype == y.dtype
         np.testing.assert_allclose(wide(x), wide(y), rtol, 1e-37 if rtol else 0, err_msg=str(i))
 
@@ -111,7 +108,7 @@ def test_those_cover_the_tables():
         used.update(node.op for node in reachable([output.node for output in program.outputs]))
 
     jax.eval_shape(collect, X, Y)
-    assert OPERATIONS.keys() <= used
+    assert OPERATIONS.issubset(used)
     assert all(f"= {name}" in str(jax.make_jaxpr(both)(X, Y)) for name in REWRITES)
 
 
