@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any, ParamSpec
+from typing import Annotated, Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -82,33 +82,32 @@ def _clamp(step: ArrayLike) -> jax.Array:
     return jnp.asarray(steps.clip(0, min(jnp.iinfo(steps.dtype).max, _LAST_STEP)), jnp.int32)
 
 
-def _schedule(**own: Check) -> Callable[[Callable[P, Formula]], Callable[P, Schedule]]:
+def _schedule(define: Callable[P, Formula]) -> Callable[P, Schedule]:
     """Make a constructor of `Schedule`s from a function that returns the formula for its arguments.
 
-    An argument must be a finite number, unless `own` gives it another check.
+    An argument must be a finite number, unless its type is `Annotated` with another check.
     """
+    name, signature = define.__name__, inspect.signature(define)
+    _DEFINITIONS[name] = define
 
-    def decorate(define: Callable[P, Formula]) -> Callable[P, Schedule]:
-        name, signature = define.__name__, inspect.signature(define)
-        _DEFINITIONS[name] = define
+    @wraps(define)
+    def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
+        try:
+            given = signature.bind(*args, **kwargs)
+        except TypeError:
+            define(*args, **kwargs)  # Python's own error names the function and the argument.
+            raise
+        given.apply_defaults()
+        checked = {}
+        for key, value in given.arguments.items():
+            (check,) = getattr(define.__annotations__[key], "__metadata__", [checks.number])
+            checked[key] = check(name, key, value)
+        _DEFINITIONS[name](**checked)  # It raises if the arguments contradict each other.
+        return Schedule(name, checked)
 
-        @wraps(define)
-        def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
-            try:
-                given = signature.bind(*args, **kwargs)
-            except TypeError:
-                define(*args, **kwargs)  # Python's own error names the function and the argument.
-                raise
-            given.apply_defaults()
-            checked = {k: own.get(k, checks.number)(name, k, x) for k, x in given.arguments.items()}
-            _DEFINITIONS[name](**checked)  # It raises if the arguments contradict each other.
-            return Schedule(name, checked)
-
-        construct.__annotations__ = {**define.__annotations__, "return": Schedule}
-        vars(construct)["__signature__"] = signature.replace(return_annotation=Schedule)
-        return construct
-
-    return decorate
+    construct.__annotations__ = {**define.__annotations__, "return": Schedule}
+    vars(construct)["__signature__"] = signature.replace(return_annotation=Schedule)
+    return construct
 
 
 def _steps(owner: str, name: str, value: Any, minimum: int = 1) -> int:
@@ -132,9 +131,13 @@ def _each(check: Check, owner: str, name: str, items: Any) -> list[Any]:
     return [check(owner, f"{name}[{i}]", item) for i, item in enumerate(items)]
 
 
-_steps_or_zero = partial(_steps, minimum=0)
-_positive = partial(checks.number, interval=POSITIVE)
-_non_negative = partial(checks.number, interval=NON_NEGATIVE)
+Steps = Annotated[int, _steps]
+StepsOrZero = Annotated[int, partial(_steps, minimum=0)]
+Flag = Annotated[bool, checks.flag]
+Positive = Annotated[ArrayLike, partial(checks.number, interval=POSITIVE)]
+NonNegative = Annotated[ArrayLike, partial(checks.number, interval=NON_NEGATIVE)]
+Bound = Annotated[ArrayLike | None, _optional]
+NumberOrSchedule = Annotated[ArrayLike | optax.Schedule, _number_or_schedule]
 
 
 def _at(value: Any, step: jax.Array) -> jax.Array:
@@ -149,26 +152,20 @@ def _periods(step: jax.Array, length: int, staircase: bool) -> jax.Array:
     return _real(step // length) if staircase else _real(step) / length
 
 
-@_schedule()
+@_schedule
 def constant(value: ArrayLike) -> Formula:
     """`value` at every step."""
     return lambda step: value
 
 
-@_schedule(
-    transition_steps=_steps,
-    decay_rate=partial(checks.static_number, interval=POSITIVE),
-    transition_begin=_steps_or_zero,
-    staircase=checks.flag,
-    end_value=_optional,
-)
+@_schedule
 def exponential(
     init_value: ArrayLike,
-    transition_steps: int,
-    decay_rate: float,
-    transition_begin: int = 0,
-    staircase: bool = False,
-    end_value: ArrayLike | None = None,
+    transition_steps: Steps,
+    decay_rate: Annotated[float, partial(checks.static_number, interval=POSITIVE)],
+    transition_begin: StepsOrZero = 0,
+    staircase: Flag = False,
+    end_value: Bound = None,
 ) -> Formula:
     """`init_value * decay_rate ** (step / transition_steps)`, as `optax.exponential_decay`.
 
@@ -187,18 +184,13 @@ def exponential(
     return lambda step: decay(_periods(step - transition_begin, transition_steps, staircase))
 
 
-@_schedule(
-    init_value=_number_or_schedule,
-    transition_steps=_steps,
-    decay_rate=_non_negative,
-    staircase=checks.flag,
-)
+@_schedule
 def inverse_time(
-    init_value: ArrayLike | optax.Schedule,
-    transition_steps: int,
-    decay_rate: ArrayLike,
+    init_value: NumberOrSchedule,
+    transition_steps: Steps,
+    decay_rate: NonNegative,
     *,
-    staircase: bool = False,
+    staircase: Flag = False,
 ) -> Formula:
     """`init_value / (1 + decay_rate * step / transition_steps)`.
 
@@ -213,8 +205,11 @@ def inverse_time(
     )
 
 
-@_schedule(boundaries=partial(_each, _steps_or_zero), values=partial(_each, checks.number))
-def piecewise_constant(boundaries: Sequence[int], values: Sequence[ArrayLike]) -> Formula:
+@_schedule
+def piecewise_constant(
+    boundaries: Annotated[Sequence[int], partial(_each, partial(_steps, minimum=0))],
+    values: Annotated[Sequence[ArrayLike], partial(_each, checks.number)],
+) -> Formula:
     """`values[0]` at first, then `values[i + 1]` from step `boundaries[i]` on.
 
     As in optax, a boundary step has the new value; in Keras it keeps the old one.
@@ -225,7 +220,8 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[ArrayLike]) -
     name = "piecewise_constant"
     if boundaries != sorted(boundaries):
         raise ValueError(f"{name}: boundaries must be in ascending order, got {boundaries}")
-    if len(values) != (needed := len(boundaries) + 1):
+    needed = len(boundaries) + 1
+    if len(values) != needed:
         raise ValueError(f"{name}: {needed - 1} boundaries need {needed} values, got {len(values)}")
     return lambda step: jnp.asarray(values)[_passed(np.array(boundaries, np.int32), step)]
 
@@ -235,17 +231,15 @@ def _passed(boundaries: np.ndarray, step: jax.Array) -> jax.Array:
     return jnp.searchsorted(boundaries, step, side="right", method="scan_unrolled")
 
 
-@_schedule(
-    power=_positive, transition_steps=_steps, transition_begin=_steps_or_zero, cycle=checks.flag
-)
+@_schedule
 def polynomial(
     init_value: ArrayLike,
     end_value: ArrayLike,
-    power: ArrayLike,
-    transition_steps: int,
-    transition_begin: int = 0,
+    power: Positive,
+    transition_steps: Steps,
+    transition_begin: StepsOrZero = 0,
     *,
-    cycle: bool = False,
+    cycle: Flag = False,
 ) -> Formula:
     """`(init_value - end_value) * (1 - step / transition_steps) ** power + end_value`.
 
@@ -277,16 +271,14 @@ def polynomial(
     return formula
 
 
-@_schedule(
-    decay_steps=_steps, alpha=_non_negative, exponent=_positive, transition_begin=_steps_or_zero
-)
+@_schedule
 def cosine(
     init_value: ArrayLike,
-    decay_steps: int,
-    alpha: ArrayLike = 0.0,
-    exponent: ArrayLike = 1.0,
+    decay_steps: Steps,
+    alpha: NonNegative = 0.0,
+    exponent: Positive = 1.0,
     *,
-    transition_begin: int = 0,
+    transition_begin: StepsOrZero = 0,
 ) -> Formula:
     """Half a cosine wave down to `alpha * init_value`, as `optax.cosine_decay_schedule`.
 
@@ -304,19 +296,14 @@ def cosine(
     return lambda step: decay(_real(jnp.maximum(step - transition_begin, 0)))
 
 
-@_schedule(
-    decay_steps=_steps,
-    alpha=_non_negative,
-    period_factor=checks.static_number,
-    peak_factor=_non_negative,
-)
+@_schedule
 def cosine_restarts(
     init_value: ArrayLike,
-    decay_steps: int,
-    alpha: ArrayLike = 0.0,
+    decay_steps: Steps,
+    alpha: NonNegative = 0.0,
     *,
-    period_factor: float = 2.0,
-    peak_factor: ArrayLike = 1.0,
+    period_factor: Annotated[float, checks.static_number] = 2.0,
+    peak_factor: NonNegative = 1.0,
 ) -> Formula:
     """Cosine decay with warm restarts (SGDR; Loshchilov and Hutter, 2017).
 
@@ -356,9 +343,9 @@ def _locate(step: jax.Array, length: int, growth: float) -> tuple[jax.Array, jax
     return period, elapsed * jnp.asarray(1 / lengths)[period]
 
 
-@_schedule(init_value=_positive, power=_positive, transition_steps=_steps)
+@_schedule
 def inverse_polynomial(
-    init_value: ArrayLike, end_value: ArrayLike, power: ArrayLike, transition_steps: int
+    init_value: Positive, end_value: ArrayLike, power: Positive, transition_steps: Steps
 ) -> Formula:
     """`init_value / (1 + s * step) ** power`, a decay that never stops.
 
@@ -379,13 +366,13 @@ def inverse_polynomial(
     return formula
 
 
-@_schedule(model_dim=checks.count, warmup_steps=_steps, max_value=_optional)
+@_schedule
 def transformer(
-    model_dim: int,
-    warmup_steps: int,
+    model_dim: Annotated[int, checks.count],
+    warmup_steps: Steps,
     *,
     scale: ArrayLike = 1.0,
-    max_value: ArrayLike | None = None,
+    max_value: Bound = None,
 ) -> Formula:
     """A linear rise, then inverse square root decay (Vaswani et al., 2017).
 
@@ -412,21 +399,16 @@ _DECAY_SHAPES: dict[str, Callable[[jax.Array], ArrayLike]] = {
 }
 
 
-@_schedule(
-    warmup_steps=_steps_or_zero,
-    stable_steps=_steps_or_zero,
-    decay_steps=_steps,
-    shape=partial(checks.choice, options=_DECAY_SHAPES),
-)
+@_schedule
 def warmup_stable_decay(
     peak_value: ArrayLike,
-    warmup_steps: int,
-    stable_steps: int,
-    decay_steps: int,
+    warmup_steps: StepsOrZero,
+    stable_steps: StepsOrZero,
+    decay_steps: Steps,
     *,
     init_value: ArrayLike = 0.0,
     end_value: ArrayLike = 0.0,
-    shape: str = "linear",
+    shape: Annotated[str, partial(checks.choice, options=_DECAY_SHAPES)] = "linear",
 ) -> Formula:
     """A linear rise, a plateau and a final decay, one after the other.
 
@@ -453,13 +435,13 @@ def warmup_stable_decay(
     return warmup(after_warmup, warmup_steps, init_value=init_value)
 
 
-@_schedule(schedule=_number_or_schedule, steps=_steps_or_zero, overlap=checks.flag)
+@_schedule
 def warmup(
-    schedule: ArrayLike | optax.Schedule,
-    steps: int,
+    schedule: NumberOrSchedule,
+    steps: StepsOrZero,
     *,
     init_value: ArrayLike = 0.0,
-    overlap: bool = False,
+    overlap: Flag = False,
 ) -> Formula:
     """A linear rise before any schedule, or before a constant.
 
@@ -481,8 +463,8 @@ def warmup(
     return formula
 
 
-@_schedule(schedule=_number_or_schedule, stride=_steps, offset=_steps_or_zero)
-def strided(schedule: ArrayLike | optax.Schedule, stride: int, offset: int = 0) -> Formula:
+@_schedule
+def strided(schedule: NumberOrSchedule, stride: Steps, offset: StepsOrZero = 0) -> Formula:
     """`schedule(stride * step + offset)`: for a schedule that counts something other than updates.
 
     Keras 3 counts calls when it accumulates n gradients, which is `strided(schedule, n, n - 1)`.

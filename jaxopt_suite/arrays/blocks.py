@@ -1,6 +1,5 @@
 """Blocks of `BLOCK` values along an array's last axis, for 8-bit state with a scale per block."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -11,6 +10,7 @@ from jax import lax
 from jaxopt_suite.arrays.landmarks import landmark
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.rounding import from_bits, to_bits
+from jaxopt_suite.arrays.specs import axes_of, size_of
 
 BLOCK = 64
 
@@ -60,15 +60,14 @@ def split(x: jax.Array) -> jax.Array:
     """`x` with a last axis that runs along one block. The last block is padded with zeros."""
     *leading, length = x.shape
     size = min(BLOCK, length)
-    count = -(-length // size)
     sharding = jax.typeof(x).sharding
-    shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
+    shards = size_of(sharding.mesh, axes_of(sharding.spec[-1]))
     if shards > 1 and length % (shards * BLOCK):
         # An Explicit mesh axis splits blocks between devices, so gather the last axis first.
         x = jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-1])))
-    if padding := count * size - length:
-        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, padding)])
-    return x.reshape(*leading, count, size)
+    if length % size:
+        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, -length % size)])
+    return x.reshape(*leading, x.shape[-1] // size, size)
 
 
 def _joined(blocks: jax.Array, like: jax.Array) -> jax.Array:
@@ -101,7 +100,7 @@ def _fills_tiles(x: jax.Array) -> bool:
     mesh = jax.typeof(x).sharding.mesh
     if x.ndim < 2 or mesh.explicit_axes:
         return False
-    shards = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    shards = size_of(mesh, mesh.auto_axes)
     return x.shape[-2] % (_TILE_ROWS * shards) == 0 and x.shape[-1] % (_LANES * shards) == 0
 
 

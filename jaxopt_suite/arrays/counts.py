@@ -23,5 +23,5 @@ def saturated(count: jax.Array) -> jax.Array:
 
 
 def plus(total: jax.Array, flag: Any) -> jax.Array:
-    """`total`, plus one if `flag` holds and there is room for it."""
+    """`total`, plus one if `flag` holds and the sum does not overflow."""
     return total + (flag & (total < LAST)).astype(total.dtype)

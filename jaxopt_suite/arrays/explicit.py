@@ -17,9 +17,8 @@ def on_auto_axes(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
     weights, and every gather and scatter would need an `out_sharding`. Here each result is sharded
     like the array at the same path in `like`, or replicated if that is missing or of another shape.
     """
-    if (mesh := _explicit_mesh(args)) is None:
-        return fn(*args)
-    return on_auto_axes_of(mesh, fn, *args, like=like)
+    mesh = _explicit_mesh(args)
+    return fn(*args) if mesh is None else on_auto_axes_of(mesh, fn, *args, like=like)
 
 
 def on_auto_axes_of(mesh: Any, fn: Callable[..., Any], *args: Any, like: Any) -> Any:
@@ -33,14 +32,15 @@ def on_auto_axes_of(mesh: Any, fn: Callable[..., Any], *args: Any, like: Any) ->
 
 def keeping_types(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
     """Like `on_auto_axes`, but only if need be: under it, `fn` can close over no sharded array."""
-    if (mesh := _explicit_mesh(args)) is None:
+    mesh = _explicit_mesh(args)
+    if mesh is None:
         return fn(*args)
     try:
         results = fn(*args)
     except Exception:  # JAX's errors for a clash of shardings share no type. Any other recurs.
         results = None
     if results is None:
-        return on_auto_axes(fn, *args, like=like)
+        return on_auto_axes_of(mesh, fn, *args, like=like)
 
     def moved(x: jax.Array, sharding: NamedSharding) -> jax.Array:
         same = jax.typeof(x).sharding.spec == sharding.spec

@@ -22,26 +22,24 @@ class _Private(np.ndarray):
 def snapshot(tree: Any) -> Any:
     """`tree`, with a private copy of each host array. A large one is not copied a second time."""
     leaves, structure = jax.tree.flatten(tree)
-    return (
-        jax.tree.unflatten(structure, map(_snapshot, leaves))
-        if any(map(_is_on_host, map(type, leaves)))
-        else tree
-    )
+    if not any(map(_is_on_host, map(type, leaves))):
+        return tree
+    return jax.tree.unflatten(structure, map(_snapshot, leaves))
 
 
 @functools.cache
 def _is_on_host(kind: type) -> bool:
-    return hasattr(kind, "__array__") and not issubclass(
-        kind, (jax.Array, jax.core.Tracer, np.generic)
-    )
+    needs_no_copy = issubclass(kind, (jax.Array, jax.core.Tracer, np.generic))
+    return hasattr(kind, "__array__") and not needs_no_copy
 
 
 def _snapshot(x: Any) -> Any:
     if type(x) is np.ndarray and x.nbytes <= _SMALL:
         return x.copy()
-    if not _is_on_host(x.__class__):
+    if not _is_on_host(x.__class__) or isinstance(getattr(x, "base", None), _Private):
         return x
-    if isinstance(getattr(x, "base", None), _Private) or (x := np.asarray(x)).dtype.hasobject:
+    x = np.asarray(x)
+    if x.dtype.hasobject:
         return x
     copy = aligned_empty(x.shape, x.dtype, _Private)
     copy[...] = x

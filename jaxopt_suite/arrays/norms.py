@@ -61,17 +61,21 @@ def _rescaling_if_needed(arrays: Arrays) -> jax.Array:
     """
     groups = collections.defaultdict[Any, list[int]](list)
     for i, x in enumerate(arrays):
-        small = x is None or (x.size <= _SMALL and not jax.typeof(x).sharding.mesh.axis_names)
-        groups[(None if x is None else (x.size, x.dtype)) if small else i].append(i)
+        if x is None:
+            groups[None].append(i)
+        elif x.size <= _SMALL and not jax.typeof(x).sharding.mesh.axis_names:
+            groups[x.size, x.dtype].append(i)
+        else:
+            groups[i].append(i)
     order = np.argsort([i for members in groups.values() for i in members])
 
     def operand(members: list[int]) -> tuple[Any, Axes]:
         found: list[Any] = [arrays[i] for i in members]
         if found[0] is None:
             return jnp.zeros((len(found), 1), jnp.float32), (1,)
-        return (
-            (found[0], None) if len(found) == 1 else (jnp.stack([x.ravel() for x in found]), (1,))
-        )
+        if len(found) == 1:
+            return found[0], None
+        return jnp.stack([x.ravel() for x in found]), (1,)
 
     operands = [*map(operand, groups.values())]
     squares = [_sum_of_squares(*x) for x in operands]

@@ -1,4 +1,4 @@
-"""The one place where code is chosen by platform.
+"""The one place where code is chosen by platform, and the hints that one compiler needs.
 
 Every alternative is traced, and JAX drops the others when it lowers the program. So a compiler
 never sees another's workarounds, and an exported step is right for each platform that it names.
@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
-
-from jaxopt_suite.arrays.layouts import row_major
 
 T = TypeVar("T")
 
@@ -71,3 +72,30 @@ def fuse_on_tpu(x: jax.Array, others: list[jax.Array], runtime_false: jax.Array)
         return jnp.where(runtime_false, y.astype(x.dtype), x) if fits else x
 
     return by_platform(cpu=lambda: x, accelerator=lambda: x, tpu=lambda: reduce(select, others, x))
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, constrained to row-major layout, except before JAX 0.12 and under `jax.export`.
+
+    Before JAX 0.12, a layout constraint gathers a sharded array onto every device. `jax.export`
+    rejects one, and only a lowering rule can tell that it is exporting, so this is a primitive.
+    """
+    return x if jax.__version_info__ < (0, 12) else _row_major_p.bind(x)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    if ctx.module_context.lowering_parameters.for_export:
+        return [x]
+    return mlir.lower_fun(_constrained, multiple_results=False)(ctx, x)
+
+
+def _constrained(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+
+
+_row_major_p = Primitive("row_major")
+_row_major_p.def_impl(lambda x: x)
+_row_major_p.def_abstract_eval(lambda x: x)
+ad.deflinear2(_row_major_p, lambda cotangent, _: [cotangent])
+batching.defvectorized(_row_major_p)
+mlir.register_lowering(_row_major_p, _lower)

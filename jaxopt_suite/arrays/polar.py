@@ -19,6 +19,7 @@ from jaxopt_suite.arrays.dtypes import is_narrow, widen
 from jaxopt_suite.arrays.explicit import on_auto_axes_of
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.reading import Reading
+from jaxopt_suite.arrays.specs import size_of
 from jaxopt_suite.arrays.storage import SMALL_LEAF
 
 Polynomials = tuple[tuple[float, float, float], ...]
@@ -43,7 +44,10 @@ def orthogonalised(
     Matrices of one shape, or of its transpose, are batched. `dtype` is that of the iteration for
     float32 leaves. `None` means bfloat16 where that saves time: for large ones on an accelerator.
     """
-    if leaves and (mesh := _mesh(leaves)).explicit_axes:
+    if not leaves:
+        return []
+    mesh = _mesh(leaves)
+    if mesh.explicit_axes:
         values = [leaf.value for leaf in leaves]
         specs = [None if mesh.auto_axes else jax.typeof(x).sharding.spec for x in values]
 
@@ -53,7 +57,7 @@ def orthogonalised(
 
         return on_auto_axes_of(mesh, again, values, like=values)
     results: dict[int, jax.Array] = {}
-    for members in _batches(leaves) if leaves else ():
+    for members in _batches(leaves, size_of(mesh, mesh.auto_axes)):
         batch = [leaves[i] for i in members]
         wide, narrow = (functools.partial(_batched, batch, polynomials, x) for x in (False, True))
         given, large = _kind(batch[0])
@@ -65,28 +69,29 @@ def orthogonalised(
     return [results[i] for i in range(len(leaves))]
 
 
-def _batches(leaves: Sequence[MatrixLeaf]) -> list[list[int]]:
+def _batches(leaves: Sequence[MatrixLeaf], devices: int) -> list[list[int]]:
     """The leaves that are iterated together, with the largest matrices first in each batch.
 
     Where a shape's matrices would leave devices idle, those take the matrices of a smaller shape.
     Padding a matrix with zeros does not change its iteration.
     """
-    alike = collections.defaultdict(list)
+    by_shape = collections.defaultdict(list)
     for i, leaf in enumerate(leaves):
-        alike[_sides(leaf), _kind(leaf)].append(i)
+        by_shape[_sides(leaf), _kind(leaf)].append(i)
 
     def count(members: list[int]) -> int:
         return sum(leaves[i].reading.sizes[0] for i in members)
 
-    def has_room(batch: list[int], guests: list[int]) -> bool:
+    def has_idle_devices(batch: list[int], guests: list[int]) -> bool:
         host, guest = leaves[batch[0]], leaves[guests[0]]
         fits = _kind(host) == _kind(guest) and all(map(operator.ge, _sides(host), _sides(guest)))
-        return fits and count(guests) <= -count(batch) % _devices(_mesh(leaves))
+        return fits and count(guests) <= -count(batch) % devices
 
     batches: list[list[int]] = []
-    for members in sorted(alike.values(), key=lambda x: _sides(leaves[x[0]]), reverse=True):
-        if host := next((batch for batch in batches if has_room(batch, members)), None):
-            host += members
+    for members in sorted(by_shape.values(), key=lambda x: _sides(leaves[x[0]]), reverse=True):
+        hosts = [batch for batch in batches if has_idle_devices(batch, members)]
+        if hosts:
+            hosts[0] += members
         else:
             batches.append(members)
     return batches
@@ -106,13 +111,9 @@ def _mesh(leaves: Sequence[MatrixLeaf]) -> AbstractMesh:
     return jax.typeof(leaves[0].value).sharding.mesh if current.empty else current
 
 
-def _devices(mesh: AbstractMesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-
-
 def _batched(leaves: list[MatrixLeaf], polynomials: Polynomials, narrow: bool) -> list[jax.Array]:
     mesh = _mesh(leaves)
-    devices = _devices(mesh)
+    devices = size_of(mesh, mesh.auto_axes)
 
     def at_home(x: jax.Array, leaf: MatrixLeaf) -> jax.Array:
         """Keeps the exchange here, or XLA would move it to the float32 arrays on either side."""
@@ -151,7 +152,7 @@ def _dealt_out(
     def whole(x: jax.Array) -> jax.Array:  # Each device then slices its share, with no exchange.
         return lax.with_sharding_constraint(x, NamedSharding(mesh, P())) if replicated else x
 
-    padded = jnp.pad(batch, ((0, -len(batch) % _devices(mesh)), (0, 0), (0, 0)))
+    padded = jnp.pad(batch, ((0, -len(batch) % size_of(mesh, mesh.auto_axes)), (0, 0), (0, 0)))
     spec, axes = P(mesh.auto_axes), set(mesh.auto_axes)
     on_each = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=axes)
     return whole(on_each(whole(padded))[: len(batch)])

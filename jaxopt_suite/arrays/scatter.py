@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxopt_suite.arrays.layouts import row_major
-from jaxopt_suite.arrays.platforms import by_platform
+from jaxopt_suite.arrays.platforms import by_platform, row_major
 
 _LARGE_TABLE = 2**20
 _LONGEST_TPU_COLUMN = 32

@@ -127,7 +127,6 @@ def _encode_blocks(
     if dtype == jnp.int8:
         codes = jnp.where(x < 0, -codes, codes)
     else:  # Rules divide by these values, so only a true zero may be stored as one.
-        codes = jnp.where(
-            finite, jnp.maximum(codes, (magnitude > 0).astype(jnp.int32)), _INFINITE_CODE
-        )
+        codes = jnp.maximum(codes, (magnitude > 0).astype(jnp.int32))
+        codes = jnp.where(finite, codes, _INFINITE_CODE)
     return Stored(codes.astype(dtype), scales)

@@ -18,8 +18,9 @@ _OURS = ("mask", "lazy", "state_dtype", "rounding", "fused")
 
 def our_options(owner: str, given: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
     """`defaults`, updated with `given`, which may hold only the keywords in `_OURS`."""
-    if unknown := [name for name in given if name not in _OURS]:
-        raise TypeError(f"{owner}() got an unexpected keyword argument {unknown[0]!r}")
+    for name in given:
+        if name not in _OURS:
+            raise TypeError(f"{owner}() got an unexpected keyword argument {name!r}")
     return {**defaults, **given}
 
 

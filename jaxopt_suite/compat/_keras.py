@@ -15,34 +15,19 @@ _ENVELOPE = (
 _KERAS = ("keras", "tf_keras", "tensorflow")
 
 Config = dict[str, Any]
+Adapt = Callable[[Config], Config]
+Rule = functools.partial[Optimizer]
+"""One of our constructors, with the options that a class chooses and without a learning rate."""
 
 
 class KerasClass:
-    """A function that stands in for an optimizer class.
-
-    Args:
-        make: The function. It hands its `*args` and `**kwargs` on to `base`.
-        base: The stand-in for the base class, whose keyword arguments complete the signature.
-        adapt: Turns a config into arguments, where the two differ.
-    """
+    """A function that stands in for an optimizer class. `adapt` turns a config into arguments."""
 
     __name__: str
 
-    def __init__(
-        self,
-        make: Callable[..., Optimizer],
-        base: Callable[..., Optimizer] | None = None,
-        adapt: Callable[[Config], Config] = dict,
-    ) -> None:
+    def __init__(self, make: Callable[..., Optimizer], adapt: Adapt = dict) -> None:
         functools.update_wrapper(self, make)
         self._make, self._adapt = make, adapt
-        if base is not None:
-            own = inspect.signature(make).parameters.values()
-            merged = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-            for p in inspect.signature(base).parameters.values():
-                if p.kind is not p.POSITIONAL_ONLY:
-                    merged.setdefault(p.name, p)
-            self.__signature__ = inspect.Signature([*merged.values()], return_annotation=Optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Optimizer:
         return self._make(*args, **kwargs)
@@ -60,6 +45,38 @@ class KerasClass:
         return f"{self.__module__}.{self.__name__}"
 
 
+def subclass(
+    base: Callable[..., Optimizer], choose_rule: Any, adapt: Adapt, name_at: int | None = None
+) -> KerasClass:
+    """A class that calls `base(name, choose_rule(...), ...)`, each with its own arguments.
+
+    It takes `learning_rate`, then the arguments of `choose_rule`, and then the rest of `base`'s.
+    Where both have one, the default is `choose_rule`'s. `name_at` adds a `name` at that position.
+    """
+    choose_rule = inspect.unwrap(choose_rule)  # It may be a class of the other Keras.
+    of_rule = inspect.signature(choose_rule).parameters
+    _, _, *of_base = inspect.signature(base).parameters.values()
+    own = {"learning_rate": of_base[0], **of_rule}
+    parameters = [*own.values(), *(p for p in of_base if p.name not in own)]
+    if name_at is not None:
+        name = parameters[0].replace(name="name", default=choose_rule.__name__, annotation=str)
+        parameters.insert(name_at, name)
+    signature = inspect.Signature(parameters, return_annotation=Optimizer)
+
+    @functools.wraps(choose_rule)
+    def make(*args: Any, **kwargs: Any) -> Optimizer:
+        given = signature.bind(*args, **kwargs)
+        given.apply_defaults()
+        rule = choose_rule(**{name: given.arguments[name] for name in of_rule})
+        options = {p.name: given.arguments[p.name] for p in of_base}
+        ours = options.pop("ours")
+        return base(choose_rule.__name__, rule, **options, **ours)
+
+    make.__module__ = base.__module__
+    vars(make)["__signature__"] = signature
+    return KerasClass(make, adapt)
+
+
 def open_serialized(
     kind: str, config: Mapping[str, Any], classes: Collection[str]
 ) -> tuple[str, dict[str, Any]]:
@@ -69,7 +86,8 @@ def open_serialized(
             f"a Keras {kind} must be the dict from Keras's serialize, "
             f"with the keys 'class_name' and 'config'; got {config!r}"
         )
-    if custom := _custom_name(config):
+    custom = _custom_name(config)
+    if custom:
         raise ValueError(
             f"{custom!r} is a custom {kind}, not one of Keras's; "
             "its code is not in the dict, so it must be ported by hand"

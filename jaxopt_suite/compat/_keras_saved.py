@@ -40,8 +40,9 @@ def load(saved: Saved, home: str) -> Optimizer:
 
     module = str(saved.get("module"))
     if name == _SCALER:
-        older = spelling[-2:] in ("v1", "v3") or "mixed_precision." in module
-        if older or "loss_scale" in config or not config.get("dynamic", True):
+        older_name = spelling.endswith(("v1", "v3")) or "mixed_precision." in module
+        older_config = "loss_scale" in config or not config.get("dynamic", True)
+        if older_name or older_config:
             home = "keras2"
         elif "name" in config:
             home = "keras3"

@@ -1,6 +1,7 @@
 """Keras's serialised learning-rate schedules, which are the same in Keras 2 and 3."""
 
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -62,7 +63,8 @@ def _in_whole_steps(convert: Callable[..., Schedule], arguments: dict[str, Any])
     warmup, target = arguments.get("warmup_steps", 0), arguments.get("warmup_target")
     key = "first_decay_steps" if "first_decay_steps" in arguments else "decay_steps"
     length = arguments.get(key, 0)
-    if target is not None and warmup and (_is_fractional(warmup) or _is_fractional(length)):
+    is_fractional = _is_fractional(warmup) or _is_fractional(length)
+    if is_fractional and warmup and target is not None:
         decay = _Stretched(_cosine(target, 1, arguments.get("alpha", 0.0)), length / warmup)
         start = arguments["initial_learning_rate"]
         return _Stretched(schedules.warmup(decay, 1, init_value=start), warmup)
@@ -71,18 +73,14 @@ def _in_whole_steps(convert: Callable[..., Schedule], arguments: dict[str, Any])
     return convert(**arguments)
 
 
-def _exponential(
-    initial_learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
+def _decay(
+    ours: Callable[..., Schedule],
+    initial_learning_rate: float,
+    decay_steps: int,
+    decay_rate: float,
+    staircase: bool = False,
 ) -> Schedule:
-    return schedules.exponential(initial_learning_rate, decay_steps, decay_rate, 0, staircase)
-
-
-def _inverse_time(
-    initial_learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
-) -> Schedule:
-    return schedules.inverse_time(
-        initial_learning_rate, decay_steps, decay_rate, staircase=staircase
-    )
+    return ours(initial_learning_rate, decay_steps, decay_rate, staircase=staircase)
 
 
 def _piecewise_constant(boundaries: list[float], values: list[float]) -> Schedule:
@@ -131,8 +129,8 @@ def _cosine_restarts(
 _CLASSES: dict[str, Callable[..., Schedule]] = {
     "CosineDecay": _cosine,
     "CosineDecayRestarts": _cosine_restarts,
-    "ExponentialDecay": _exponential,
-    "InverseTimeDecay": _inverse_time,
+    "ExponentialDecay": functools.partial(_decay, schedules.exponential),
+    "InverseTimeDecay": functools.partial(_decay, schedules.inverse_time),
     "PiecewiseConstantDecay": _piecewise_constant,
     "PolynomialDecay": _polynomial,
 }

@@ -44,7 +44,8 @@ def read(
     names = [p.name for p in parameters]
     if isinstance(rename, Mapping):
         spellings = _unwrapped(names, rename, ".")
-        if stray := [name for name in rename if name not in spellings]:
+        stray = [name for name in rename if name not in spellings]
+        if stray:
             raise error(f"rename has {some(stray)}, but the parameters are {some(names)}")
         paths = [rename.get(name, name) for name in spellings]
     else:
@@ -70,14 +71,16 @@ def _parameters(state_dict: Mapping[str, Any], names: Sequence[str] | None) -> l
     if names is None:
         names = [name for group in groups for name in group.get("param_names", ())]
         names = names or [key for key, _ in members if isinstance(key, str)]
-    if len(names := list(names)) != len(members):
+    names = list(names)
+    if len(names) != len(members):
         raise error(
             f"the state dict has {len(members)} parameters, but {len(names)} names. Pass names=, "
             "in the order in which the optimizer was given the parameters, group after group."
         )
     entries = {str(key): entry for key, entry in state_dict["state"].items()}  # JSON has only str.
     keys = {str(key) for key, _ in members}
-    if (stray := entries.keys() - keys) and (absent := keys - entries.keys()):
+    stray, absent = entries.keys() - keys, keys - entries.keys()
+    if stray and absent:
         raise error(
             f"'state' has the keys {some(sorted(stray))}, which no group lists, and lacks "
             f"{some(sorted(absent))}. Its keys must be those in the groups' 'params'."

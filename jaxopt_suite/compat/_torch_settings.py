@@ -45,18 +45,16 @@ _FIXED_OPTIONS = dict(eps_in_sqrt=False, eps_in_max=True, lr_inside=False, max_u
 
 def check(state: RuleState, rule: Rule | None, parameters: Mapping[str, Parameter]) -> None:
     """Compare the parameters' groups with a loaded state, and with its rule if that is known."""
-    masked = _masked(state, rule)
-    some_decay = any(p.group.get("weight_decay") for p in parameters.values())
+    masked, values = _masked(state, rule), state.hyperparams.values
+    may_be_masked = masked is None and any(p.group.get("weight_decay") for p in parameters.values())
     # One parameter stands for all that share its group and its side of the mask.
     kinds = {(id(p.group), path in (masked or ())): p for path, p in parameters.items()}
     for (_, is_masked), p in kinds.items():
         theirs = _numbers(p.group)
-        ours = {"weight_decay": 0.0} | _constants(state)
-        if "weight_decay" in state.hyperparams.values.keys() - state.hyperparams.overridden.keys():
-            del ours["weight_decay"]
-        if is_masked:
+        ours = {name: float(x) for name, x in values.items() if name not in scheduled(state)}
+        if is_masked or "weight_decay" not in values:
             ours["weight_decay"] = 0.0
-        elif masked is None and some_decay and not theirs.get("weight_decay"):
+        if may_be_masked and not theirs.get("weight_decay"):
             theirs.pop("weight_decay", None)  # It may match a mask that we cannot see.
         _check_class(state, p)
         for name, value in ours.items():
@@ -90,8 +88,9 @@ def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:
     return numbers | dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
 
 
-def _constants(state: RuleState) -> dict[str, float]:
-    return {name: float(state.hyperparams.values[name]) for name in state.hyperparams.overridden}
+def scheduled(state: RuleState) -> set[str]:
+    """The hyperparameters that follow a schedule."""
+    return state.hyperparams.values.keys() - state.hyperparams.overridden.keys()
 
 
 def _masked(state: RuleState, rule: Rule | None) -> set[str] | None:
@@ -99,7 +98,8 @@ def _masked(state: RuleState, rule: Rule | None) -> set[str] | None:
     if rule is None or rule.mask is None:
         return None if rule is None else set()
     tree = Tree(next(iter(accessors.slots(state).values()), None))
-    if not state.slot_names or (is_function(rule.mask) and any(x is None for x in tree.leaves)):
+    lacks_leaves = any(x is None for x in tree.leaves)
+    if not state.slot_names or (lacks_leaves and is_function(rule.mask)):
         return None
     picked = select(rule.mask, tree, "load_state_dict: mask")
     return {slashed(name) for name, decays in zip(tree.names, picked, strict=True) if not decays}
@@ -132,7 +132,7 @@ def _check_class(state: RuleState, parameter: Parameter) -> None:
             _refuse(parameter, flag, group[flag], slot in keys)
     if ours in ("SGD", "RMSprop") and group.get("momentum") and "momentum" not in keys:
         _refuse(parameter, "momentum", group["momentum"], 0)
-    if group.get("lr_decay") and "learning_rate" in state.hyperparams.overridden:
+    if group.get("lr_decay") and "learning_rate" not in scheduled(state):
         _refuse(parameter, "lr_decay", group["lr_decay"], 0)
 
 
@@ -167,7 +167,7 @@ def _check_schedules(state: RuleState, rule: Rule, parameter: Parameter) -> None
     # The dict may have been saved before the scheduler's step.
     steps = [count, max(count - 1, 0)] if "initial_lr" in group else [count]
     ours = [hyperparams.resolve(rule.hyperparams, state.hyperparams, jnp.int32(t)) for t in steps]
-    for name in (rule.hyperparams.keys() - state.hyperparams.overridden.keys()) & theirs.keys():
+    for name in scheduled(state) & rule.hyperparams.keys() & theirs.keys():
         value, slack = _float(theirs[name]), 0.0
         if name == "learning_rate":
             value /= 1 + count * group.get("lr_decay", 0)

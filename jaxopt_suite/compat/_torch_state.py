@@ -1,7 +1,6 @@
 """Loading a PyTorch optimizer's `state_dict()`, to continue its run."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from jaxopt_suite.compat._torch_parameters import Parameter, Rename, error, read
 from jaxopt_suite.core import accessors, states
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import Groups, Optimizer, optimizer_of
-from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree, some
 from jaxopt_suite.engine.rule import Rule
@@ -81,24 +80,26 @@ def load_state_dict(
         >>> js.slots(state)["momentum"]["fc"]["kernel"].tolist()
         [[1.0], [2.0]]
     """
-    arrange = _layout_converter(state, transpose, convert)
-    found = [rule for rule, _ in states.find(state, RuleState)]
-    leaves = {path for rule in found for path in _paths(rule)}
+    rules = [rule for rule, _ in states.find(state, RuleState)]
+    if not rules:
+        raise error(f"expected the state of a jaxopt_suite rule, got a {type(state).__name__}")
+    transpose = check_selector("load_state_dict", "transpose", transpose)
+    leaves = {path for rule in rules for path in _paths(rule)}
     theirs = read(state_dict, names, rename or {}, leaves)
-    spare = {path: p for path, p in theirs.items() if path not in leaves}
-    unused = [p.name for p in spare.values() if p.started]
+    unmatched = {path: p for path, p in theirs.items() if path not in leaves}
+    unused = [p.name for p in unmatched.values() if p.started]
     walk = () if opt is None else stage_of("load_state_dict", opt).walk()
     stages = {groups: stage for groups, stage in walk if isinstance(stage, Rule)}
 
     def load(rule: RuleState, groups: Groups) -> RuleState:
         own, stage = _own_parameters(rule, theirs), stages.get(groups)
-        rule = _with_slots(rule, own, arrange)
+        rule = _with_slots(rule, own, transpose, convert)
         count = _count(rule, own.values(), theirs.values()) if step is None else step
         rule = accessors.set_step_count(rule, count, opt=optimizer_of(stage) if stage else None)
         if strict and rule.slot_names:
             _torch_settings.check(rule, stage, own)
         elif strict and not unused:
-            _check_without_slots(rule, stage, spare, sole=len(found) == 1)
+            _check_without_slots(rule, stage, unmatched, sole=len(rules) == 1)
         return _with_missed(rule, own)
 
     state = states.rewrite(state, (RuleState,), load)
@@ -117,24 +118,6 @@ def _with_inner_count(chain: states.ForeignState, _: Groups) -> states.ForeignSt
     return chain._replace(updates=updates)
 
 
-def _layout_converter(state: Any, transpose: Selector, convert: Convert | None) -> Convert:
-    """A function that converts a PyTorch array to the layout of its leaf."""
-    if not (rules := states.find(state, RuleState)):
-        raise error(f"expected the state of a jaxopt_suite rule, got a {type(state).__name__}")
-    transpose = check_selector("load_state_dict", "transpose", transpose)
-    kernels: set[str] = set()
-    for tree in (_first_slot(rule) for rule, _ in rules if rule.slot_names):
-        picked = select(transpose, tree, "load_state_dict: transpose")
-        kernels.update(itertools.compress(tree.names, picked))
-
-    def arrange(path: str, array: np.ndarray) -> np.ndarray:
-        if path in kernels and array.ndim > 1:
-            array = array.transpose(*range(2, array.ndim), 1, 0)
-        return array if convert is None else convert(path, array)
-
-    return arrange
-
-
 def _first_slot(rule: RuleState) -> Tree:
     return Tree(rule.slots[rule.slot_names[0]] if rule.slot_names else ())
 
@@ -147,16 +130,19 @@ def _paths(rule: RuleState) -> list[str]:
 
 def _own_parameters(rule: RuleState, theirs: Mapping[str, Parameter]) -> dict[str, Parameter]:
     paths = _paths(rule)
-    if missing := [path for path in paths if path not in theirs]:
-        spare = some(x.name for path, x in theirs.items() if path not in paths) or "none"
+    missing = [path for path in paths if path not in theirs]
+    if missing:
+        others = some(x.name for path, x in theirs.items() if path not in paths) or "none"
         raise error(
-            f"no PyTorch parameter goes to the leaf {some(missing)}; left over are {spare}. "
+            f"no PyTorch parameter goes to the leaf {some(missing)}; left over are {others}. "
             "Use rename= to pair them, or js.freeze for a leaf that is not trained."
         )
     return {path: theirs[path] for path in paths}
 
 
-def _with_slots(rule: RuleState, own: Mapping[str, Parameter], arrange: Convert) -> RuleState:
+def _with_slots(
+    rule: RuleState, own: Mapping[str, Parameter], transpose: Selector, convert: Convert | None
+) -> RuleState:
     spelling = _KEYS if "b1" in rule.hyperparams.values else _KEYS_WITHOUT_B1
     keys = {slot: spelling.get(slot, slot) for slot in rule.slot_names}
     for parameter in own.values():
@@ -168,7 +154,7 @@ def _with_slots(rule: RuleState, own: Mapping[str, Parameter], arrange: Convert)
                 "amsgrad, centered and momentum."
             )
 
-    def value(key: str, path: str, old: jax.Array) -> np.ndarray:
+    def value(key: str, path: str, old: jax.Array, is_kernel: bool) -> np.ndarray:
         parameter = own[slashed(path)]
         if not parameter.tensors:
             first = {"mu_product": 1, "sum": parameter.group.get("initial_accumulator_value", 0)}
@@ -180,7 +166,11 @@ def _with_slots(rule: RuleState, own: Mapping[str, Parameter], arrange: Convert)
                 "parts separately, and we adapt to the modulus. Make the leaf real, with a last "
                 "axis of 2, and pass torch.view_as_real of its state."
             )
-        array = saved if key == "mu_product" else arrange(path, saved)
+        array = saved
+        if is_kernel and array.ndim > 1:
+            array = array.transpose(*range(2, array.ndim), 1, 0)
+        if convert is not None and key != "mu_product":
+            array = convert(path, array)
         if array.shape != old.shape:
             arranged = "" if array.shape == saved.shape else f", rearranged to {array.shape}"
             raise error(
@@ -191,8 +181,11 @@ def _with_slots(rule: RuleState, own: Mapping[str, Parameter], arrange: Convert)
 
     for slot, old in accessors.slots(rule).items():
         tree = Tree(old)
-        leaves = zip(tree.names, tree.leaves, strict=True)
-        new = tree.unflatten(None if x is None else value(keys[slot], p, x) for p, x in leaves)
+        kernels = select(transpose, _first_slot(rule), "load_state_dict: transpose")
+        new = tree.unflatten(
+            None if x is None else value(keys[slot], path, x, is_kernel)
+            for path, x, is_kernel in zip(tree.names, tree.leaves, kernels, strict=True)
+        )
         rule = accessors.set_slots(rule, **{slot: new})
     return rule
 
@@ -203,7 +196,7 @@ def _count(rule: RuleState, own: Collection[Parameter], everyone: Collection[Par
     for p in own:
         if p.step is None and p.tensors.keys() - {"momentum_buffer"}:
             raise error(f"{p.name!r} has no 'step'; pass step=")
-    scheduled = rule.hyperparams.values.keys() != rule.hyperparams.overridden.keys()
+    scheduled = _torch_settings.scheduled(rule)
     steps = {p.step or 0: p.name for p in own}
     if any(p.group.get("lr_decay") for p in own):
         if len(steps) > 1:
@@ -217,7 +210,8 @@ def _count(rule: RuleState, own: Collection[Parameter], everyone: Collection[Par
     has_scheduler = scheduled and any("initial_lr" in p.group for p in own)
     if any(steps) and not has_scheduler:
         return max(steps)
-    if latest := max((p.step or 0 for p in everyone), default=0):
+    latest = max((p.step or 0 for p in everyone), default=0)
+    if latest:
         return latest
     if own and not any(p.started for p in everyone):
         return 0
@@ -238,15 +232,16 @@ def _with_missed(rule: RuleState, own: Mapping[str, Parameter]) -> RuleState:
         None if x is None else jnp.maximum(count - ages[slashed(name)], 0)
         for name, x in zip(tree.names, tree.leaves, strict=True)
     )
-    return rule._replace(slots={**rule.slots, MISSED: missed})
+    return rule.with_missed(missed)
 
 
 def _check_without_slots(
-    rule: RuleState, stage: Rule | None, spare: Mapping[str, Parameter], *, sole: bool
+    rule: RuleState, stage: Rule | None, unmatched: Mapping[str, Parameter], *, sole: bool
 ) -> None:
     """Such a state does not list its leaves. A sole rule has all; any other must fit a group."""
     if not sole:
-        for path, parameter in {id(p.group): (path, p) for path, p in spare.items()}.values():
+        one_per_group = {id(p.group): {path: p} for path, p in unmatched.items()}
+        for group in one_per_group.values():
             with contextlib.suppress(ValueError):
-                return _torch_settings.check(rule, stage, {path: parameter})
-    _torch_settings.check(rule, stage, spare)
+                return _torch_settings.check(rule, stage, group)
+    _torch_settings.check(rule, stage, unmatched)

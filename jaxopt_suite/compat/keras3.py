@@ -20,7 +20,7 @@ import optax
 
 from jaxopt_suite import schedules
 from jaxopt_suite.compat._common import adam_family, our_options, unless_zero
-from jaxopt_suite.compat._keras import Config, KerasClass
+from jaxopt_suite.compat._keras import Config, KerasClass, Rule, subclass
 from jaxopt_suite.compat._keras_saved import Saved, load
 from jaxopt_suite.compat._keras_schedules import Rate, as_rate, schedule
 from jaxopt_suite.core import checks
@@ -51,9 +51,8 @@ __all__ = [
 
 def _base(
     owner: str,
-    rule: partial[Optimizer],
-    learning_rate: Rate,
-    /,
+    rule: Rule,
+    learning_rate: Rate = 0.001,
     weight_decay: Hyperparam | None = None,
     clipnorm: float | None = None,
     clipvalue: float | None = None,
@@ -90,7 +89,8 @@ def _base(
     if callable(rate) and calls > 1:  # Keras's schedules count calls, and ours count updates.
         rate = schedules.strided(rate, calls, calls - 1)
     # Default to lazy only where a zero gradient changes nothing, so that the result is the same.
-    lazy = rule.keywords.get("lazy", False) and strength is None
+    is_plain_sgd = rule.func is sgd.sgd and rule.keywords["momentum"] is None
+    lazy = (is_plain_sgd or rule.func is adagrad.adagrad) and strength is None
     options = our_options(owner, ours, weight_decay=strength, decay_mode="before", lazy=lazy)
     opt = rule(rate, **options)
     if any(limits.values()):
@@ -104,145 +104,95 @@ def _base(
 
 def _from_config(config: Config) -> Config:
     """Keras 2's newer classes take `clipvalue` beside a limit on the norm, and then ignore it."""
-    if "is_legacy_optimizer" in config and (
-        config.get("clipnorm") or config.get("global_clipnorm")
-    ):
+    limits_norm = config.get("clipnorm") or config.get("global_clipnorm")
+    if limits_norm and "is_legacy_optimizer" in config:
         config["clipvalue"] = None
     return config
 
 
-_optimizer_class = partial(KerasClass, base=_base, adapt=_from_config)
+_optimizer_class = partial(subclass, _base, adapt=_from_config)
 
 
 @_optimizer_class
-def SGD(
-    learning_rate: Rate = 0.01,
-    momentum: Hyperparam = 0.0,
-    nesterov: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+def SGD(learning_rate: Rate = 0.01, momentum: Hyperparam = 0.0, nesterov: bool = False) -> Rule:
     """`js.sgd`, with the learning rate applied before the momentum."""
-    mu = unless_zero(momentum)
-    rule = partial(sgd.sgd, momentum=mu, nesterov=nesterov, lr_inside=True, lazy=mu is None)
-    return _base("SGD", rule, learning_rate, *args, **kwargs)
+    return partial(sgd.sgd, momentum=unless_zero(momentum), nesterov=nesterov, lr_inside=True)
 
 
 @_optimizer_class
 def RMSprop(
-    learning_rate: Rate = 0.001,
     rho: Hyperparam = 0.9,
     momentum: Hyperparam = 0.0,
     epsilon: Hyperparam = 1e-7,
     centered: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+) -> Rule:
     """`js.rmsprop`."""
     mu = unless_zero(momentum)
-    rule = partial(rmsprop.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=mu)
-    return _base("RMSprop", rule, learning_rate, *args, **kwargs)
+    return partial(rmsprop.rmsprop, decay=rho, eps=epsilon, centered=centered, momentum=mu)
 
 
 @_optimizer_class
 def Adam(
-    learning_rate: Rate = 0.001,
     beta_1: Hyperparam = 0.9,
     beta_2: Hyperparam = 0.999,
     epsilon: Hyperparam = 1e-7,
     amsgrad: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+) -> Rule:
     """`js.adam` or `js.amsgrad`, with ε added before the bias correction."""
-    rule = partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon, eps_uncorrected=True)
-    return _base("Adam", rule, learning_rate, *args, **kwargs)
+    rule = partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon)
+    return partial(rule, eps_uncorrected=True, lazy=False)
 
 
 @_optimizer_class
 def AdamW(
-    learning_rate: Rate = 0.001,
     weight_decay: Hyperparam = 0.004,
     beta_1: Hyperparam = 0.9,
     beta_2: Hyperparam = 0.999,
     epsilon: Hyperparam = 1e-7,
     amsgrad: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+) -> Rule:
     """`Adam`, with weight decay by default."""
-    rule = partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon, eps_uncorrected=True)
-    return _base("AdamW", rule, learning_rate, weight_decay, *args, **kwargs)
+    return partial(adam_family(amsgrad), b1=beta_1, b2=beta_2, eps=epsilon, eps_uncorrected=True)
 
 
 @_optimizer_class
-def Adagrad(
-    learning_rate: Rate = 0.001,
-    initial_accumulator_value: float = 0.1,
-    epsilon: Hyperparam = 1e-7,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+def Adagrad(initial_accumulator_value: float = 0.1, epsilon: Hyperparam = 1e-7) -> Rule:
     """`js.adagrad`."""
-    rule = partial(adagrad.adagrad, initial_accumulator_value=initial_accumulator_value)
-    return _base("Adagrad", partial(rule, eps=epsilon, lazy=True), learning_rate, *args, **kwargs)
+    initial = initial_accumulator_value
+    return partial(adagrad.adagrad, initial_accumulator_value=initial, eps=epsilon)
 
 
 @_optimizer_class
-def Adadelta(
-    learning_rate: Rate = 0.001,
-    rho: Hyperparam = 0.95,
-    epsilon: Hyperparam = 1e-7,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+def Adadelta(rho: Hyperparam = 0.95, epsilon: Hyperparam = 1e-7) -> Rule:
     """`js.adadelta`."""
-    rule = partial(adadelta.adadelta, rho=rho, eps=epsilon)
-    return _base("Adadelta", rule, learning_rate, *args, **kwargs)
+    return partial(adadelta.adadelta, rho=rho, eps=epsilon, weight_decay=None)
 
 
 @_optimizer_class
 def Adamax(
-    learning_rate: Rate = 0.001,
-    beta_1: Hyperparam = 0.9,
-    beta_2: Hyperparam = 0.999,
-    epsilon: Hyperparam = 1e-7,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+    beta_1: Hyperparam = 0.9, beta_2: Hyperparam = 0.999, epsilon: Hyperparam = 1e-7
+) -> Rule:
     """`js.adamax`, with ε outside the maximum."""
-    rule = partial(adamax.adamax, b1=beta_1, b2=beta_2, eps=epsilon, eps_in_max=False)
-    return _base("Adamax", rule, learning_rate, *args, **kwargs)
+    return partial(adamax.adamax, b1=beta_1, b2=beta_2, eps=epsilon, eps_in_max=False)
 
 
 @_optimizer_class
-def Nadam(
-    learning_rate: Rate = 0.001,
-    beta_1: Hyperparam = 0.9,
-    beta_2: Hyperparam = 0.999,
-    epsilon: Hyperparam = 1e-7,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+def Nadam(beta_1: Hyperparam = 0.9, beta_2: Hyperparam = 0.999, epsilon: Hyperparam = 1e-7) -> Rule:
     """`js.nadam`, with a momentum that warms up 250 times as fast as in Keras 2."""
-    rule = partial(adam.nadam, b1=beta_1, b2=beta_2, eps=epsilon, momentum_decay=1.0)
-    return _base("Nadam", rule, learning_rate, *args, **kwargs)
+    return partial(adam.nadam, b1=beta_1, b2=beta_2, eps=epsilon, momentum_decay=1.0)
 
 
 @_optimizer_class
 def Ftrl(
-    learning_rate: Rate = 0.001,
     learning_rate_power: Hyperparam = -0.5,
     initial_accumulator_value: float = 0.1,
     l1_regularization_strength: Hyperparam = 0.0,
     l2_regularization_strength: Hyperparam = 0.0,
     l2_shrinkage_regularization_strength: Hyperparam = 0.0,
     beta: Hyperparam = 0.0,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+) -> Rule:
     """`js.ftrl`."""
-    rule = partial(
+    return partial(
         ftrl.ftrl,
         learning_rate_power=learning_rate_power,
         initial_accumulator_value=initial_accumulator_value,
@@ -251,33 +201,18 @@ def Ftrl(
         l2_shrinkage=l2_shrinkage_regularization_strength,
         beta=beta,
     )
-    return _base("Ftrl", rule, learning_rate, *args, **kwargs)
 
 
 @_optimizer_class
-def Lion(
-    learning_rate: Rate = 0.001,
-    beta_1: Hyperparam = 0.9,
-    beta_2: Hyperparam = 0.99,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+def Lion(beta_1: Hyperparam = 0.9, beta_2: Hyperparam = 0.99) -> Rule:
     """`js.lion`, with no weight decay by default."""
-    return _base("Lion", partial(lion.lion, b1=beta_1, b2=beta_2), learning_rate, *args, **kwargs)
+    return partial(lion.lion, b1=beta_1, b2=beta_2)
 
 
 @_optimizer_class
-def Lamb(
-    learning_rate: Rate = 0.001,
-    beta_1: Hyperparam = 0.9,
-    beta_2: Hyperparam = 0.999,
-    epsilon: Hyperparam = 1e-7,
-    *args: Any,
-    **kwargs: Any,
-) -> Optimizer:
+def Lamb(beta_1: Hyperparam = 0.9, beta_2: Hyperparam = 0.999, epsilon: Hyperparam = 1e-7) -> Rule:
     """`js.lamb`, with the weight decay outside the trust ratio."""
-    rule = partial(adam.lamb, b1=beta_1, b2=beta_2, eps=epsilon)
-    return _base("Lamb", rule, learning_rate, *args, **kwargs)
+    return partial(adam.lamb, b1=beta_1, b2=beta_2, eps=epsilon)
 
 
 @KerasClass

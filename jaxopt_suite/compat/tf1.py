@@ -17,12 +17,7 @@ from jaxopt_suite.compat._common import our_options, unless_zero
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.hyperparams import Hyperparam
 from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.optimizers.adadelta import adadelta
-from jaxopt_suite.optimizers.adagrad import adagrad
-from jaxopt_suite.optimizers.adam import adam
-from jaxopt_suite.optimizers.ftrl import ftrl
-from jaxopt_suite.optimizers.rmsprop import rmsprop
-from jaxopt_suite.optimizers.sgd import sgd
+from jaxopt_suite.optimizers import adadelta, adagrad, adam, ftrl, rmsprop, sgd
 from jaxopt_suite.wrappers.loss_scale import loss_scale as with_loss_scale
 
 __all__ = [
@@ -43,7 +38,7 @@ def GradientDescentOptimizer(
     learning_rate: Hyperparam, use_locking: bool = False, name: str = "GradientDescent", **ours: Any
 ) -> Optimizer:
     """`js.sgd`."""
-    return sgd(learning_rate, **our_options("GradientDescentOptimizer", ours))
+    return sgd.sgd(learning_rate, **our_options("GradientDescentOptimizer", ours))
 
 
 def MomentumOptimizer(
@@ -55,7 +50,7 @@ def MomentumOptimizer(
     **ours: Any,
 ) -> Optimizer:
     """`js.sgd` with momentum."""
-    return sgd(learning_rate, momentum, use_nesterov, **our_options("MomentumOptimizer", ours))
+    return sgd.sgd(learning_rate, momentum, use_nesterov, **our_options("MomentumOptimizer", ours))
 
 
 def RMSPropOptimizer(
@@ -70,7 +65,7 @@ def RMSPropOptimizer(
 ) -> Optimizer:
     """`js.rmsprop`, with a mean square that starts at 1."""
     options = our_options("RMSPropOptimizer", ours, centered=centered, initial_scale=1.0)
-    return rmsprop(learning_rate, decay, epsilon, momentum=unless_zero(momentum), **options)
+    return rmsprop.rmsprop(learning_rate, decay, epsilon, momentum=unless_zero(momentum), **options)
 
 
 def AdamOptimizer(
@@ -85,7 +80,7 @@ def AdamOptimizer(
 ) -> Optimizer:
     """`js.adam`, with ε added before the bias correction."""
     options = our_options("AdamOptimizer", ours, eps_uncorrected=True, lazy=False)
-    return adam(learning_rate, beta1, beta2, epsilon, **options)
+    return adam.adam(learning_rate, beta1, beta2, epsilon, **options)
 
 
 def AdagradOptimizer(
@@ -97,7 +92,7 @@ def AdagradOptimizer(
 ) -> Optimizer:
     """`js.adagrad`, with no ε."""
     options = our_options("AdagradOptimizer", ours, eps=0.0)
-    return adagrad(learning_rate, initial_accumulator_value, **options)
+    return adagrad.adagrad(learning_rate, initial_accumulator_value, **options)
 
 
 def AdadeltaOptimizer(
@@ -109,7 +104,8 @@ def AdadeltaOptimizer(
     **ours: Any,
 ) -> Optimizer:
     """`js.adadelta`."""
-    return adadelta(learning_rate, rho, epsilon, None, **our_options("AdadeltaOptimizer", ours))
+    options = our_options("AdadeltaOptimizer", ours, weight_decay=None)
+    return adadelta.adadelta(learning_rate, rho, epsilon, **options)
 
 
 def FtrlOptimizer(
@@ -127,7 +123,7 @@ def FtrlOptimizer(
     **ours: Any,
 ) -> Optimizer:
     """`js.ftrl`."""
-    return ftrl(
+    return ftrl.ftrl(
         learning_rate,
         learning_rate_power,
         initial_accumulator_value,

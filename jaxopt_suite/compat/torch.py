@@ -1,7 +1,7 @@
 """The optimizers of `torch.optim`, without their first argument, `params`.
 
-`foreach`, `capturable` and `differentiable` are accepted and ignored, and so is PyTorch's own
-`fused=True`; `fused="auto"` asks for our kernels. Rows that a sparse gradient lacks get a zero
+`foreach`, `capturable` and `differentiable` are accepted and ignored. `fused=True` gives a kernel
+where we have one, and no warning where we have none. Rows that a sparse gradient lacks get a zero
 gradient, except in `SparseAdam`; pass `lazy=True` to skip them. For parameter groups use
 `js.partition`, or `mask=` if they differ only in whether they decay.
 
@@ -42,10 +42,10 @@ def _options(
     ours: Mapping[str, Any],
     maximize: bool,
     weight_decay: Hyperparam,
-    *,
     decoupled: bool = False,
+    *,
     lazy: bool = False,
-    fused: bool | str | None = None,
+    fused: bool | None = None,
 ) -> dict[str, Any]:
     """The options of every rule. Weight decay reaches every row, so it overrules `lazy`."""
     if checks.flag(owner, "maximize", maximize):
@@ -53,7 +53,8 @@ def _options(
     strength = unless_zero(weight_decay)
     mode = "decoupled" if checks.flag(owner, "decoupled_weight_decay", decoupled) else "coupled"
     defaults = dict(weight_decay=strength, decay_mode=mode, lazy=lazy and strength is None)
-    return our_options(owner, ours, **defaults, fused="auto" if fused == "auto" else False)
+    options = our_options(owner, ours, **defaults, fused=fused)
+    return options | {"fused": "auto" if options["fused"] else False}
 
 
 def _betas(owner: str, betas: Any) -> tuple[Hyperparam, Hyperparam]:
@@ -74,7 +75,7 @@ def SGD(
     maximize: bool = False,
     foreach: bool | None = None,
     differentiable: bool = False,
-    fused: bool | str | None = None,
+    fused: bool | None = None,
     **ours: Any,
 ) -> Optimizer:
     """`js.sgd`."""
@@ -115,14 +116,12 @@ def Adam(
     maximize: bool = False,
     capturable: bool = False,
     differentiable: bool = False,
-    fused: bool | str | None = None,
+    fused: bool | None = None,
     decoupled_weight_decay: bool = False,
     **ours: Any,
 ) -> Optimizer:
     """`js.adam` or `js.amsgrad`, with the weight decay added to the gradient."""
-    options = _options(
-        "Adam", ours, maximize, weight_decay, decoupled=decoupled_weight_decay, fused=fused
-    )
+    options = _options("Adam", ours, maximize, weight_decay, decoupled_weight_decay, fused=fused)
     return adam_family(amsgrad)(lr, *_betas("Adam", betas), eps, **options)
 
 
@@ -137,14 +136,12 @@ def AdamW(
     foreach: bool | None = None,
     capturable: bool = False,
     differentiable: bool = False,
-    fused: bool | str | None = None,
+    fused: bool | None = None,
     decoupled_weight_decay: bool = True,
     **ours: Any,
 ) -> Optimizer:
     """`Adam` with decoupled weight decay. The last flag lets `AdamW(**optimizer.defaults)` work."""
-    options = _options(
-        "AdamW", ours, maximize, weight_decay, decoupled=decoupled_weight_decay, fused=fused
-    )
+    options = _options("AdamW", ours, maximize, weight_decay, decoupled_weight_decay, fused=fused)
     return adam_family(amsgrad)(lr, *_betas("AdamW", betas), eps, **options)
 
 
@@ -170,7 +167,7 @@ def Adagrad(
     *,
     maximize: bool = False,
     differentiable: bool = False,
-    fused: bool | str | None = None,
+    fused: bool | None = None,
     **ours: Any,
 ) -> Optimizer:
     """`js.adagrad`, with ε outside the root."""
@@ -227,7 +224,7 @@ def NAdam(
     **ours: Any,
 ) -> Optimizer:
     """`js.nadam`, with a momentum that warms up."""
-    options = _options("NAdam", ours, maximize, weight_decay, decoupled=decoupled_weight_decay)
+    options = _options("NAdam", ours, maximize, weight_decay, decoupled_weight_decay)
     return adam.nadam(lr, *_betas("NAdam", betas), eps, momentum_decay=momentum_decay, **options)
 
 

@@ -118,7 +118,8 @@ class _Row:
     def _find_maxima(self, results: list[Node]) -> None:
         """The first sweep. Non-negative floats sort like their bits, which compare faster."""
         nodes = reachable(results)
-        if not (maxima := [x for x in nodes if x.op == "largest"]):
+        maxima = [x for x in nodes if x.op == "largest"]
+        if not maxima:
             return
         early = reachable([x.inputs[0] for x in maxima])
         late = {*nodes} - {*early, *maxima}

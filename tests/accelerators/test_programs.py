@@ -10,7 +10,7 @@ from mnist_model import init_params, loss_fn
 import jaxopt_suite as js
 from benchmarks.accelerators.counts import count
 from benchmarks.harness import optimizer_step
-from jaxopt_suite.arrays.layouts import row_major
+from jaxopt_suite.arrays.platforms import row_major
 from tests.accelerators.support import array, compiled, each_chip
 from tests.support import RULES, assert_equal
 

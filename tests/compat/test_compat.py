@@ -53,7 +53,7 @@ def test_no_framework_is_imported():
     ("given", "expected"),
     [
         (tf1.AdamOptimizer(use_locking=True, name="mine"), tf1.AdamOptimizer()),
-        (torch.AdamW(foreach=True, fused=True, capturable=True), torch.AdamW()),
+        (torch.AdamW(foreach=True, fused=False, capturable=True), torch.AdamW()),
         (torch.SGD(differentiable=True), torch.SGD()),
         (keras2.Ftrl(lr=0.5), keras2.Ftrl(0.5)),
         (torch.Adam(weight_decay=0.01, decoupled_weight_decay=True), torch.AdamW()),
