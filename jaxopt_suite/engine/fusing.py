@@ -37,7 +37,8 @@ def fused(
 
 def path(spec: LeafSpec, pure: Update, platform: str, inputs: LeafInputs, *rest: Any) -> str:
     """`"kernel"`, or why `fused` would choose XLA."""
-    if objection := _objection(spec, inputs):
+    objection = _objection(spec, inputs)
+    if objection:
         return f"XLA: {objection}"
     if platform != "cpu":
         return f"XLA: has no kernel on a {platform.upper()}"

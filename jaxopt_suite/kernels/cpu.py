@@ -6,13 +6,11 @@ import hashlib
 import importlib.resources
 import string
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays.blocks import shape_of_scales
 from jaxopt_suite.kernels.program import Program, UnsupportedError
 from jaxopt_suite.kernels.row_loop import row_function
 
@@ -39,17 +37,10 @@ def is_installed() -> bool:
     return tuple(map(int, llvmlite.__version__.split(".")[:2])) >= _OLDEST_LLVMLITE
 
 
-def launch(
-    program: Program, shape: tuple[int, ...], starts: jax.Array, operands: Sequence[jax.Array]
-) -> Sequence[jax.Array]:
-    """Run `program` on a shard of this shape, whose rows begin at the leaf's positions `starts`."""
+def ffi_target(program: Program) -> str:
+    """The name under which `jax.ffi` finds the compiled `program`."""
     with _compiling:
-        name, _ = _registered(source(program))
-    shapes = {"element": shape, "block": shape_of_scales(shape)}
-    results = [jax.ShapeDtypeStruct(shapes[x.layout], x.dtype) for x in program.outputs]
-    aliases = {x.replaces + 1: i for i, x in enumerate(program.outputs) if x.replaces is not None}
-    run = jax.ffi.ffi_call(name, results, input_output_aliases=aliases, vmap_method="broadcast_all")
-    return run(starts, *operands)
+        return _registered(source(program))[0]
 
 
 def source(program: Program) -> str:

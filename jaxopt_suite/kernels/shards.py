@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_suite.arrays.blocks import BLOCK
+from jaxopt_suite.arrays.blocks import BLOCK, shape_of_scales
 from jaxopt_suite.arrays.specs import axes_of, restricted, size_of
 from jaxopt_suite.kernels import cpu
 from jaxopt_suite.kernels.program import Program, UnsupportedError
@@ -33,10 +33,15 @@ def launch(
 ) -> Sequence[jax.Array]:
     """The program's outputs, which are split as `spec` says."""
     shard, axes = shard_shape(program, mesh, spec), {*mesh.axis_names} - {*mesh.manual_axes}
+    shapes = {"element": shard, "block": shape_of_scales(shard)}
+    results = [jax.ShapeDtypeStruct(shapes[x.layout], x.dtype) for x in program.outputs]
+    aliases = {x.replaces + 1: i for i, x in enumerate(program.outputs) if x.replaces is not None}
+    kernel = jax.ffi.ffi_call(
+        cpu.ffi_target(program), results, input_output_aliases=aliases, vmap_method="broadcast_all"
+    )
 
     def on_one_device(*operands: jax.Array) -> Sequence[jax.Array]:
-        starts = _row_starts(program, shard, spec if axes else jax.P())
-        return cpu.launch(program, shard, starts, operands)
+        return kernel(_row_starts(program, shard, spec if axes else jax.P()), *operands)
 
     if not axes:
         return on_one_device(*operands)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_suite as js
-from jaxopt_suite.kernels import cpu
+from jaxopt_suite.kernels import shards
 from tests.platforms import code_for
 from tests.support import types, wide
 
@@ -20,11 +20,11 @@ def launches():
     """The shape of each shard that gets a kernel."""
     shapes = []
 
-    def launch(program, shape, *args, real=cpu.launch):
-        shapes.append(shape)
-        return real(program, shape, *args)
+    def launch(program, mesh, spec, operands, real=shards.launch):
+        shapes.append(shards.shard_shape(program, mesh, spec))
+        return real(program, mesh, spec, operands)
 
-    with code_for("cpu"), mock.patch.object(cpu, "launch", launch):
+    with code_for("cpu"), mock.patch.object(shards, "launch", launch):
         yield shapes
 
 
