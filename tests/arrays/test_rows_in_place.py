@@ -3,19 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jaxopt_suite.arrays import scatter
 from jaxopt_suite.arrays.duplicates import sum_duplicates
+from tests.arrays.support import on_each_platform
 from tests.support import assert_equal
-
-pytestmark = pytest.mark.usefixtures("each_platform")
 
 END = 1000
 
 
-@pytest.mark.parametrize("count", [1, 8, 9, 600])
-def test_duplicates_are_summed_however_long_their_run(count):
+@on_each_platform(count=[1, 8, 9, 600])
+def test_duplicates_are_summed_however_long_their_run(platform, count):
     rng = np.random.default_rng(count)
     values = np.float32(rng.integers(-99, 99, (count, 2)))  # Whole numbers add up exactly.
     runs = [np.zeros(count), np.full(count, END), np.minimum(rng.zipf(1.3, count) - 1, END)]
@@ -29,14 +27,18 @@ def test_duplicates_are_summed_however_long_their_run(count):
         assert_equal(sums, np.pad(table[touched], [(0, count - len(touched)), (0, 0)]))
 
 
-def test_a_nan_stays_in_its_own_row():
+@on_each_platform()
+def test_a_nan_stays_in_its_own_row(platform):
     indices, values = np.int32([3, 1, END, 1, 0]), np.float32([np.nan, 1, np.nan, 2, 4])
     np.testing.assert_array_equal(sum_duplicates(indices, values, END)[1], [4, 3, np.nan, 0, 0])
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(64, "bfloat16"), (16, "float32")])
-@pytest.mark.parametrize("indices", [[0, 5, 2**16 - 1, 2**16], [2**16, 2**16 + 1], []])
-def test_rows_of_a_large_table(width, dtype, indices):
+@on_each_platform(
+    kind={"bfloat16": (64, "bfloat16"), "narrow": (16, "float32")},
+    indices=[[0, 5, 2**16 - 1, 2**16], [2**16, 2**16 + 1], []],
+)
+def test_rows_of_a_large_table(platform, kind, indices):
+    width, dtype = kind
     table = np.random.default_rng(0).normal(size=(2**16, width)).astype(jnp.dtype(dtype))
     indices, rows = np.int32(indices), np.arange(float(width) * len(indices)).reshape(-1, width)
     real = indices < len(table)

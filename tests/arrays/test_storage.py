@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxopt_suite.arrays import storage
+from tests.arrays.support import on_each_platform
 
 coded = pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 encode = jax.jit(storage.encode, static_argnums=1)
@@ -22,10 +23,19 @@ def values(shape, dtype, decades=3):
     return np.float32(signs * 10 ** rng.uniform(-decades, 0, shape))
 
 
-@coded
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("shape", [(64,), (3, 5), (2, 65), (2, 3, 191), (2, 16, 256)])
-def test_any_shape_is_stored_to_within_half_a_step(dtype, shape):
+@on_each_platform(
+    dtype=[np.int8, np.uint8], shape=[(64,), (3, 5), (2, 65), (2, 3, 191)], strength=1
+)
+def test_any_shape_is_stored_to_within_half_a_step(platform, dtype, shape):
+    check_half_a_step(dtype, shape)
+
+
+@on_each_platform(dtype=[np.int8, np.uint8], strength=1)
+def test_whole_tiles_are_stored_to_within_half_a_step(platform, dtype):
+    check_half_a_step(dtype, (2, 16, 256))
+
+
+def check_half_a_step(dtype, shape):
     x = values(shape, dtype)
     data, scales = encode(x, dtype)
     assert (data.shape, data.dtype, scales.dtype) == (shape, dtype, np.float32)

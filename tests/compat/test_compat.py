@@ -37,11 +37,13 @@ def test_every_class_takes_a_schedule_and_our_options_and_can_be_stored(name):
         assert config["optimizer"]["learning_rate"] == js.to_config(rate)["schedule"]
         assert config["optimizer"].items() >= ours.items()
     if name.startswith("keras"):
+        assert repr(CLASSES[name]) == f"jaxopt_suite.compat.{name}"
         assert build(name, COSINE) == build(name, rate)
     with pytest.raises(TypeError, match="unexpected keyword argument 'eps_root'"):
         build(name, rate, eps_root=0.1)
 
 
+@pytest.mark.slow
 def test_no_framework_is_imported():
     code = "import sys, jaxopt_suite; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -60,6 +62,9 @@ def test_no_framework_is_imported():
         (torch.SGD(dampening=0.5), torch.SGD()),
         (torch.GradScaler(SGD, enabled=False), SGD),
         (keras2.Adam(lr=0.5, name="mine"), keras2.Adam(0.5)),
+        (keras2.Adamax(epsilon=None), keras2.Adamax()),
+        (keras2.RMSprop(epsilon=0), keras2.RMSprop()),
+        (keras2.Ftrl(0.1, -0.5, 0.1, 0, 0, "mine", 0, 2), keras2.Ftrl(0.1, beta=2)),
         (keras2.Nadam(decay=0.5), keras2.Nadam()),
         (keras2.Nadam.from_config({"decay": 0.5}), keras2.Nadam(schedule_decay=0.5)),
         (keras3.Adam.from_config({"lr": 0.5, "jit_compile": True}), keras3.Adam(0.5)),

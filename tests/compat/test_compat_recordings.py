@@ -1,5 +1,6 @@
 """`js.compat` against what the real frameworks did."""
 
+import collections
 import math
 
 import jax
@@ -10,15 +11,27 @@ import pytest
 import jaxopt_suite as js
 from jaxopt_suite import compat
 from tests import reference, takeover
+from tests.sampling import rotating
 from tests.support import assert_close
 
 TRAJECTORIES = reference.load("trajectories")
 LOSS_SCALES = reference.load("loss-scale")
 TAKEOVERS = reference.load_bundled("takeover")
-# Each optimizer costs a compilation, so all run op by op and a sample runs compiled, in its
-# recorded precision. With JAXOPT_SUITE_RECORDINGS set, all do.
+# Each optimizer costs a compilation, so few run compiled, in their recorded precision.
 COMPILED = list(TRAJECTORIES)[:: 1 if reference.CHOSEN else 23]
 MOST_INDICES = 6  # Padding every sparse gradient to this length compiles each optimizer once.
+
+
+def sample(keys, n, salt=""):
+    """With JAXOPT_SUITE_RECORDINGS set, every recording runs."""
+    return list(keys) if reference.CHOSEN else rotating(keys, n, salt)
+
+
+def one_run_of_each_class():
+    by_class = collections.defaultdict(list)
+    for key in TRAJECTORIES:
+        by_class[key.rsplit("/", 2)[0]].append(key)
+    return [key for name, keys in by_class.items() for key in sample(keys, 1, salt=name)]
 
 
 def optimizer(case):
@@ -52,13 +65,13 @@ def test_the_recordings_are_complete():
     assert (len(TRAJECTORIES), len(dense), len(LOSS_SCALES)) == (242, 141, 30)
 
 
-@pytest.mark.parametrize("key", TRAJECTORIES)
+@pytest.mark.parametrize("key", one_run_of_each_class())
 def test_trajectory_in_float32(key):
     with jax.disable_jit():
         follow(TRAJECTORIES[key], np.float32)
 
 
-@pytest.mark.parametrize("key", COMPILED)
+@pytest.mark.parametrize("key", sample(COMPILED, 3))
 def test_compiled_trajectory(key):
     dtype = np.dtype(TRAJECTORIES[key]["dtype"])
     with jax.enable_x64(dtype == np.float64):
@@ -75,8 +88,9 @@ def scaled_sgd(framework, config):
     return getattr(compat, framework).LossScaleOptimizer(inner, **config)
 
 
-@pytest.mark.parametrize("case", LOSS_SCALES.values(), ids=LOSS_SCALES)
-def test_loss_scale(case):
+@pytest.mark.parametrize("key", sample(LOSS_SCALES, 10))
+def test_loss_scale(key):
+    case = LOSS_SCALES[key]
     opt, w = scaled_sgd(case["framework"], case["config"]), jnp.zeros(1)
     state, scales, counts = opt.init(w), [], [0]
     for finite in case["finite"]:
@@ -99,9 +113,9 @@ def test_signature(case):
     takeover.check_signature(case)
 
 
-@pytest.mark.parametrize("case", TAKEOVERS.values(), ids=TAKEOVERS)
-def test_takeover(case):
-    takeover.check_takeover(case)
+@pytest.mark.parametrize("key", sample(TAKEOVERS, 12))
+def test_takeover(key):
+    takeover.check_takeover(TAKEOVERS[key])
 
 
 def test_every_class_is_recorded():

@@ -20,6 +20,7 @@ from tests.kernels.support import (
     own_rule,
     step,
 )
+from tests.sampling import rotating
 from tests.support import RULES, assert_close, assert_equal, for_tables, train, wide
 
 pytestmark = pytest.mark.cpu
@@ -46,7 +47,7 @@ def with_extremes(x):
         return x.ravel().at[: len(values)].set(values.astype(x.dtype)).reshape(x.shape)
 
 
-@pytest.mark.parametrize("name", [*RULES, "own"])
+@pytest.mark.parametrize("name", [*rotating(RULES, 4), "own"])
 def test_agrees_with_xla(name):
     params = {"wide": normal(0, (9, 131)), "coded": normal(1, (3, 11, 130), "bfloat16")}
     params |= {"empty": jnp.zeros((0, 3)), "scalar": jnp.float32(1)}
@@ -55,7 +56,7 @@ def test_agrees_with_xla(name):
     assert sorted(shapes) == ([] if name in WITH_NORMS else [(3, 11, 130), (9, 131)])
 
 
-@pytest.mark.parametrize("name", sorted(RULES.keys() - WITH_NORMS - {"muon", "soap"}))
+@pytest.mark.parametrize("name", rotating(sorted(RULES.keys() - WITH_NORMS - {"muon", "soap"}), 8))
 def test_follows_numpy_in_double_precision(name):
     with jax.enable_x64(), launches() as shapes:
         params = {"kernel": normal(0, (4, 3), "float64")}
@@ -85,39 +86,33 @@ def test_each_format(dtype, options):
 
 
 def test_any_shape():
-    shapes = [
-        (2,),
-        (63,),
-        (65,),
-        (4097,),
-        (1000, 5),
-        (64, 64),
-        (5000, 1),
-        (2, 3, 5, 7, 20),
-        (70, 3001),
-    ]
+    vectors = [(2,), (63,), (65,), (4097,)]
+    matrices = [(1000, 5), (64, 64), (5000, 1), (2, 3, 5, 7, 20), (70, 3001)]
+    shapes = rotating(vectors, 2) + rotating(matrices, 2)
     params = [normal(0, shape, "bfloat16") for shape in shapes]
     found = check(maker("adamw", **SMALLEST), params, [like(1, params), like(2, params)])
     assert sorted(found) == sorted(shapes)
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda x: js.skip_nonfinite(js.clip(x, global_norm=1.0)),
-        lambda x: js.loss_scale(js.accumulate(js.clip(x, norm=1.0, value=0.5), 2), initial=4),
-        lambda x: js.average_weights(js.skip_spikes(js.larc(js.freeze(x, "b"), eta=0.1)), 0.5),
-        lambda x: js.constrain(
-            js.partition({"a": ("a", x), "b": (True, optax.sgd(0.1))}),
-            optax.projections.projection_non_negative,
-        ),
-    ],
-)
-def test_every_wrapper(wrap):
+WRAPPERS = {
+    "guard": lambda x: js.skip_nonfinite(js.clip(x, global_norm=1.0)),
+    "scale": lambda x: js.loss_scale(js.accumulate(js.clip(x, norm=1.0, value=0.5), 2), initial=4),
+    "average": lambda x: js.average_weights(
+        js.skip_spikes(js.larc(js.freeze(x, "b"), eta=0.1)), 0.5
+    ),
+    "partition": lambda x: js.constrain(
+        js.partition({"a": ("a", x), "b": (True, optax.sgd(0.1))}),
+        optax.projections.projection_non_negative,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", rotating(WRAPPERS, 2))
+def test_under_wrappers(name):
     params = {"a": normal(0, (40, 128)), "b": normal(1, (3,))}
     gradients = [like(seed, params) for seed in range(2, 7)]
     gradients[2] = {**gradients[2], "a": gradients[2]["a"].at[3, 3].set(np.nan)}
-    make = maker("adam", state_dtype="int8")
+    wrap, make = WRAPPERS[name], maker("adam", state_dtype="int8")
     assert (40, 128) in check(lambda fused: wrap(make(fused=fused)), params, gradients)
 
 

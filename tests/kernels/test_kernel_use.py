@@ -24,6 +24,7 @@ from tests.kernels.support import (
     step,
 )
 from tests.platforms import code_for
+from tests.sampling import covering, rotating
 from tests.support import assert_close, assert_equal, train
 
 pytestmark = pytest.mark.cpu
@@ -172,16 +173,17 @@ def test_a_rule_that_closes_over_a_traced_value_and_no_jit():
         assert_equal(run(3.0), np.full(9, -2))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(
-    ("shard", "spec", "shape"),
-    [
-        (None, P(), (64, 512)),
-        ("optimizer", P(None, "model"), (32, 256)),
-        ("parameters", P("model"), (16, 512)),
-    ],
+@covering(
+    kind={"auto": AxisType.Auto, "explicit": AxisType.Explicit},
+    split={
+        "replicated": (None, P(), (64, 512)),
+        "optimizer": ("optimizer", P(None, "model"), (32, 256)),
+        "parameters": ("parameters", P("model"), (16, 512)),
+    },
+    strength=1,
 )
-def test_a_trainer_runs_a_kernel_on_each_shard(shard, spec, shape, kind):
+def test_a_trainer_runs_a_kernel_on_each_shard(kind, split):
+    shard, spec, shape = split
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     grads, sent = like(1, W), []
 
@@ -215,7 +217,8 @@ def test_without_a_trainer_only_explicit_axes_show_the_layout(kind, shape, spec,
 
     def run(fused):
         with jax.set_mesh(mesh):
-            return step(opt := guarded(fused))(w, opt.init(w), w)
+            opt = js.sgd(0.1, momentum=0.9, fused=fused, **SMALLEST)
+            return step(opt)(w, opt.init(w), w)
 
     assert both(run) == expected
     assert (js.describe(guarded(True), w).rows[""].path == "kernel") == bool(expected)
@@ -274,12 +277,13 @@ def test_without_the_extra_only_true_warns(monkeypatch):
         step(opt)(W, opt.init(W), W)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
-def test_pytorchs_classes_get_kernels_by_auto(name):
-    make = getattr(js.compat.torch, name)
-    assert both(lambda fused: step(opt := make(fused=fused and "auto"))(W, opt.init(W), W)) == [
-        W.shape
-    ]
+@pytest.mark.parametrize("name", rotating(["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"], 2))
+def test_pytorchs_fused_gives_a_kernel(name):
+    def run(fused):
+        opt = getattr(js.compat.torch, name)(fused=fused)
+        return step(opt)(W, opt.init(W), W)
+
+    assert both(run) == [W.shape]
 
 
 def test_a_run_resumes_with_it_on_or_off(tmp_path):
@@ -291,6 +295,11 @@ def test_a_run_resumes_with_it_on_or_off(tmp_path):
     for fused, steps in ((True, 2), (False, 4), (True, 6)):
         state = run(fused, steps, tmp_path)
     assert_close(state.params, run(False, 6, None).params, rtol=1e-6)
+
+
+def test_describe_says_that_an_accelerator_has_no_kernel(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert js.describe(guarded(True), W).rows[""].path == "XLA: has no kernel on a TPU"
 
 
 def test_a_config_has_it_only_if_it_is_on():
