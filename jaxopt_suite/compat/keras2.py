@@ -44,6 +44,7 @@ __all__ = [
 def _base(
     owner: str,
     rule: Rule,
+    /,
     learning_rate: Rate = 0.001,
     *,
     lr: Rate | None = None,

@@ -52,6 +52,7 @@ __all__ = [
 def _base(
     owner: str,
     rule: Rule,
+    /,
     learning_rate: Rate = 0.001,
     weight_decay: Hyperparam | None = None,
     clipnorm: float | None = None,
