@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_suite.checkpoint.stores import open_store
 from jaxopt_suite.core import checks, states
@@ -19,14 +19,12 @@ from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.history import History
 from jaxopt_suite.loop.monitoring import Watched
-from jaxopt_suite.modules import models
 from jaxopt_suite.step.evaluation import weights_to_evaluate
 from jaxopt_suite.step.state import TrainState
-from jaxopt_suite.step.trainer import Trainer
 
 __all__ = ["Callback", "EarlyStopping", "Profile", "ReduceOnPlateau", "Run"]
 
-_TINY = float(jnp.finfo(jnp.float32).tiny)
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -34,9 +32,9 @@ class Run:
     """What a callback sees of a run.
 
     Attributes:
-        trainer: The trainer.
+        trainer: The `Trainer`, or the function, that `fit` was given.
         state: The current state. Assign to it to replace it. The next step donates it, so copy
-            any array that you keep. A new state's `batches_seen` is reset to `step`.
+            any array that you keep. With a `Trainer`, its `batches_seen` is reset to `step`.
         step: How many batches have been trained on.
         epoch: The epoch that is starting, running or ending, from 1.
         history: The history so far.
@@ -45,8 +43,8 @@ class Run:
         eval_averaged: Whether evaluations are of the averaged weights.
     """
 
-    trainer: Trainer
-    state: TrainState
+    trainer: Any
+    state: PyTree
     step: int
     epoch: int
     history: History
@@ -78,7 +76,7 @@ class Callback:
         """The name under which checkpoints keep this callback's memory."""
         return type(self).__name__
 
-    def init(self, state: TrainState) -> dict[str, Any]:
+    def init(self, state: PyTree) -> dict[str, Any]:
         """The initial `run.memory`: numbers and arrays with fixed keys, shapes and dtypes."""
         return {}
 
@@ -125,7 +123,7 @@ class _Monitor(Callback):
     def name(self) -> str:
         return f"{super().name}({self.mode} {self.monitor})"
 
-    def init(self, state: TrainState) -> dict[str, Any]:
+    def init(self, state: PyTree) -> dict[str, Any]:
         return {"best": self._watched.worst, "waited": 0}
 
     def on_start(self, run: Run) -> None:
@@ -151,12 +149,13 @@ class EarlyStopping(_Monitor):
         mode: `"min"` or `"max"`. It may be left out for a loss or an accuracy.
         min_delta: An improvement must be larger than this.
         restore_best: End with the weights and model state of the best evaluation, at the cost of
-            a copy of them in memory and in each checkpoint.
+            a copy of them in memory and in each checkpoint. A state that is not a `TrainState` is
+            restored whole.
     """
 
     restore_best: bool = False
 
-    def init(self, state: TrainState) -> dict[str, Any]:
+    def init(self, state: PyTree) -> dict[str, Any]:
         return super().init(state) | (_model(state, False) if self.restore_best else {})
 
     def on_start(self, run: Run) -> None:
@@ -170,8 +169,11 @@ class EarlyStopping(_Monitor):
 
     def on_end(self, run: Run) -> None:
         if self.restore_best and math.isfinite(run.memory["best"]):
-            best = {name: run.memory[name] for name in ("params", "model_state")}
-            run.state = without_offsets(run.state)._replace(**_copy(best))
+            if isinstance(run.state, TrainState):
+                best = {name: run.memory[name] for name in ("params", "model_state")}
+                run.state = without_offsets(run.state)._replace(**_copy(best))
+            else:
+                run.state = _copy(run.memory["state"])
 
     def _stop_if_due(self, run: Run) -> None:
         if run.memory["waited"] >= self.patience:
@@ -208,7 +210,7 @@ class ReduceOnPlateau(_Monitor):
         checks.static_number("ReduceOnPlateau", "minimum", self.minimum, checks.NON_NEGATIVE)
         checks.count("ReduceOnPlateau", "cooldown", self.cooldown, minimum=0)
 
-    def init(self, state: TrainState) -> dict[str, Any]:
+    def init(self, state: PyTree) -> dict[str, Any]:
         return super().init(state) | {"cooling": 0}
 
     def on_start(self, run: Run) -> None:
@@ -226,7 +228,7 @@ class ReduceOnPlateau(_Monitor):
             run.memory.update(cooling=self.cooldown, waited=0)
             run.state = self._reduced(run.state)
 
-    def _reduced(self, state: TrainState) -> TrainState:
+    def _reduced(self, state: PyTree) -> PyTree:
         every = ["/".join(groups) or None for _, groups in states.find(state, RuleState)]
         for group in every if every and self.group is None else [self.group]:
             values = hyperparams(state, group=group)
@@ -264,10 +266,11 @@ class Profile(Callback):
         checks.count("Profile", "stop", self.stop, minimum=start + 1)
 
 
-def _model(state: TrainState, averaged: bool) -> dict[str, Any]:
+def _model(state: PyTree, averaged: bool) -> dict[str, Any]:
+    if not isinstance(state, TrainState):
+        return _copy({"state": state})
     return _copy({"params": weights_to_evaluate(state, averaged), "model_state": state.model_state})
 
 
 def _copy(tree: PyTree) -> PyTree:
-    arrays, settings = models.split(tree)
-    return settings.into(jax.tree.map(jnp.copy, arrays))
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array | np.ndarray) else x, tree)

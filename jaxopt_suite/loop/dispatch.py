@@ -1,21 +1,22 @@
 """Sending the next batches to the devices, one or several to a call."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.data_stream import DataStream
 from jaxopt_suite.loop.interrupts import Halt
-from jaxopt_suite.loop.options import FitOptions
+from jaxopt_suite.loop.steppers import Stepper
 from jaxopt_suite.loop.team import Team
 from jaxopt_suite.parallel import processes
-from jaxopt_suite.step.packing import PackedMetrics
-from jaxopt_suite.step.running import Running
-from jaxopt_suite.step.state import TrainState
-from jaxopt_suite.step.trainer import Metrics, Trainer
+from jaxopt_suite.step.mesh_batches import Part
+
+_SMALL_STATE = 2**21  # Bytes. A step that updates more takes longer than its dispatch.
+_STACK_BYTES = 2**20
+_FEWEST_STEPS, _MOST_STEPS = 8, 64
 
 
 class Sent(NamedTuple):
@@ -23,122 +24,120 @@ class Sent(NamedTuple):
 
     Attributes:
         start: How many steps came before them.
-        metrics: They are packed, unless a subclass's own `step` gave them.
+        is_stacked: Whether the metrics have a leading axis for the steps.
     """
 
     start: int
     epoch: int
     batches: list[PyTree]
-    metrics: PackedMetrics | Metrics
-
-
-_STATE = vars(Run)["state"]
-
-
-class LiveRun(Run):
-    """A `Run` whose state is up to date whenever it is read, even from a loader."""
-
-    settle: Callable[[], None] = staticmethod(lambda: None)
-
-    @property
-    def state(self) -> TrainState:
-        self.settle()
-        return _STATE.__get__(self)
-
-    @state.setter
-    def state(self, state: TrainState) -> None:
-        self.settle()
-        _STATE.__set__(self, state)
+    metrics: PyTree
+    is_stacked: bool
 
 
 class Dispatcher:
     """Takes a batch from the stream only once its step is under way, so a bad one loses nothing.
 
-    It holds the state from one step to the next, and gives it back when `run.state` is used.
+    Args:
+        steps_per_call: `None` to choose. The program is then chosen by sizes alone, so that a run
+            compiles only one for each shape of batch, and timing decides only how full a call is.
     """
 
-    def __init__(self, run: LiveRun, stream: DataStream, team: Team, options: FitOptions) -> None:
-        self._run, self._stream, self._team, self._options = run, stream, team, options
+    def __init__(
+        self, run: Run, stepper: Stepper, stream: DataStream, team: Team, steps_per_call: int | None
+    ) -> None:
+        self._run, self._stepper, self._stream, self._team = run, stepper, stream, team
         self._several = jax.process_count() > 1
+        if steps_per_call is None and (self._several or _nbytes(run.state) > _SMALL_STATE):
+            steps_per_call = 1
+        self._capacity = steps_per_call
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
         self._next: Any = None  # With several processes, the next batch, already on its way.
         self._halt: Halt | None = None
         self._vote: jax.Array | None = None
-        self._running: Running | None = None
-        run.settle = self._settle
-        self._has_own_step = getattr(run.trainer.step, "__func__", None) is not Trainer.step
-        if self._has_own_step and options.steps_per_call > 1:
-            raise ValueError(
-                "fit: steps_per_call would bypass this trainer's own step; leave it at 1"
-            )
 
-    def _settle(self) -> None:
-        """Bring `run.state` up to date. The next step goes on from whatever it then is."""
-        running, self._running = self._running, None
-        if running is not None:
-            self._run.state = running.state()
+    def send(self, limit: int, pace: int, last: int | None) -> Sent:
+        """Start at least one step. Call `confirm` once they are recorded.
 
-    def send(self, limit: int) -> Sent:
-        """Start at least one step and at most `limit`. Call `confirm` once they are recorded."""
-        run = self._run
+        Args:
+            limit: The most steps to start.
+            pace: How many steps take a moment.
+            last: The step at which the run ends.
+        """
+        run, stream = self._run, self._stream
+        capacity = self._capacity or _capacity_for(stream.upcoming(1)[0])
+        limit = min(limit, capacity, self._capacity or pace)
         if self._several:
-            batches, given = self._agreed(limit)
+            batches, first = self._agreed(limit, last)
         else:
-            given = batches = self._stream.upcoming(limit)
-        metrics = self._team.alike(lambda: self._call(given))
-        self._stream.advance(len(batches))
+            batches = stream.upcoming(limit)
+            first = batches[0]
+        stepped = self._team.alike(lambda: self._call(batches, first, capacity))
+        if stepped is None:
+            return self.send(limit, pace, last)
+        run.state, metrics = stepped
+        stream.advance(len(batches))
         start, run.step = run.step, run.step + len(batches)
         if self._on_accelerator:
             jax.copy_to_host_async(metrics)
-        return Sent(start, run.epoch, batches, metrics)
+        return Sent(start, run.epoch, batches, metrics, capacity > 1)
 
     def confirm(self) -> None:
         """Raise `Halt` if any process has failed to read the batch after these."""
         self._team.count(self._vote, self._halt)
 
-    def _call(self, batches: list[Any]) -> Any:
-        run, room = self._run, self._options.steps_per_call
-        if self._on_accelerator and room == 1:
-            batches = [run.trainer.place(batches[0])]
-        if self._has_own_step:
-            run.state, metrics = run.trainer.step(run.state, batches[0])
-            return metrics
-        self._running = self._running or run.trainer._running(run.state, room)
-        return self._running.step(batches)
+    def _call(self, batches: list[PyTree], first: Any, capacity: int) -> Any:
+        """The new state and the metrics, or `None` if these steps must be taken one at a time."""
+        stepper, state = self._stepper, self._run.state
+        if capacity == 1:
+            return stepper.step(state, stepper.place(first) if self._on_accelerator else first)
+        try:
+            return stepper.steps(state, batches, capacity=capacity)
+        except (TypeError, ValueError):
+            if self._capacity is not None:
+                raise
+            # Nobody asked for a loop, which a step that reshapes its state cannot run in. Any other
+            # error comes again from the single step.
+            self._capacity = 1
+            return None
 
-    def _agreed(self, limit: int) -> tuple[list[PyTree], list[Any]]:
-        """The batches that all processes will train on, as they were read and as they are given.
+    def _agreed(self, limit: int, last: int | None) -> tuple[list[PyTree], Any]:
+        """The batches that all processes will train on, and the first of them on the devices.
 
         The next batch is read now, and the exchanges about it enter the devices' queues before this
         step. So the next step need not wait for this one.
         """
-        trainer, stream, team = self._run.trainer, self._stream, self._team
-
-        def read() -> list[PyTree]:
-            batches = stream.upcoming(limit)
-            self._next = trainer.place(batches[0])
-            return batches
-
-        batches = team.attempt(read) if self._next is None else stream.upcoming(1)
-        current, self._next, self._halt = self._next, None, None
-        if is_stacked := self._options.steps_per_call > 1:
-            started = processes.announce("fit's calls", None, len(batches), trainer.mesh)
-            batches = batches[: min(processes.announced("fit's calls", started, trainer.mesh))]
-        is_last = self._run.step + len(batches) == self._options.steps
-
-        def following() -> Any:
-            try:
-                batch = None if is_last and stream.one_shot else stream.peek(len(batches))
-                if batch is not None and not is_last and not is_stacked:
-                    self._next = team.alike(lambda: trainer.place(batch))
-            except Halt as halt:
-                self._halt = halt
-            return self._next
-
-        if is_stacked:
-            following()
-        else:
-            current, announced = team.alike(lambda: trainer._place_ahead(current, following))
-            self._next = announced or self._next
+        stepper, stream, team, mesh = self._stepper, self._stream, self._team, self._stepper.mesh
+        first, self._next, self._halt = self._next, None, None
+        if first is None:
+            first = team.attempt(lambda: stepper.place(stream.upcoming(limit)[0]))
+        batches = stream.upcoming(limit)
+        if self._capacity != 1:
+            started = processes.announce("fit's calls", None, len(batches), mesh)
+            batches = batches[: min(processes.announced("fit's calls", started, mesh))]
+        if announces := self._capacity == 1 and isinstance(first, Part):
+            first = team.alike(lambda: first.measured("Trainer.step", mesh))
+        is_last = self._run.step + len(batches) == last
+        try:
+            batch = None if is_last and stream.one_shot else stream.peek(len(batches))
+            if batch is not None and not is_last and self._capacity == 1:
+                self._next = team.alike(lambda: stepper.place(batch))
+        except Halt as halt:
+            self._halt = halt
+        if announces and isinstance(self._next, Part):
+            self._next = self._next.announcing("Trainer.step", mesh)
+        elif announces:
+            processes.announce("Trainer.step", None, processes.FINISHED, mesh)
         self._vote = team.vote(self._halt)
-        return batches, batches if is_stacked else [current]
+        return batches, first
+
+
+def _capacity_for(batch: PyTree) -> int:
+    """How many batches like this one may share a call."""
+    if not all(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(batch)):
+        return 1
+    fitting = _STACK_BYTES // max(_nbytes(batch), 1)
+    return min(fitting, _MOST_STEPS) if fitting >= _FEWEST_STEPS else 1
+
+
+def _nbytes(tree: PyTree) -> int:
+    return sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(tree))

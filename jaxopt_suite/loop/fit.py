@@ -1,7 +1,7 @@
 """`fit`, which checks its arguments and starts the loop."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -14,18 +14,22 @@ from jaxopt_suite.loop.data_stream import DataStream
 from jaxopt_suite.loop.history import History
 from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Interrupts
+from jaxopt_suite.loop.loaders import loader_for
 from jaxopt_suite.loop.loop import Loop
 from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.sources import as_batches, as_eval_data
+from jaxopt_suite.loop.steppers import EvalFn, FunctionStepper, StepFn, Stepper, TrainerStepper
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Trainer
 from jaxopt_suite.wrappers.average_weights import AverageState
 
+State = TypeVar("State")
+
 
 def fit(
-    trainer: Trainer,
-    state: TrainState,
+    trainer: Trainer | StepFn,
+    state: State,
     data: Iterable[PyTree],
     *,
     steps: int | None = None,
@@ -43,8 +47,9 @@ def fit(
     progress: bool = True,
     eval_averaged: bool = False,
     keep_best: str | tuple[str, str] | None = None,
-    steps_per_call: int = 1,
-) -> tuple[TrainState, History]:
+    steps_per_call: int | None = None,
+    eval_fn: EvalFn | None = None,
+) -> tuple[State, History]:
     """Train, evaluate, log and save. Called again after a crash, it resumes bit for bit.
 
     A step is one batch. `steps` and `epochs` are totals, which count what `state` or the newest
@@ -52,16 +57,18 @@ def fit(
     takes one epoch.
 
     Args:
-        trainer: The `Trainer` that runs each step.
-        state: The state from `trainer.init`. It is donated: use only the one that is returned.
-            The newest checkpoint replaces it, and a state ahead of that checkpoint is an error.
-        data: `batches(...)`, or any iterable of batches. To resume, an iterator with `get_state`
-            and `set_state`, such as Grain's, is put back where it was; any other is skipped
-            forward, and so must give the same batches again.
+        trainer: A `Trainer`, or any function `(state, batch) -> (state, metrics)`, whose metrics
+            are a dict. A function's steps count from 0, or from the newest checkpoint.
+        state: The state from `trainer.init`, or a function's, which may be any pytree. The steps
+            may donate it: use only the one that is returned. The newest checkpoint replaces it,
+            and a state ahead of that checkpoint is an error.
+        data: `batches(...)`, or any iterable of batches. To resume, a loader with `state_dict` or
+            an iterator with `get_state` is put back where it was; any other is skipped forward,
+            and so must give the same batches again.
         steps: The number of batches to have trained on.
         epochs: The number of epochs to have completed.
         steps_per_epoch: The length of an epoch, if it is not to be one pass over the data.
-        eval_data: Batches for `trainer.evaluate`, which are iterated again for each evaluation.
+        eval_data: Batches to evaluate on, which are iterated again for each evaluation.
             A dict of several such sets gives columns such as `valid/loss`.
         eval_every: The steps between evaluations; by default one follows each epoch. The last
             step is always evaluated.
@@ -79,7 +86,9 @@ def fit(
         keep_best: An evaluation metric, such as `"loss"` or `("f1", "max")`. The step at which it
             was best is saved and never pruned, and `checkpoint.restore(step="best")` gives it.
         steps_per_call: How many steps to run in one dispatch, which speeds up short steps. All that
-            the loop does still falls on the same steps.
+            the loop does still falls on the same steps. By default `fit` chooses.
+        eval_fn: With a function for `trainer`, `(state, batch) -> metrics`. They are averaged over
+            the examples of `eval_data`.
 
     Returns:
         The last state, and the history: `{"train": columns, "eval": columns}`, where `columns`
@@ -92,15 +101,13 @@ def fit(
         >>> history["train"]["step"], history["train"]["loss"]
         ([1, 2, 3], [4.0, 1.0, 0.25])
     """
-    if not isinstance(trainer, Trainer):
-        raise TypeError(f"fit: expected a js.Trainer first, got a {type(trainer).__name__}")
-    if not isinstance(state, TrainState):
-        raise TypeError(f"fit: expected the state from trainer.init, got a {type(state).__name__}")
-    if jax.process_count() > 1 and trainer.mesh is None:
-        raise ValueError(
-            "fit: with several processes and no mesh, each would train alone on its part of the "
-            "data. Pass mesh=js.parallel.data_mesh() to the Trainer."
-        )
+    stepper: Stepper
+    if isinstance(trainer, Trainer):
+        stepper = TrainerStepper(trainer, eval_averaged)
+        _check_for_trainer(stepper, state, eval_fn, steps_per_call)
+    else:
+        _check_for_function(trainer, eval_fn, eval_data, eval_averaged)
+        stepper = FunctionStepper(trainer, eval_fn, checks_state=max_nonfinite is not None)
     if not all(map(has_data, jax.tree.leaves(state))):
         raise ValueError(
             "fit: this state has no data. If it was passed to fit or to a step, it was donated: "
@@ -133,7 +140,7 @@ def fit(
         log_every=checks.count("fit", "log_every", log_every),
         max_nonfinite=count("max_nonfinite", max_nonfinite),
         progress=checks.flag("fit", "progress", progress),
-        steps_per_call=checks.count("fit", "steps_per_call", steps_per_call),
+        steps_per_call=count("steps_per_call", steps_per_call),
         keep_best=None if keep_best is None else _best(keep_best),
     )
     if keep_best is not None and (eval_data is None or checkpoint_dir is None):
@@ -141,10 +148,40 @@ def fit(
     length = count("steps_per_epoch", steps_per_epoch)
     resumable = checkpoint_dir is not None
     interrupts = Interrupts(enabled=resumable)
-    stream = DataStream(as_batches("data", data), length, interrupts.reading, resumable=resumable)
+    loader = loader_for(as_batches("data", data))
+    stream = DataStream(loader, length, interrupts.reading, resumable=resumable)
     if options.epochs is not None and options.steps is None:
         stream.check_epochs(options.epochs)
-    return Loop(trainer, state, stream, Hooks(callbacks, state), interrupts, options).run()
+    hooks = Hooks(callbacks, state, stepper)
+    return Loop(trainer, stepper, state, stream, hooks, interrupts, options).run()
+
+
+def _check_for_trainer(stepper: Stepper, state: Any, eval_fn: Any, steps_per_call: Any) -> None:
+    if not isinstance(state, TrainState):
+        raise TypeError(f"fit: expected the state from trainer.init, got a {type(state).__name__}")
+    if eval_fn is not None:
+        raise ValueError("fit: eval_fn is for a plain function; give it to the Trainer instead")
+    if steps_per_call not in (None, 1) and not stepper.is_compiled:
+        raise ValueError("fit: steps_per_call would bypass this trainer's own step; leave it out")
+    if jax.process_count() > 1 and stepper.mesh is None:
+        raise ValueError(
+            "fit: with several processes and no mesh, each would train alone on its part of the "
+            "data. Pass mesh=js.parallel.data_mesh() to the Trainer."
+        )
+
+
+def _check_for_function(step: Any, eval_fn: Any, eval_data: Any, eval_averaged: bool) -> None:
+    if not callable(step):
+        raise TypeError(
+            "fit: expected a js.Trainer first, or a function (state, batch) -> (state, metrics), "
+            f"got a {type(step).__name__}"
+        )
+    if eval_averaged:
+        raise ValueError("fit: eval_averaged needs a Trainer; use js.averaged_params in eval_fn")
+    if eval_data is not None and not callable(eval_fn):
+        raise ValueError("fit: without a Trainer, eval_data needs eval_fn(state, batch) -> metrics")
+    if eval_data is None and eval_fn is not None:
+        raise ValueError("fit: eval_fn needs eval_data; if it takes no batch, pass [None]")
 
 
 def _best(given: Any) -> Watched:

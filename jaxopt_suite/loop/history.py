@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.step.packing import MetricsLayout, PackedMetrics
 
 Row = dict[str, Any]
 Table = dict[str, list[Any]]
@@ -18,7 +16,8 @@ History = dict[str, Table]
 """The tables `"train"` and `"eval"`, each a dict of columns of one length."""
 
 _LATEST = ("learning_rate", "loss_scale")
-_FLAGS = ("skipped", "empty")
+_FLAGS = ("skipped", "empty", "spike")
+"""A metric of such a name is a flag if it is a single boolean."""
 
 
 def on_host(metrics: PyTree) -> dict[str, np.ndarray]:
@@ -31,20 +30,24 @@ def on_host(metrics: PyTree) -> dict[str, np.ndarray]:
             raise ValueError(f"fit: two metrics would share the column {name!r}; rename one")
     if taken := [name for name in ("step", "epoch") if name in metrics]:
         raise ValueError(f"fit: the history has its own column {taken[0]!r}; rename your metric")
-    return {name: np.asarray(x, np.float64) for name, x in metrics.items()}
+    return {name: _numbers(name, x) for name, x in metrics.items()}
 
 
-def of_each_step(metrics: PyTree, count: int) -> list[Row]:
-    """The metrics of a call's `count` steps, with each scalar as a Python float."""
-    if not isinstance(metrics, PackedMetrics):
-        return [{name: x if x.ndim else float(x) for name, x in on_host(metrics).items()}]
-    names = _names(metrics.layout)
-    return [dict(zip(names, row, strict=True)) for row in metrics.rows(count)]
+def _numbers(name: str, value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU":
+        raise ValueError(f"fit: the metric {name!r} must be a number or an array, got {value!r}")
+    return array if name in _FLAGS and array.dtype == bool else array.astype(np.float64)
 
 
-@functools.lru_cache(32)
-def _names(layout: MetricsLayout) -> list[str]:
-    return [*on_host(layout.structure.unflatten([np.float32(0)] * len(layout.shapes)))]
+def of_each_step(metrics: PyTree, count: int, is_stacked: bool) -> list[Row]:
+    """The metrics of a call's `count` steps, with each scalar as a Python float or flag."""
+    rows: list[Row] = [{} for _ in range(count)]
+    for name, x in on_host(metrics).items():
+        column = x[:count] if is_stacked else x[None]
+        for row, value in zip(rows, column if column.ndim > 1 else column.tolist(), strict=True):
+            row[name] = value
+    return rows
 
 
 def as_row(metrics: PyTree) -> Row:
@@ -53,7 +56,13 @@ def as_row(metrics: PyTree) -> Row:
 
 def has_trained(metrics: Row) -> bool:
     """False for a step that was skipped, or whose batch had weight 0."""
-    return not any(map(metrics.get, _FLAGS))
+    return metrics.get("skipped") is not True and metrics.get("empty") is not True
+
+
+def losses_in(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The metric `loss`, or failing that the scalars with that word in their names."""
+    names = ["loss"] if "loss" in metrics else [x for x in metrics if "loss" in x]
+    return {name: metrics[name] for name in names if isinstance(metrics[name], float)}
 
 
 def append(table: Table, row: Row) -> None:
@@ -77,16 +86,18 @@ def amend(table: Table, values: Row) -> None:
 
 @dataclasses.dataclass
 class Window:
-    """The steps since the last row of the training table. `counted` of them have trained.
+    """The steps since the last row of the training table.
 
     Attributes:
-        sums: For each metric, the sum over the steps that trained, or else the row's value.
+        skipped: How many of them were skipped, if they say so.
+        counted: For each metric, how many steps gave it and trained.
+        sums: For each metric, the sum over those steps, or else the row's value.
         final: The metrics for which it is the row's value.
     """
 
     steps: int = 0
-    skipped: int = 0
-    counted: int = 0
+    skipped: int | None = None
+    counted: dict[str, int] = dataclasses.field(default_factory=dict)
     sums: dict[str, Any] = dataclasses.field(default_factory=dict)
     final: list[str] = dataclasses.field(default_factory=lambda: [*_LATEST])
 
@@ -94,37 +105,44 @@ class Window:
         self.sums = {
             name: np.array(x) if isinstance(x, list) else x for name, x in self.sums.items()
         }
+        if isinstance(self.counted, int):  # Older checkpoints have one count for all.
+            self.counted = dict.fromkeys(self.sums, self.counted)
 
-    def add(self, metrics: Row, combined: Mapping[str, str]) -> None:
-        """Add a step. `combined` has the metrics whose row is a `"sum"` or a `"max"`."""
-        counts, sums = has_trained(metrics), dict(self.sums)
+    def add(self, metrics: Row, reductions: Mapping[str, str]) -> None:
+        """Add a step. `reductions` has the metrics whose row is a `"sum"` or a `"max"`."""
+        counts, sums, counted = has_trained(metrics), dict(self.sums), dict(self.counted)
+        final = [*_LATEST, *reductions]
         for name, value in metrics.items():
             if name in _LATEST:
                 sums[name] = value
-            elif combined.get(name) == "max":  # A spike must show, though its step was skipped.
+            elif reductions.get(name) == "max":  # A spike must show, though its step was skipped.
                 finite = np.where(np.isfinite(value), value, np.nan)
                 sums[name] = np.fmax(sums.get(name, np.nan), finite)
-            elif name not in _FLAGS:
+            elif not isinstance(value, bool):
                 shape = getattr(value, "shape", ())
                 if (before := getattr(sums.get(name, value), "shape", ())) != shape:
                     raise ValueError(
                         f"fit: the metric {name!r} had shape {before}, and now has {shape}. A "
                         "metric must be a mean over the examples."
                     )
-                if not (counts or (name == "spike" and name in combined)):
-                    value = np.zeros(shape)
-                sums[name] = sums.get(name, 0) + value
-        self.sums, self.final = sums, [*_LATEST, *combined]
+                sums[name] = sums.get(name, 0) + (value if counts else np.zeros(shape))
+                counted[name] = counted.get(name, 0) + counts
+            elif name == "spike":
+                sums[name] = sums.get(name, 0.0) + value
+                final.append(name)
+        self.sums, self.counted, self.final = sums, counted, final
         self.steps += 1
-        self.skipped += bool(metrics["skipped"])
-        self.counted += counts
+        if isinstance(skipped := metrics.get("skipped"), bool):
+            self.skipped = (self.skipped or 0) + skipped
 
     def row(self) -> Row:
         """Means over the steps that trained, the latest rate and scale, and the number skipped."""
-        count = self.counted or math.nan
         final = set(self.final)
-        row = {k: _plain(x if k in final else x / count) for k, x in self.sums.items()}
-        return {"loss": row.pop("loss"), **row, "skipped": self.skipped}
+        row = {
+            name: _plain(x if name in final else x / (self.counted[name] or math.nan))
+            for name, x in self.sums.items()
+        }
+        return row if self.skipped is None else row | {"skipped": self.skipped}
 
     def saved(self) -> dict[str, Any]:
         """The constructor's arguments as JSON data."""

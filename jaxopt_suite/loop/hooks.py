@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from jaxopt_suite.checkpoint.names import named_leaves
-from jaxopt_suite.core.tree import leaves_with_paths, show
+from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
 from jaxopt_suite.loop.callbacks import Callback, Profile, Run, _Monitor
 from jaxopt_suite.loop.history import Row, amend, as_row
 from jaxopt_suite.loop.monitoring import Watched
-from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.loop.steppers import Stepper
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 
@@ -26,11 +26,13 @@ class Hooks:
         stopped: Whether one has asked to stop.
         stopped_by: The name of one that has ended the run for good.
         events: The hooks that any of them overrides.
+        are_built_in: Whether none of them is the user's own.
     """
 
-    def __init__(self, callbacks: Iterable[Callback], state: TrainState) -> None:
+    def __init__(self, callbacks: Iterable[Callback], state: PyTree, stepper: Stepper) -> None:
         if not isinstance(callbacks, Iterable):
             raise TypeError(f"fit: callbacks must be a list, got {callbacks!r}")
+        self._stepper = stepper
         self._callbacks: dict[str, Callback] = {}
         seen: collections.Counter[str] = collections.Counter()
         for callback in callbacks:
@@ -43,6 +45,7 @@ class Hooks:
         self.stopped_by: str | None = None
         given = self._callbacks.values()
         self.events = {event for event in _EVENTS if any(_overrides(c, event) for c in given)}
+        self.are_built_in = all(type(c).__module__ == Callback.__module__ for c in given)
         self.profiles = [c for c in given if isinstance(c, Profile)]
 
     def resume(self, memories: Mapping[str, Any], stopped_by: str | None) -> None:
@@ -101,15 +104,12 @@ class Hooks:
             amend(run.history["eval"], added)
 
     def _call(self, name: str, event: str, run: Run, *arguments: Any) -> None:
-        run.memory, run._stopping, count = self.memories[name], None, run.state.batches_seen
+        run.memory, run._stopping, before = self.memories[name], None, run.state
         result = getattr(self._callbacks[name], event)(run, *arguments)
-        if isinstance(result, TrainState):
+        if result is not None and type(result) is type(before):
             raise TypeError(f"{name}.{event} returned a state; assign it to run.state instead")
-        if not isinstance(run.state, TrainState):
-            kind = type(run.state).__name__
-            raise TypeError(f"{name}.{event} set run.state to a {kind}, not a TrainState")
-        if run.state.batches_seen is not count:  # Resuming and the steps' keys depend on it.
-            run.state = run.state._replace(batches_seen=0 * run.state.batches_seen + run.step)
+        if run.state is not before:  # Resuming and the steps' keys depend on its count.
+            run.state = self._stepper.at_step(run.state, run.step)
         _check_memory(f"{name}.{event}", run.memory, self._types[name])
         self.memories[name] = run.memory
         self.stopped |= run._stopping is not None

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,8 +19,10 @@ import jax
 
 from jaxopt_suite.checkpoint import together
 from jaxopt_suite.checkpoint.stores import Store
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.data_stream import DataStream
-from jaxopt_suite.loop.dispatch import Dispatcher, LiveRun
+from jaxopt_suite.loop.dispatch import Dispatcher
 from jaxopt_suite.loop.history import History, Row, Window, append, as_row, last_row
 from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Halt, Interrupts
@@ -30,18 +33,21 @@ from jaxopt_suite.loop.profiles import Profiler
 from jaxopt_suite.loop.progress import Progress
 from jaxopt_suite.loop.recorder import Recorder
 from jaxopt_suite.loop.run_checkpoints import RunCheckpoints
+from jaxopt_suite.loop.steppers import Stepper
 from jaxopt_suite.loop.team import Team
 from jaxopt_suite.step.state import TrainState
-from jaxopt_suite.step.trainer import Trainer
 
 _Task = Literal["log", "on_log", "eval", "epoch_end"]
 """The tasks that may follow a step. `"log"` also finds out whether the step ended an epoch."""
+
+_SHORT_RUN = 100
+"""Up to so many steps, a run gains too little from a program of its own for several steps."""
 
 
 class _Moment(NamedTuple):
     """What a checkpoint would hold now."""
 
-    state: TrainState
+    state: PyTree
     memories: Mapping[str, Any]
     loop: Mapping[str, Any]
 
@@ -51,36 +57,38 @@ class Loop:
 
     def __init__(
         self,
-        trainer: Trainer,
-        state: TrainState,
+        trainer: Any,
+        stepper: Stepper,
+        state: PyTree,
         stream: DataStream,
         hooks: Hooks,
         interrupts: Interrupts,
         options: FitOptions,
     ) -> None:
-        history: History = {
-            name: {"step": [], "epoch": [], "loss": []} for name in ("train", "eval")
-        }
-        evaluates, step = options.eval_data is not None, int(state.batches_seen)
-        if isinstance(options.eval_data, Mapping):
-            del history["eval"]["loss"]
-        self._run = LiveRun(trainer, state, step, 0, history, evaluates, {}, options.eval_averaged)
-        self._stream, self._options = stream, options
+        self._stepper, self._stream, self._options = stepper, stream, options
         self._hooks, self._interrupts = hooks, interrupts
-        self._team = Team(trainer.mesh, interrupts, resumable=options.checkpoint_dir is not None)
-        self._dispatcher = Dispatcher(self._run, stream, self._team, options)
-        self._recorder = Recorder(self._run, options)
+        self._eval_columns = () if isinstance(options.eval_data, Mapping) else stepper.columns
+        columns = {"train": stepper.columns, "eval": self._eval_columns}
+        history: History = {
+            table: {name: [] for name in ("step", "epoch", *own)} for table, own in columns.items()
+        }
+        step, evaluates = stepper.steps_in(state) or 0, options.eval_data is not None
+        self._run = Run(trainer, state, step, 0, history, evaluates, {}, options.eval_averaged)
+        self._team = Team(stepper.mesh, interrupts, resumable=options.checkpoint_dir is not None)
+        self._recorder = Recorder(self._run, stepper, options)
         self._profiler = Profiler(hooks.profiles, self._recorder.wait)
+        self._pauses = options.pauses(at_rows="on_log" in hooks.events)
         self._save_due = False
         self._due: list[_Task] = []
         self._checkpoints: RunCheckpoints | None = None
         if (directory := options.checkpoint_dir) is not None:
-            saving = directory, trainer.optimizer, options.keep, options.keep_best
-            self._checkpoints = RunCheckpoints(*saving)
+            self._checkpoints = RunCheckpoints(
+                directory, stepper.optimizer, options.keep, options.keep_best, options.eval_averaged
+            )
         self._mark: Mark | None = None
         self._evaluated: _Moment | None = None
 
-    def run(self) -> tuple[TrainState, History]:
+    def run(self) -> tuple[PyTree, History]:
         run, team, failure = self._run, self._team, None
         with self._interrupts, contextlib.ExitStack() as stack:
             try:
@@ -91,7 +99,8 @@ class Loop:
                 failure = halt.__cause__
             team.count(team.vote(None), None)
             if team.signal:
-                self._recorder.say(f"interrupted at step {run.step}; the same call resumes there")
+                message = f"interrupted at step {run.step}; the same call resumes there"
+                self._recorder.progress.say(message)
         if team.signal:
             self._interrupts.deliver(team.signal)
         if failure is not None:
@@ -105,13 +114,12 @@ class Loop:
             claim = self._checkpoints.claimed()
             name = self._team.interruptible(lambda: stack.enter_context(claim))
         resumed = self._team.interruptible(self._resume)
-        self._saved_step, self._saved_milestone = run.step, self._milestone()
-        if self._checkpoints is not None:
-            self._nonfinite_at_start = nonfinite_names(run.state.params)  # A mask may hold infs.
+        self._saved = self._milestone()
+        if self._checkpoints is not None:  # A mask may hold infs.
+            self._nonfinite_at_start = nonfinite_names(self._stepper.weights(run.state))
         if (data := options.eval_data) is not None:
-            known = () if isinstance(data, Mapping) else ("loss",)
             self._hooks.check_monitors(
-                options.keep_best, known, lambda: self._measure(_first_batches(data))
+                options.keep_best, self._eval_columns, lambda: self._measure(_first_batches(data))
             )
         if run.step and not resumed and self._is_over():
             warnings.warn(
@@ -127,10 +135,19 @@ class Loop:
         stack.callback(self._recorder.progress.close)
         stack.callback(self._profiler.close)
         if resumed:
-            self._recorder.say(f"resumed from step {run.step} in {options.checkpoint_dir}")
+            self._recorder.progress.say(f"resumed from step {run.step} in {options.checkpoint_dir}")
         self._call("on_start")
         self._reading(self._stream.catch_up)  # Only now: a callback may have set the data's order.
+        steps_per_call = options.steps_per_call or (None if self._may_batch(total) else 1)
+        self._dispatcher = Dispatcher(run, self._stepper, self._stream, self._team, steps_per_call)
         self._recorder.start_clock()
+
+    def _may_batch(self, last_step: int | None) -> bool:
+        """Whether nobody could tell several steps to a call from single ones, and they may pay."""
+        # Through a callback a loader can reach the run, and would find its state some steps old.
+        can_tell = not (self._stream.in_memory or self._hooks.are_built_in)
+        is_short = last_step is not None and last_step <= _SHORT_RUN
+        return self._stepper.is_compiled and not (can_tell or is_short or 1 in self._pauses)
 
     def _open_logs(self, directory: Store, name: str, stack: contextlib.ExitStack) -> None:
         self._recorder.logs = Logs(directory, name, self._run.step, self._mark)
@@ -138,20 +155,21 @@ class Loop:
 
     def _resume(self) -> bool:
         """Restore the newest checkpoint, if any, and advance the data to the state's step."""
-        run, given_step, checkpoints = self._run, self._run.step, self._checkpoints
-        saved = checkpoints.resume(run.state, self._hooks.memories) if checkpoints else None
+        run, given_step, saved = self._run, self._run.step, None
+        if self._checkpoints is not None:
+            uncounted = 0 if self._stepper.steps_in(run.state) is None else None
+            saved = self._checkpoints.resume(run.state, self._hooks.memories, uncounted)
         if saved is not None:
-            run.state, run.step = saved.state, int(saved.state.batches_seen)
+            run.state, run.step = saved.state, saved.step
         if saved is not None and (loop := saved.loop) is not None:
             run.history, self._mark = loop["history"], loop["log_mark"]
             self._hooks.resume(saved.memories, loop["stopped_by"])
             if saved.loop_step == run.step:
                 run.epoch, self._recorder.window = loop["epoch"], Window(**loop["window"])
                 self._recorder.streak, self._due = loop["nonfinite"], loop["due"]
-                position = loop["data"], saved.iterator_state, saved.fingerprints
-                self._stream.seek(*position, maybe_read=given_step == run.step)
+                self._stream.seek(loop["data"], saved.iterator_state, saved.fingerprints)
                 return True
-        self._reading(lambda: self._stream.skip(run.step))
+        self._reading(lambda: self._stream.skip(run.step, were_read=given_step == run.step))
         run.epoch = self._stream.epoch + (self._stream.in_epoch > 0)
         return saved is not None
 
@@ -168,13 +186,13 @@ class Loop:
                 self._step()
         except Halt as halt:
             try:
-                self._save_last(self._run.step > self._saved_step)
+                self._save_last(self._run.step > self._saved[0])
             except Exception as error:
                 if halt.__cause__ is None:
                     raise
                 halt.__cause__.add_note(f"fit could not save step {self._run.step} first: {error}")
             raise
-        self._save_last(self._milestone() != self._saved_milestone)
+        self._save_last(self._milestone() != self._saved)
         if self._team.signal:
             raise Halt
         self._check_records(has_saved=True)
@@ -200,7 +218,7 @@ class Loop:
             self._checkpoints.wait()
         self._profiler.close()
 
-    def _milestone(self) -> tuple[object, ...]:
+    def _milestone(self) -> tuple[Any, ...]:
         """What a checkpoint records of the run's progress. It can change without a step."""
         return self._run.step, self._run.epoch, self._hooks.stopped_by, *self._due
 
@@ -217,7 +235,7 @@ class Loop:
     @functools.partial(jax.profiler.annotate_function, name="checkpoint")
     def _save(self, checkpoints: RunCheckpoints) -> None:
         run, logs = self._run, self._recorder.logs
-        found = nonfinite_names(run.state.params)
+        found = nonfinite_names(self._stepper.weights(run.state))
         if nonfinite := [name for name in found if name not in self._nonfinite_at_start]:
             raise FloatingPointError(
                 f"fit: by step {run.step} the weights hold an inf or a NaN, first at "
@@ -232,11 +250,10 @@ class Loop:
             and not _same_model(best.state, run.state)
         ):
             moments.insert(0, best)  # A callback has replaced the weights that were the best.
-        own = self._stream.iterator_state, self._stream.checksums()
+        own = self._stream.bookmark, self._stream.checksums()
         for state, memories, loop in moments:
             checkpoints.save(run.step, state, memories, loop, own, has_callbacks=bool(memories))
-        self._save_due, self._saved_step, self._saved_milestone = False, run.step, self._milestone()
-        self._evaluated = None
+        self._save_due, self._saved, self._evaluated = False, self._milestone(), None
 
     def _moment(self) -> _Moment:
         run, recorder, logs = self._run, self._recorder, self._recorder.logs
@@ -272,18 +289,20 @@ class Loop:
             if self._hooks.stopped:
                 return
         with self._team.alike(lambda: self._profiler.around(run.step)):
-            self._recorder.add(self._dispatcher.send(self._steps_in_a_call()))
+            limit, pace = self._steps_to_a_pause(), self._recorder.pace
+            self._recorder.add(self._dispatcher.send(limit, pace, self._options.steps))
         self._due = ["log"]
         self._interrupts.poll()
         self._dispatcher.confirm()
         self._do_what_is_due()
 
-    def _steps_in_a_call(self) -> int:
-        step, options = self._run.step, self._options
-        if options.steps_per_call == 1 or self._save_due:  # That waits for the first finite step.
+    def _steps_to_a_pause(self) -> int:
+        if self._save_due:  # That waits for the first finite step.
             return 1
-        limit = options.steps_to_a_pause(step, at_rows="on_log" in self._hooks.events)
-        return min([limit, *(pause - step for pause in self._profiler.pauses if pause > step)])
+        step = self._run.step
+        regular = (every - step % every for every in self._pauses)
+        profiled = (pause - step for pause in self._profiler.pauses if pause > step)
+        return min([*regular, *profiled], default=sys.maxsize)
 
     def _do_what_is_due(self) -> None:
         """Run the tasks that follow a step. Those that a failure prevents stay in `_due`."""
@@ -353,9 +372,7 @@ class Loop:
             recorder.evaluated(row)
 
     def _measure(self, data: Any) -> Row:
-        run = self._run
-        options = {"averaged": True} if run.eval_averaged else {}  # A subclass may not take it.
-        return as_row(run.trainer.evaluate(run.state, data, **options))
+        return as_row(self._stepper.evaluate(self._run.state, data))
 
     def _finish(self) -> None:
         """Log and evaluate the last step, if the regular intervals did not.
@@ -373,9 +390,9 @@ class Loop:
         self._call("on_end")
 
 
-def _same_model(a: TrainState, b: TrainState) -> bool:
-    leaves = (jax.tree.leaves((x.params, x.model_state)) for x in (a, b))
-    return all(x is y for x, y in itertools.zip_longest(*leaves))
+def _same_model(*states: PyTree) -> bool:
+    models = ((x.params, x.model_state) if isinstance(x, TrainState) else x for x in states)
+    return all(x is y for x, y in itertools.zip_longest(*map(jax.tree.leaves, models)))
 
 
 def _first_batches(data: Any) -> Any:

@@ -1,12 +1,15 @@
 """Finding where the infs and NaNs of a failing run come from."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import is_inexact
 from jaxopt_suite.core.tree import PyTree, Tree, some
-from jaxopt_suite.step.state import TrainState
-from jaxopt_suite.step.trainer import Trainer
+from jaxopt_suite.loop.history import losses_in
 
 
 def nonfinite_names(tree: PyTree) -> list[str]:
@@ -22,17 +25,26 @@ def _finite(leaves: list[jax.Array]) -> list[jax.Array]:
     return [jnp.isfinite(x).all() for x in leaves]
 
 
-def diagnose(trainer: Trainer, state: TrainState, batch: PyTree, loss: float) -> str:
-    """A few sentences on what is non-finite in a step from `state` on `batch`."""
-    if leaves := trainer.nonfinite_leaves(state, batch):
-        others = f" (and {len(leaves) - 1} more)" if len(leaves) > 1 else ""
-        found = f"The first leaf with a non-finite gradient is {leaves[0]!r}{others}."
-    else:
-        found = "Every leaf's gradient is finite, so look at the loss and its weight."
-    sources = {"batch": batch, "weights": state.params, "model state": state.model_state}
-    found += f" The loss is {loss:g}."
+def is_nonfinite(metrics: Mapping[str, Any]) -> bool:
+    """Whether a step was skipped, and not for a spike. If it does not say, its losses do."""
+    if isinstance(skipped := metrics.get("skipped"), bool):
+        return skipped and metrics.get("spike") is not True
+    return not all(map(math.isfinite, losses_in(metrics).values()))
+
+
+def gradient_report(leaves: list[str]) -> str:
+    """A sentence on the leaves whose gradient is non-finite."""
+    if not leaves:
+        return "Every leaf's gradient is finite, so look at the loss and its weight."
+    others = f" (and {len(leaves) - 1} more)" if len(leaves) > 1 else ""
+    return f"The first leaf with a non-finite gradient is {leaves[0]!r}{others}."
+
+
+def nonfinite_report(metrics: Mapping[str, Any], sources: Mapping[str, PyTree]) -> str:
+    """A sentence on each of a step's losses, and on each source that holds an inf or a NaN."""
+    found = [f"The {name} is {value:g}." for name, value in losses_in(metrics).items()]
     for source, tree in sources.items():
         if names := nonfinite_names(tree):
             where = f", at {some(names)}" if any(names) else ""
-            found += f" There is an inf or a NaN in the {source}{where}."
-    return found
+            found.append(f"There is an inf or a NaN in the {source}{where}.")
+    return " ".join(found)

@@ -27,7 +27,7 @@ class FitOptions:
     log_every: int
     max_nonfinite: int | None
     progress: bool
-    steps_per_call: int
+    steps_per_call: int | None
     keep_best: Watched | None
 
     def is_complete(self, step: int, stream: DataStream) -> bool:
@@ -42,11 +42,11 @@ class FitOptions:
             limits.append(step + (self.epochs - stream.epoch) * length - stream.in_epoch)
         return max(min(limits), step) if limits else None
 
-    def steps_to_a_pause(self, step: int, *, at_rows: bool) -> int:
-        """How many steps may share a call before the loop needs the state, or the run ends."""
+    def pauses(self, *, at_rows: bool) -> list[int]:
+        """The intervals at which the loop needs the state, or the run ends."""
         saves = self.checkpoint_dir and (self.checkpoint_every or _DEFAULT_CHECKPOINT_EVERY)
         intervals = (self.eval_every, saves, self.log_every * at_rows, self.steps)
-        return min([self.steps_per_call, *(every - step % every for every in intervals if every)])
+        return [every for every in intervals if every]
 
     def evaluates_at(self, step: int, ends_epoch: bool) -> bool:
         due = step % self.eval_every == 0 if self.eval_every else ends_epoch

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxopt_suite.loop.history import Row
+from jaxopt_suite.loop.history import Row, losses_in
 
 _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
@@ -35,12 +35,12 @@ class Progress:
     def trained(self, row: Row, examples_per_second: float) -> None:
         if not self._shown:
             return
-        parts = [f"loss {row['loss']:.4g}"]
-        if "learning_rate" in row:
+        parts = [f"{name} {value:.4g}" for name, value in losses_in(row).items()]
+        if isinstance(row.get("learning_rate"), float):
             parts.append(f"rate {row['learning_rate']:.3g}")
-        if row["loss_scale"] != 1:
+        if isinstance(row.get("loss_scale"), float) and row["loss_scale"] != 1:
             parts.append(f"scale {row['loss_scale']:g}")
-        if row["skipped"]:
+        if row.get("skipped"):
             parts.append(f"skipped {row['skipped']}")
         status = ", ".join([*parts, f"{examples_per_second:,.0f} examples/s"])
         if self._bar is not None:

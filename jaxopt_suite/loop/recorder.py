@@ -7,24 +7,26 @@ from collections.abc import Iterator
 
 import jax
 
-from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.dispatch import Sent
 from jaxopt_suite.loop.history import Row, Window, append, has_trained, of_each_step
 from jaxopt_suite.loop.logs import Logs
-from jaxopt_suite.loop.nonfinite import diagnose
+from jaxopt_suite.loop.nonfinite import is_nonfinite
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.progress import Progress
+from jaxopt_suite.loop.steppers import Stepper
 from jaxopt_suite.parallel.batches import examples_in
 from jaxopt_suite.parallel.meshes import is_local
-from jaxopt_suite.wrappers.skip_spikes import SkipSpikes
 
 _AHEAD = 3
 """How many calls, with their batches, stay queued on the device behind the one being read."""
 
+_CALL_SECONDS = 0.03
+"""How long a call of several steps should take. A signal waits for the calls that are queued."""
+
 _BURST_SECONDS = 0.2
-_LONGEST_BURST = 16
+_LONGEST_BURST = 16  # Steps.
 
 
 class Recorder:
@@ -32,15 +34,15 @@ class Recorder:
 
     Attributes:
         streak: How many of the last steps that were read were non-finite.
+        pace: How many steps should share a call, to judge by the last ones, loading included.
         failure: Why a step's metrics did not fit. It is raised once the run can save.
     """
 
-    def __init__(self, run: Run, options: FitOptions) -> None:
-        self._run, self._options = run, options
+    def __init__(self, run: Run, stepper: Stepper, options: FitOptions) -> None:
+        self._run, self._stepper, self._options = run, stepper, options
         self._pending = collections.deque[Sent]()
         self._row_ends: set[int] = set()
-        self._burst, self._burst_time = 1, time.perf_counter()
-        self._skips_spikes = stage_of("fit", run.trainer.optimizer).contains(SkipSpikes)
+        self.pace, self._burst, self._last_read = 1, 1, time.perf_counter()
         self.window, self.streak = Window(), 0
         self.progress = Progress(0, None, None, shown=False)
         self.logs: Logs | None = None
@@ -55,9 +57,6 @@ class Recorder:
         start = time.perf_counter()
         yield
         self._clock += time.perf_counter() - start
-
-    def say(self, text: str) -> None:
-        self.progress.say(text)
 
     def add(self, sent: Sent) -> None:
         """Queue a call. Whether its last step ends a row is for `end_row` to say."""
@@ -80,38 +79,50 @@ class Recorder:
 
     def keep_up(self) -> None:
         """Read several fast steps at once, since waking for each would slow training on a CPU."""
-        if len(self._pending) < _AHEAD + self._burst:
-            return
-        jax.tree.leaves(self._pending[-_AHEAD - 1].metrics)[0].block_until_ready()
-        self.read(leaving=_AHEAD)
-        # Several processes must notice a divergence at the same step.
-        if jax.process_count() == self._options.steps_per_call == 1:
-            before, self._burst_time = self._burst_time, time.perf_counter()
-            fitting = self._burst * _BURST_SECONDS / max(self._burst_time - before, 1e-9)
-            self._burst = max(1, min(int(fitting), _LONGEST_BURST))
+        if len(self._pending) >= _AHEAD + self._burst:
+            jax.block_until_ready(self._pending[-_AHEAD - 1].metrics)
+            self.read(leaving=_AHEAD)
 
     def read(self, leaving: int) -> None:
         """Fetch and record the metrics of all but the last `leaving` calls."""
-        combined, limit = self._run.trainer._combined, self._options.max_nonfinite
-        while len(self._pending) > leaving:
-            start, epoch, batches, metrics = self._pending.popleft()
-            examples = _examples_in(batches[0]) if self._is_timed else 0
-            self.progress.advance(len(batches))
-            for step, own in enumerate(of_each_step(metrics, len(batches)), start + 1):
-                try:
-                    self.window.add(own, combined)
-                except ValueError as error:
-                    self.failure = self.failure or error
-                self._examples += examples
-                if has_trained(own):
-                    self.streak = 0
-                elif own["skipped"] and not (self._skips_spikes and own["spike"]):
-                    self.streak += 1
-                if step in self._row_ends:
-                    self._row_ends.remove(step)
-                    self._log(step, epoch)
-                if limit is not None and self.streak >= limit:
-                    raise self._diverged(step, batches[step - start - 1], own["loss"])
+        calls = len(self._pending) - leaving
+        if calls <= 0:
+            return
+        steps = sum(self._record(self._pending.popleft()) for _ in range(calls))
+        before, self._last_read = self._last_read, time.perf_counter()
+        seconds = max(self._last_read - before, 1e-9)
+        # Calls that ran during a pause look faster than they are, so the pace grows by degrees.
+        self.pace = max(1, int(steps * min(_CALL_SECONDS / seconds, 4)))
+        if jax.process_count() == 1:  # Several must notice a divergence at the same step.
+            fitting = min(calls * _BURST_SECONDS / seconds, _LONGEST_BURST * calls / steps)
+            self._burst = max(1, int(fitting))
+
+    def _record(self, sent: Sent) -> int:
+        """Record a call, and return its number of steps."""
+        count, limit = len(sent.batches), self._options.max_nonfinite
+        examples = _examples_in(sent.batches[0]) if self._is_timed else 0
+        self.progress.advance(count)
+        rows = of_each_step(sent.metrics, count, sent.is_stacked)
+        for step, (batch, own) in enumerate(zip(sent.batches, rows, strict=True), sent.start + 1):
+            try:
+                self.window.add(own, self._stepper.reductions)
+            except ValueError as error:
+                self.failure = self.failure or error
+            self._examples += examples
+            if is_nonfinite(own):
+                self.streak += 1
+            elif has_trained(own):
+                self.streak = 0
+            if step in self._row_ends:
+                self._row_ends.remove(step)
+                self._log(step, sent.epoch)
+            if limit is not None and self.streak >= limit:
+                raise FloatingPointError(
+                    f"fit: the last {self.streak} steps, up to step {step}, were all non-finite "
+                    f"(max_nonfinite={limit}). "
+                    + self._stepper.diagnose(self._run.state, batch, step, own)
+                )
+        return count
 
     def evaluated(self, row: Row) -> None:
         self.progress.evaluated(row)
@@ -127,24 +138,13 @@ class Recorder:
         self.progress.trained(row, self._speed)
         append(self._run.history["train"], row)
         if self.logs is not None:
-            combined = self._run.trainer._combined
-            layers = {
-                k: x for k, x in row.items() if isinstance(x, list) and combined.get(k) == "max"
-            }
-            each = {
-                f"{name}/{i}": x for name, values in layers.items() for i, x in enumerate(values)
+            each = {  # A stacked leaf's diagnostics have a value for each layer.
+                f"{name}/{i}": x
+                for name, values in row.items()
+                if isinstance(values, list) and self._stepper.reductions.get(name) == "max"
+                for i, x in enumerate(values)
             }
             self.logs.write("train", row | each | {"examples_per_second": self._speed})
-
-    def _diverged(self, step: int, batch: PyTree, loss: float) -> FloatingPointError:
-        run = self._run
-        # With the count of that step, the loss function gets the keys that it got then.
-        state = run.state._replace(batches_seen=run.state.batches_seen - (run.step - step + 1))
-        return FloatingPointError(
-            f"fit: the last {self.streak} steps, up to step {step}, were all non-finite "
-            f"(max_nonfinite={self._options.max_nonfinite}). "
-            + diagnose(run.trainer, state, batch, loss)
-        )
 
 
 def _examples_in(batch: PyTree) -> int:

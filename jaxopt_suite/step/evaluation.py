@@ -21,13 +21,16 @@ from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import Inputs, Objective
 from jaxopt_suite.step.per_device import alone
-from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
+from jaxopt_suite.step.placement import Placement, StepLayout
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.average_weights import averaged_params
 
 
 def weights_to_evaluate(state: TrainState, averaged: bool) -> PyTree:
-    """`eval_params`, or the averaged weights typed and sharded like those being trained."""
+    """The weights that are the model, for whatever evaluates it, keeps it or restores it.
+
+    They are the `eval_params`, or the averaged weights typed and sharded like those being trained.
+    """
     if not averaged:
         return eval_params(state)
 
@@ -51,7 +54,7 @@ def check_batches(owner: str, batches: Iterable[PyTree]) -> None:
 class Evaluator:
     """The programs that run a model in its evaluation mode."""
 
-    def __init__(self, placement: OneDevice | OnMesh, sparse: Selector | None) -> None:
+    def __init__(self, placement: Placement, sparse: Selector | None) -> None:
         self._placement, self._sparse = placement, sparse
 
     def metrics(self, fn: Objective, state: TrainState, batches: Any, of: str = "") -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxopt_suite.parallel.layout import sharding_of
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes
 from jaxopt_suite.step import stacks
 from jaxopt_suite.step.microbatches import Microbatches, cut
+from jaxopt_suite.step.stacks import Stack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +33,27 @@ class Part:
         placed: The global batch, valid if all parts are equally long; `None` if it does not divide.
             It is a `Microbatches` if cutting it needed no communication.
         announced: The exchange of the parts' sizes, if that has been started.
+        sizes: Its result, once that is known.
     """
 
     examples: PyTree
     size: int
     placed: PyTree
     announced: jax.Array | None = None
+    sizes: list[int] = dataclasses.field(default_factory=list)
+
+    def announcing(self, purpose: str, mesh: Any) -> "Part":
+        """This part, with the exchange of the sizes under way. Every process must take part."""
+        started = processes.announce(purpose, self.examples, self.size, mesh)
+        return dataclasses.replace(self, announced=started)
+
+    def measured(self, purpose: str, mesh: Any) -> "Part":
+        """This part, with the sizes of all. It raises if the processes' parts do not match."""
+        sizes: list[int] | None = self.sizes
+        if not sizes and self.announced is not None:
+            sizes = processes.announced_sizes(purpose, self.examples, self.announced, mesh)
+        sizes = sizes or processes.part_sizes(purpose, self.examples, self.size, mesh)
+        return dataclasses.replace(self, sizes=sizes)
 
 
 @jax.tree_util.register_dataclass
@@ -86,7 +102,6 @@ class BatchPlacer:
         self._cut_on_mesh = meshes.compiled(self._cut, mesh, specs)
         of_stack = Microbatches(stacked=P(None, None, axes), remainder=P())
         self._stack_shardings = meshes.shardings(mesh, of_stack)
-        self._stack_on_mesh = meshes.compiled(stacks.on_devices, mesh, of_stack)
 
     def place(self, batch: PyTree) -> Microbatches | Part:
         """Start to move a batch. This neither waits nor involves another process."""
@@ -98,44 +113,26 @@ class BatchPlacer:
             return self._cut_on_mesh(batch)
         return self._place_whole(batch)
 
-    def ahead(
-        self, purpose: str, batch: PyTree, following: Callable[[], PyTree | None]
-    ) -> tuple[Microbatches, Part | None]:
-        """`whole(batch)`, and the `following` batch with the exchange of its sizes under way.
-
-        That exchange comes before this batch's step in the devices' queues, so the next step does
-        not wait for this one. Every process must call this, even if it has no following batch.
-        """
-        if not isinstance(placed := self.place(batch), Part):
-            return placed, None
-        whole = self.whole(purpose, placed)
-        part = None if (upcoming := following()) is None else self.place(upcoming)
-        if not isinstance(part, Part):
-            processes.announce(purpose, None, processes.FINISHED, self._mesh)
-            return whole, None
-        started = processes.announce(purpose, part.examples, part.size, self._mesh)
-        return whole, dataclasses.replace(part, announced=started)
-
     def whole(self, purpose: str, batch: PyTree) -> Microbatches:
         """The batch of all processes, on the mesh."""
         placed = self.place(batch)
         if isinstance(placed, Microbatches):
             return placed
-        return self._complete(placed, self._sizes(purpose, placed))
+        return self._complete(placed.measured(purpose, self._mesh))
 
-    def stack(self, purpose: str, group: list[PyTree], room: int) -> Microbatches:
-        """`whole` of each of some batches of one shape, stacked and padded to `room` of them."""
+    def stack(self, purpose: str, group: Sequence[PyTree], capacity: int) -> Stack:
+        """`whole` of each of some batches of one shape, in a stack."""
         if batches.is_part(group[0], self._mesh):
             size = batch_size(group[0], may_be_empty=True)
             sizes = processes.part_sizes(purpose, group[0], size, self._mesh)
             if len(set(sizes)) == 1 and self._cuts_alone(size):
-                stack = stacks.on_host(
-                    [cut(x, self._count).stacked for x in jax.device_get(group)], room
-                )
-                return Microbatches(batches.from_parts(stack, self._stack_shardings.stacked), None)
+                parts = [cut(x, self._count).stacked for x in jax.device_get(group)]
+                own, used = Stack.of(parts, capacity)
+                stacked = batches.from_parts(own, self._stack_shardings.stacked)
+                return Stack(Microbatches(stacked, None), used)
         elif stacks.is_on_host(group[0]):
-            return meshes.put(stacks.on_host([*map(self._cut, group)], room), self._stack_shardings)
-        return self._stack_on_mesh(stacks.padded([self.whole(purpose, x) for x in group], room))
+            return self._stacked([*map(self._cut, group)], capacity)
+        return self._stacked([self.whole(purpose, x) for x in group], capacity)
 
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterator[Microbatches]:
         """Global batches until every process has run out, though some may do so before others."""
@@ -146,8 +143,12 @@ class BatchPlacer:
             return
         no_examples = None if placed is None else jax.tree.map(lambda x: x[:0], placed.examples)
         finished = Part(no_examples, processes.FINISHED, None)
-        while max(sizes := self._sizes(purpose, finished)) != processes.FINISHED:
-            yield self._complete(finished, sizes)
+        while max((part := finished.measured(purpose, self._mesh)).sizes) != processes.FINISHED:
+            yield self._complete(part)
+
+    def _stacked(self, group: list[Microbatches], capacity: int) -> Stack:
+        stacked, used = Stack.of(group, capacity)
+        return Stack(meshes.put(stacked, self._stack_shardings), used)
 
     def _is_on_mesh(self, batch: PyTree) -> bool:
         found = map(sharding_of, jax.tree.leaves(batch))
@@ -172,14 +173,8 @@ class BatchPlacer:
         divides = bool(size and shards and size % (self._count * shards) == 0)
         return divides and (self._count == 1 or self._per_device)
 
-    def _sizes(self, purpose: str, part: Part) -> list[int]:
-        sizes = None
-        if part.announced is not None:
-            sizes = processes.announced_sizes(purpose, part.examples, part.announced, self._mesh)
-        return sizes or processes.part_sizes(purpose, part.examples, part.size, self._mesh)
-
-    def _complete(self, part: Part, sizes: list[int]) -> Microbatches:
-        if part.placed is None or len(set(sizes)) > 1:
-            return self._place_whole(processes.joined(part.examples, sizes, self._mesh))
+    def _complete(self, part: Part) -> Microbatches:
+        if part.placed is None or len(set(part.sizes)) > 1:
+            return self._place_whole(processes.joined(part.examples, part.sizes, self._mesh))
         is_cut = isinstance(part.placed, Microbatches)
         return part.placed if is_cut else self._cut_on_mesh(part.placed)

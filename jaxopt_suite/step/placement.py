@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
 from jaxopt_suite.step.microbatches import Microbatches, PieceFn, Totals
 from jaxopt_suite.step.objective import Inputs
+from jaxopt_suite.step.stacks import Stack
 from jaxopt_suite.step.state import TrainState
 
 Start = Callable[[PyTree, PyTree, Any], TrainState]
@@ -35,30 +36,25 @@ Program = Callable[..., Any]
 """`(layout, state, batch, *arguments) -> results`."""
 
 
-class Form(Protocol):
-    """How a compiled program takes its arguments and gives its results. It is hashable."""
+class Placement(Protocol):
+    """Where a `Trainer`'s state and batches lie. A `purpose` names the call to other processes."""
 
-    @property
-    def donates(self) -> bool: ...
+    def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
+        """The result of `start`, on copies. `params` may be a function that makes the weights."""
 
-    def wrapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """The program, given a function `(state, batch, *arguments) -> results`."""
+    def place(self, batch: PyTree) -> Any:
+        """Start to move a batch. This neither waits nor involves another process."""
 
-    def results(self, specs: TrainState) -> PyTree:
-        """How its results are sharded, given how the state is."""
+    def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
+        """The batches of `source`, until every process has run out."""
 
+    def stack(self, purpose: str, group: Sequence[PyTree], capacity: int) -> Stack:
+        """Batches of one shape, on which `run` repeats a step."""
 
-class _AsItIs(NamedTuple):
-    donates: bool
-
-    def wrapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return fn
-
-    def results(self, specs: TrainState) -> PyTree:
-        return (specs, P()) if self.donates else P()
-
-
-_UPDATING, _READING = _AsItIs(True), _AsItIs(False)
+    def run(
+        self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
+    ) -> Any:
+        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
 
 
 class StepLayout:
@@ -85,16 +81,12 @@ class StepLayout:
         return params
 
 
-_NO_LAYOUT = StepLayout()
-
-
 class OneDevice:
     """Leaves every array where JAX puts it."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._programs: dict[tuple[Program, Form], Any] = {}
-        self.replicating = functools.cache(jax.jit)
+        self._program = functools.cache(self._compile)
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         params = jax.jit(params)() if is_function(params) else jax.tree.map(jnp.array, params)
@@ -108,34 +100,21 @@ class OneDevice:
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
         return source
 
+    def stack(self, purpose: str, group: Sequence[PyTree], capacity: int) -> Stack:
+        return Stack.of(group, capacity)
+
     def run(
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
     ) -> Any:
-        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
-        batch, args = snapshot((batch, args))
-        program = self.program(fn, _NO_LAYOUT, _UPDATING if updates else _READING)
-        return program(unshared(state, batch) if updates else state, batch, *args)
+        batch = batch if isinstance(batch, Stack) else snapshot(batch)
+        state = unshared(state, batch) if updates else state
+        return self._program(fn, updates)(state, batch, *snapshot(args))
 
-    def whole(self, purpose: str, batch: PyTree) -> PyTree:
-        return snapshot(batch)
+    def _compile(self, fn: Program, updates: bool) -> Any:
+        def one(state: TrainState, batch: PyTree, *args: Any) -> Any:
+            return fn(StepLayout(), state, microbatches.cut(batch, self._count), *args)
 
-    def stack(self, purpose: str, group: list[PyTree], room: int) -> PyTree:
-        if stacks.is_on_host(group[0]):
-            return stacks.on_host(group, room)
-        return self.replicating(stacks.on_devices)(stacks.padded(snapshot(group), room))
-
-    def resharded(self, state: TrainState) -> tuple[StepLayout, TrainState]:
-        return _NO_LAYOUT, state
-
-    def program(self, fn: Program, step_layout: StepLayout, form: Form) -> Any:
-        if (program := self._programs.get((fn, form))) is None:
-
-            def one(state: TrainState, batch: PyTree, *args: Any) -> Any:
-                return fn(step_layout, state, microbatches.cut(batch, self._count), *args)
-
-            (named := form.wrapped(one)).__name__ = fn.__name__
-            program = self._programs[fn, form] = jax.jit(named, donate_argnums=(0,) * form.donates)
-        return program
+        return jax.jit(_named_like(fn, one), donate_argnums=0 if updates else ())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -222,13 +201,11 @@ class OnMesh:
         self._stage, self._axes = stage, axes
         self._batch_placer = BatchPlacer(mesh, axes.batch, count, per_device)
         self.place, self.each = self._batch_placer.place, self._batch_placer.each
-        self.ahead, self.whole = self._batch_placer.ahead, self._batch_placer.whole
         self.stack = self._batch_placer.stack
-        self.replicating = functools.cache(lambda fn: meshes.compiled(fn, mesh, P()))
         self._given: dict[Hashable, PyTree] = {}
         self._layouts: dict[Hashable, MeshLayout] = {}
         self._by_sharding: dict[Hashable, MeshLayout] = {}
-        self._programs: dict[tuple[Program, MeshLayout, Form], Any] = {}
+        self._program = functools.cache(self._compile)
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
         made_here = is_function(params)
@@ -256,33 +233,27 @@ class OnMesh:
     def run(
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
     ) -> Any:
-        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
-        batch = self.place(batch)
-        if isinstance(batch, Part) and meshes.is_traced(state):
-            raise ValueError(
-                "inside jit, the processes cannot join their parts of a batch. Pass "
-                "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
-            )
-        batch = self.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
-        step_layout, state = self.resharded(unshared(state, batch) if updates else state)
-        program = self.program(fn, step_layout, _UPDATING if updates else _READING)
-        return program(state, batch, *snapshot(args))
+        if not isinstance(batch, Stack):
+            batch = self.place(batch)
+        if isinstance(batch, Part):
+            if meshes.is_traced(state):
+                raise ValueError(
+                    "inside jit, the processes cannot join their parts of a batch. Pass "
+                    "js.parallel.shard_batch(part, mesh) to the jitted function as an argument."
+                )
+            batch = self._batch_placer.whole(f"Trainer.{fn.__name__.lstrip('_')}", batch)
+        step_layout, state = self._resharded(unshared(state, batch) if updates else state)
+        return self._program(fn, step_layout, updates)(state, batch, *snapshot(args))
 
-    def program(self, fn: Program, step_layout: Any, form: Form) -> Any:
-        if (key := (fn, step_layout, form)) not in self._programs:
+    def _compile(self, fn: Program, step_layout: MeshLayout, updates: bool) -> Any:
+        def one(state: TrainState, batch: Microbatches, *args: Any) -> Any:
+            state = lax.with_sharding_constraint(state, step_layout.state)
+            return fn(step_layout, state, unpadded(batch, self._axes.batch), *args)
 
-            def one(state: TrainState, batch: Microbatches, *args: Any) -> Any:
-                state = lax.with_sharding_constraint(state, step_layout.state)
-                return fn(step_layout, state, unpadded(batch, self._axes.batch), *args)
+        results, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
+        return meshes.compiled(_named_like(fn, one), self._mesh, results, donate_argnums=donated)
 
-            (named := form.wrapped(one)).__name__ = fn.__name__
-            results, donated = form.results(step_layout.state), (0,) * form.donates
-            self._programs[key] = meshes.compiled(
-                named, self._mesh, results, donate_argnums=donated
-            )
-        return self._programs[key]
-
-    def resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
+    def _resharded(self, state: TrainState) -> tuple[MeshLayout, TrainState]:
         """The layout for `state`, and `state` in it. A restored state may have to be moved."""
         leaves, structure = jax.tree.flatten(state)
         if meshes.is_traced(leaves):
@@ -344,19 +315,29 @@ class OnMesh:
         return MeshLayout(specs, gathered, updating, device_axes, whole_weights=not split)
 
 
-def unshared(state: TrainState, batch: PyTree) -> TrainState:
-    """`state`, with a copy of any array that it holds twice, which could not be donated."""
-    leaves, read = jax.tree.leaves(state), jax.tree.leaves(batch)
+def _named_like(fn: Program, one: Callable[..., Any]) -> Callable[..., Any]:
+    """`one` for a batch or a stack of them, under the name that profiles are to show."""
+
+    def program(*args: Any) -> Any:
+        return stacks.run(one, *args)
+
+    program.__name__ = fn.__name__
+    return program
+
+
+def unshared(tree: PyTree, other: PyTree) -> PyTree:
+    """`tree`, with a copy of any array that it repeats or shares, so that it can be donated."""
+    leaves, read = jax.tree.leaves(tree), jax.tree.leaves(other)
     seen = set(map(id, read))
     if len(seen.union(map(id, leaves))) == len(seen) + len(leaves):
-        return state
+        return tree
 
     def once(x: Any) -> Any:
         repeated = id(x) in seen
         seen.add(id(x))
         return jnp.copy(x) if repeated and isinstance(x, jax.Array) else x
 
-    return jax.tree.map(once, state)
+    return jax.tree.map(once, tree)
 
 
 def _shapes(tree: PyTree) -> Hashable:

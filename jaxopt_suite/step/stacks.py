@@ -1,66 +1,86 @@
-"""Several steps in one program, which takes a stack of batches and how many of them to use."""
+"""Several steps in one program, which takes a stack of batches."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_suite.arrays.host import aligned_empty
+from jaxopt_suite.arrays.host import aligned_empty, snapshot
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.core.tree import PyTree
+
+
+class Stack(NamedTuple):
+    """Batches along a new leading axis. They are padded, so that one program serves for any number.
+
+    Attributes:
+        used: For each place on that axis, whether it holds a batch. Those that do come first.
+    """
+
+    batches: PyTree
+    used: Any
+
+    @classmethod
+    def of(cls, batches: Sequence[PyTree], capacity: int) -> "Stack":
+        """A stack with `capacity` places, which is on the host if the batches are."""
+
+        def on_host(*leaves: np.ndarray) -> np.ndarray:
+            stacked = aligned_empty((capacity, *leaves[0].shape), leaves[0].dtype)
+            np.stack(leaves, out=stacked[: len(leaves)])
+            return stacked
+
+        used = np.arange(capacity) < len(batches)
+        if is_on_host(batches[0]):
+            return cls(jax.tree.map(on_host, *batches), used)
+        padding = [batches[0]] * (capacity - len(batches))
+        return cls(_on_devices(snapshot([*batches, *padding])), used)
 
 
 def is_on_host(batch: PyTree) -> bool:
     return all(isinstance(x, np.ndarray) for x in jax.tree.leaves(batch))
 
 
-def on_host(batches: Sequence[PyTree], room: int) -> PyTree:
-    """The batches along a new leading axis of length `room`, padded with zeros."""
-
-    def stack(*leaves: np.ndarray) -> np.ndarray:
-        stacked = aligned_empty((room, *leaves[0].shape), leaves[0].dtype)
-        np.stack(leaves, out=stacked[: len(leaves)])
-        stacked[len(leaves) :] = 0
-        return stacked
-
-    return jax.tree.map(stack, *batches)
-
-
-def padded(batches: Sequence[PyTree], room: int) -> list[PyTree]:
-    return [*batches, *[batches[0]] * (room - len(batches))]
-
-
-def on_devices(batches: Sequence[PyTree]) -> PyTree:
+@jax.jit
+def _on_devices(batches: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
 
 
-def repeated(step: Callable[..., Any], room: int) -> Callable[..., Any]:
-    """`(state, stack, count) -> (state, stacked metrics)`, for a step on one batch.
+def run(step: Callable[..., Any], state: PyTree, stack: PyTree, *args: Any) -> Any:
+    """`step(state, batch, *args)` on each batch of a `Stack`, with the metrics stacked likewise.
 
-    The count is an array, so one program serves for any. Barriers keep the loop's own work out of
-    the step's kernels, which therefore round as they do in a program of their own.
+    Anything but a `Stack` is a single batch. Barriers keep the loop's own work out of the step's
+    kernels, which therefore round as they do in a program of their own.
     """
+    if not isinstance(stack, Stack):
+        return step(state, stack, *args)
+    count = stack.used.sum(dtype=jnp.int32)
 
-    def several(state: PyTree, stack: PyTree, count: jax.Array) -> tuple[PyTree, PyTree]:
-        @jax.jit  # Traced once for both `eval_shape` and the loop.
-        def one(state: PyTree, i: jax.Array) -> tuple[PyTree, PyTree]:
-            batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), stack)
-            return step(state, lax.optimization_barrier(batch))
+    @jax.jit  # Traced once for both `eval_shape` and the loop.
+    def one(state: PyTree, i: jax.Array) -> tuple[PyTree, PyTree]:
+        batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 0, False), stack.batches)
+        state, metrics = step(state, lax.optimization_barrier(batch), *args)
+        return state, lax.optimization_barrier(metrics)
 
-        def body(i: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-            state, metrics = one(carry[0], _opaque(i, count))
-            return state, jax.tree.map(
-                lambda all, x: lax.dynamic_update_index_in_dim(all, x, i, 0), carry[1], metrics
-            )
+    def body(i: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        state, metrics = one(carry[0], _opaque(i, count))
+        return state, jax.tree.map(
+            lambda all, x: lax.dynamic_update_index_in_dim(all, x, i, 0), carry[1], metrics
+        )
 
-        like = one.eval_shape(state, count)[1]
-        blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), like)
-        return lax.fori_loop(jnp.zeros_like(count), count, body, (state, blank))
+    after, metrics = one.eval_shape(state, count)
+    blank = jax.tree.map(lambda x: jnp.zeros((len(stack.used), *x.shape), x.dtype), metrics)
+    start, carry = jnp.zeros_like(count), (state, blank)
+    if _types(after) != _types(state):  # A loop cannot change them, as a first step may.
+        start, carry = start + 1, body(start, carry)
+    return lax.fori_loop(start, count, body, carry)
 
-    return several
+
+def _types(tree: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(x.shape, x.dtype, x.weak_type) for x in leaves]
 
 
 def _opaque(i: jax.Array, count: jax.Array) -> jax.Array:

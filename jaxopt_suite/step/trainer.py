@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -30,8 +30,7 @@ from jaxopt_suite.step.evaluation import Evaluator, check_batches, weights_to_ev
 from jaxopt_suite.step.gradient import BatchLoss
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import LossFn, Objective, counted
-from jaxopt_suite.step.placement import OneDevice, OnMesh, StepLayout
-from jaxopt_suite.step.running import Running
+from jaxopt_suite.step.placement import OneDevice, OnMesh, Placement, StepLayout
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.freeze import OnlyWeights
@@ -78,6 +77,8 @@ class Trainer:
 
     Attributes:
         optimizer: `opt`, inside a `loss_scale` or a `skip_nonfinite` if it lacked one.
+        reductions: The metrics that are not means, each with how it combines over steps: `"sum"`
+            or `"max"`. It is filled when a step is first compiled.
 
     Example:
         >>> trainer = js.Trainer(lambda w, x: jnp.mean((w - x) ** 2), js.sgd(0.5), microbatches=2)
@@ -118,13 +119,13 @@ class Trainer:
         self._stacked = None if stacked is None else check_selector("Trainer", "stacked", stacked)
         if stacked is not None and not diagnostics:
             raise ValueError("Trainer: stacked= only shapes the metrics of diagnostics=True")
-        self._combined: dict[Any, Literal["sum", "max"]] = {}
+        self.reductions: dict[str, Literal["sum", "max"]] = {}
         count = checks.count("Trainer", "microbatches", microbatches)
         self._sparse = None if sparse is None else check_selector("Trainer", "sparse", sparse)
         self.optimizer = _guarded(stage_of("Trainer", opt), needs_scale=dtype == "float16")
         self._stage = OnlyWeights(stage_of("Trainer", self.optimizer))
         self._mesh = mesh
-        self._placement = (
+        self._placement: Placement = (
             OneDevice(count)
             if mesh is None
             else OnMesh(self._stage, mesh, axes, shard, per_device, count, self._sparse)
@@ -196,13 +197,19 @@ class Trainer:
 
         With several processes, each passes its own part of the batch, of any length.
         """
-        state, settings = _split(state)
-        state, metrics = self._placement.run(
-            self._step, state, batch, settings, extra, updates=True
-        )
-        if settings.values:
-            state = state._replace(params=settings.into(state.params))
-        return state, metrics
+        return self._train(state, batch, extra)
+
+    def steps(
+        self, state: TrainState, batches: Sequence[PyTree], *, capacity: int | None = None
+    ) -> tuple[TrainState, Metrics]:
+        """`step` on each of some batches of one shape, in one call, which speeds up short steps.
+
+        Each metric gains a leading axis of length `capacity`, by default the number of batches.
+        Calls with the same `capacity` share one program, and unused places hold zeros.
+        """
+        least = checks.count("Trainer.steps", "the number of batches", len(batches))
+        capacity = checks.count("Trainer.steps", "capacity", capacity or least, least)
+        return self._train(state, self._placement.stack("Trainer.step", batches, capacity), {})
 
     def evaluate(
         self,
@@ -287,14 +294,12 @@ class Trainer:
         finite = np.isfinite(self._placement.run(self._nonfinite_leaves, state, batch, settings))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
-    def _running(self, state: TrainState, room: int) -> Running:
-        """For `fit`: `state`, ready for calls of at most `room` steps."""
-        return Running(self._placement, self._step, *_split(state), room)
-
-    def _place_ahead(self, batch: PyTree, following: Callable[[], PyTree | None]) -> Any:
-        """For `fit` on several processes: see `BatchPlacer.ahead`."""
-        assert isinstance(self._placement, OnMesh)
-        return self._placement.ahead("Trainer.step", batch, following)
+    def _train(self, state: TrainState, batch: PyTree, extra: Any) -> tuple[TrainState, Metrics]:
+        state, settings = _split(state)
+        state, metrics = self._placement.run(
+            self._step, state, batch, settings, extra, updates=True
+        )
+        return state._replace(params=settings.into(state.params)), metrics
 
     def _start(self, params: PyTree, model_state: PyTree, key: jax.Array | None) -> TrainState:
         params, model_state = jax.tree.map(_strongly_typed, (params, model_state))
@@ -348,8 +353,8 @@ class Trainer:
         return totals.carried.undone_unless(live, before).stored(state), metrics | own
 
     def _noted(self, how: Literal["sum", "max"], metrics: Metrics) -> Metrics:
-        """Note for `fit`, while a step is traced, that a row is not the mean of these metrics."""
-        self._combined |= {show(path): how for path, _ in leaves_with_paths(metrics)}
+        """Add these metrics to `reductions`, while a step is traced."""
+        self.reductions |= {show(path): how for path, _ in leaves_with_paths(metrics)}
         return metrics
 
     def _leaf_norms(self, loss: BatchLoss, state: TrainState, call: Call, new: PyTree) -> Metrics:

@@ -1,0 +1,167 @@
+"""What the loop needs of whatever takes the steps: a `Trainer`, or a plain function."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jaxopt_suite.arrays.host import snapshot
+from jaxopt_suite.core.tree import PyTree
+from jaxopt_suite.loop.history import on_host
+from jaxopt_suite.loop.nonfinite import gradient_report, nonfinite_report
+from jaxopt_suite.parallel.batches import examples_in
+from jaxopt_suite.step import stacks
+from jaxopt_suite.step.placement import unshared
+from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.step.trainer import Trainer
+
+Stepped = tuple[PyTree, Mapping[str, Any]]
+StepFn = Callable[[PyTree, PyTree], Stepped]
+EvalFn = Callable[[PyTree, PyTree], Mapping[str, Any]]
+
+_JITTED = type(jax.jit(abs))
+
+
+class Stepper(Protocol):
+    """The loop treats the state as opaque, and counts the steps itself.
+
+    Attributes:
+        mesh: The devices on which several processes agree, or `None` for all.
+        optimizer: The optimizer that checkpoints describe, or `None`.
+        reductions: The metrics whose row is a `"sum"` or a `"max"`, and not a mean.
+        columns: The metrics that every step and every evaluation is known to give.
+        is_compiled: Whether a step runs none of the user's Python, so that `steps` can replace it.
+    """
+
+    mesh: Any
+    optimizer: Any
+    reductions: Mapping[str, str]
+    columns: Sequence[str]
+    is_compiled: bool
+
+    def place(self, batch: PyTree) -> Any:
+        """Start to move a batch to the devices, for `step`."""
+
+    def step(self, state: PyTree, batch: PyTree) -> Stepped:
+        """The next state and the metrics. It may donate `state`."""
+
+    def steps(self, state: PyTree, batches: list[PyTree], *, capacity: int) -> Stepped:
+        """`step` on each batch in one call, with the metrics along an axis of length `capacity`."""
+
+    def evaluate(self, state: PyTree, data: Any) -> Mapping[str, Any]:
+        """The metrics over some batches, or over each of a dict of named sets of them."""
+
+    def steps_in(self, state: PyTree) -> int | None:
+        """How many steps the state has taken, if it counts them."""
+
+    def at_step(self, state: PyTree, step: int) -> PyTree:
+        """A state that a callback has made, checked, and set to `step` if it counts steps."""
+
+    def weights(self, state: PyTree) -> PyTree:
+        """The part of the state that is not saved if it gains an inf or a NaN."""
+
+    def diagnose(self, state: PyTree, batch: PyTree, step: int, metrics: Mapping[str, Any]) -> str:
+        """Why that step, on `batch`, was non-finite. `state` may be some steps further on."""
+
+
+class TrainerStepper:
+    """A `Trainer`, or an instance of a subclass, whose methods are never bypassed."""
+
+    columns: Sequence[str] = ("loss",)
+
+    def __init__(self, trainer: Trainer, averaged: bool) -> None:
+        self._trainer, self.mesh, self.optimizer = trainer, trainer.mesh, trainer.optimizer
+        self.reductions: Mapping[str, str] = trainer.reductions
+        self.is_compiled = getattr(trainer.step, "__func__", None) is Trainer.step
+        self.place, self.step, self.steps = trainer.place, trainer.step, trainer.steps
+        self._options = {"averaged": True} if averaged else {}  # A subclass may not take it.
+
+    def evaluate(self, state: TrainState, data: Any) -> Mapping[str, Any]:
+        return self._trainer.evaluate(state, data, **self._options)
+
+    def steps_in(self, state: TrainState) -> int:
+        return int(state.batches_seen)
+
+    def at_step(self, state: TrainState, step: int) -> TrainState:
+        if not isinstance(state, TrainState):
+            raise TypeError(f"run.state was set to a {type(state).__name__}, not a TrainState")
+        return state._replace(batches_seen=0 * state.batches_seen + step)
+
+    def weights(self, state: TrainState) -> PyTree:
+        return state.params
+
+    def diagnose(self, state: TrainState, batch: PyTree, step: int, metrics: Any) -> str:
+        # With the count of that step, the loss function gets the keys that it got then.
+        leaves = self._trainer.nonfinite_leaves(self.at_step(state, step - 1), batch)
+        sources = {"batch": batch, "weights": state.params, "model state": state.model_state}
+        return f"{gradient_report(leaves)} {nonfinite_report(metrics, sources)}"
+
+
+class FunctionStepper:
+    """A function `(state, batch) -> (state, metrics)` on any pytree."""
+
+    mesh = optimizer = None
+    columns: Sequence[str] = ()
+
+    def __init__(self, step: StepFn, eval_fn: EvalFn | None, *, checks_state: bool) -> None:
+        self._step, self._eval_fn, self._checks_state = step, eval_fn, checks_state
+        self.reductions: Mapping[str, str] = {}
+        self.is_compiled = isinstance(step, _JITTED)
+
+    def place(self, batch: PyTree) -> PyTree:
+        return batch
+
+    def step(self, state: PyTree, batch: PyTree) -> Stepped:
+        state, metrics = _checked(self._step(state, batch))
+        # They are read later, when the next step may have donated or overwritten its arrays.
+        return state, snapshot(unshared(metrics, state))
+
+    def steps(self, state: PyTree, batches: list[PyTree], *, capacity: int) -> Stepped:
+        return _looped(self._step)(state, stacks.Stack.of(batches, capacity))
+
+    def evaluate(self, state: PyTree, data: Any) -> Mapping[str, Any]:
+        """Means, in which each batch weighs as much as it has examples."""
+        assert self._eval_fn is not None
+        if isinstance(data, Mapping):
+            return {name: self.evaluate(state, batches) for name, batches in data.items()}
+        rows, sizes = [], []
+        for batch in data:
+            rows.append(on_host(_metrics("eval_fn", self._eval_fn(state, batch))))
+            sizes.append(examples_in(batch))
+        if not sum(sizes):
+            raise ValueError("fit: eval_data gave no batches")
+        return jax.tree.map(lambda *values: np.average(values, axis=0, weights=sizes), *rows)
+
+    def steps_in(self, state: PyTree) -> None:
+        return None
+
+    def at_step(self, state: PyTree, step: int) -> PyTree:
+        return state
+
+    def weights(self, state: PyTree) -> PyTree:
+        return state if self._checks_state else None
+
+    def diagnose(self, state: PyTree, batch: PyTree, step: int, metrics: Any) -> str:
+        return nonfinite_report(metrics, {"batch": batch, "state": state})
+
+
+@functools.lru_cache(8)  # So that a later call of `fit` does not compile again.
+def _looped(step: StepFn) -> StepFn:
+    return jax.jit(functools.partial(stacks.run, lambda *given: _checked(step(*given))))
+
+
+def _checked(result: Any) -> Stepped:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"fit: a step must return (state, metrics), got a {type(result).__name__}")
+    return result[0], _metrics("a step", result[1])
+
+
+def _metrics(owner: str, metrics: Any) -> dict[str, Any]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(
+            f"fit: {owner} must give its metrics as a dict, such as {{'loss': loss}} or {{}}, "
+            f"got a {type(metrics).__name__}"
+        )
+    return dict(metrics)
