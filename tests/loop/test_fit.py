@@ -359,6 +359,7 @@ def test_a_donated_state_is_refused():
         js.fit(TRAINER, state, WHOLE)
 
 
+@pytest.mark.slow
 def test_the_train_extra_is_not_imported_with_the_package():
     code = "import sys, jaxopt_suite; print([*{'tensorstore', 'tensorboardX'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

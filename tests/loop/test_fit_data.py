@@ -172,8 +172,9 @@ def test_an_iterators_state_that_cannot_be_saved_fails_at_once(tmp_path, monkeyp
         fit(Reshuffled(), checkpoint_dir=tmp_path, log_every=1, callbacks=[On(log=pytest.fail)])
 
 
-def test_a_generator_that_is_passed_again_is_not_skipped_again(tmp_path):
-    data = (batch for batch in WHOLE * 4)
+@pytest.mark.parametrize("make", [iter, lambda data: (batch for batch in data)])
+def test_an_iterator_that_is_passed_again_is_not_skipped_again(make, tmp_path):
+    data = make(WHOLE * 4)
     fit(data, steps=2, checkpoint_dir=tmp_path)
     state, _ = fit(data, steps=4, checkpoint_dir=tmp_path)
     assert bits(state) == bits(by_hand(WHOLE[:4])[0])
@@ -201,13 +202,6 @@ def test_a_generator_that_ran_dry_resumes_with_a_longer_one(steps_per_epoch, tmp
         fit((batch for batch in WHOLE[:3]), **arguments)
     assert js.checkpoint.steps(tmp_path)[-1] == 3
     assert bits(fit((batch for batch in WHOLE), **arguments)[0]) == bits(by_hand(WHOLE)[0])
-
-
-def test_an_iterator_that_may_have_been_read_is_not_skipped_in_silence(tmp_path):
-    state, _ = fit(data := iter(WHOLE * 4), steps=2, checkpoint_dir=tmp_path)
-    with pytest.warns(UserWarning, match="skipped forward by 2 batches|gave other batches") as seen:
-        js.fit(TRAINER, state, data, steps=4, checkpoint_dir=tmp_path, progress=False)
-    assert len(seen) == 2
 
 
 def test_batches_of_weight_zero_count_neither_in_a_mean_nor_as_finite():

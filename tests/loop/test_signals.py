@@ -17,7 +17,7 @@ import jaxopt_suite as js
 from tests.children import children, last_words
 from tests.fit_support import ARRAYS, On, bits, fresh, loss_fn
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 BATCH = {name: x[:4] for name, x in ARRAYS.items()}
 FOR_GOOD = 1000  # Seconds; longer than a test waits for a child.

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxopt_suite as js
-from jaxopt_suite.step.running import Running
 from tests.fit_support import (
     ARRAYS,
     DATA,
@@ -25,6 +24,18 @@ from tests.fit_support import (
 from tests.support import compilations
 
 LONG = js.batches(ARRAYS, 2, seed=0)
+
+
+def calls_of(trainer, monkeypatch):
+    """A list that gains the number of batches in each call of `trainer.steps`."""
+    lengths, steps = [], trainer.steps
+
+    def counting(state, batches, **options):
+        lengths.append(len(batches))
+        return steps(state, batches, **options)
+
+    monkeypatch.setattr(trainer, "steps", counting)
+    return lengths
 
 
 def everything(folder, n, events=(), **arguments):
@@ -78,8 +89,7 @@ def test_on_a_mesh(tmp_path, shard):
 
 
 def test_calls_are_as_long_as_they_can_be_and_short_ones_do_not_compile(monkeypatch):
-    lengths, step = [], Running.step
-    monkeypatch.setattr(Running, "step", lambda x, b: lengths.append(len(b)) or step(x, b))
+    lengths = calls_of(TRAINER, monkeypatch)
     fit(LONG, steps=8, steps_per_call=8, eval_data=WHOLE)
     with compilations() as seen:
         fit(LONG, steps=25, steps_per_call=8, eval_data=WHOLE, eval_every=13, log_every=3)
