@@ -1,12 +1,13 @@
-"""The runs whose states are kept in `tests/reference/states-v1`.
+"""What each release stored in `tests/reference/releases`, whose README says how.
 
-The release that brought each kind of state wrote its files, as
-`python -m tests.released_states FOLDER NAME...`. Every later release must open them, so never
-write them again. This module uses only public names for that reason.
+Each release runs this module, so it uses only public names, and newer ones only on request.
 """
 
+import json
 import pickle
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -53,8 +54,7 @@ def grown():
     return js.adam(0.1), {"w": jnp.ones((4, 4))}
 
 
-FIRST = {run.__name__: run for run in (every_wrapper, small_state)}
-RUNS = FIRST | {run.__name__: run for run in (later_rules, later_wrappers, grown)}
+RUNS = {x.__name__: x for x in (every_wrapper, small_state, later_rules, later_wrappers, grown)}
 
 
 def start(name):
@@ -81,13 +81,141 @@ def numbers(state):
     return {jax.tree_util.keystr(path): np.float32(x) for path, x in leaves}
 
 
+def regression(params, batch, key):
+    noise = 0 if key is None else 0.1 * jax.random.normal(key, batch.shape)
+    return jnp.mean(((batch + noise) @ params["w"] - 1) ** 2)
+
+
+TRAINER = js.Trainer(regression, js.accumulate(js.adam(0.1), 3))
+
+
+class Epochs(js.callbacks.Callback):
+    def init(self, state):
+        return {"ended": 0}
+
+    def on_epoch_end(self, run):
+        run.memory["ended"] += 1
+
+    def on_end(self, run):
+        self.ended = run.memory["ended"]
+
+
+def fit(folder, steps):
+    """Step 8 is in the middle of an epoch, a window, a row of the history and a plateau."""
+    data = np.cos(np.arange(60, dtype=np.float32) ** 2).reshape(20, 3)
+    plateau = js.callbacks.ReduceOnPlateau(patience=2, factor=0.5, min_delta=9.0)
+    state, history = js.fit(
+        TRAINER,
+        TRAINER.init({"w": jnp.zeros(3)}, key=jax.random.key(0)),
+        js.batches(data, 4, seed=1),
+        steps=steps,
+        eval_data=[data[:4]],
+        eval_every=3,
+        log_every=3,
+        checkpoint_dir=folder,
+        keep=1,
+        callbacks=[plateau, epochs := Epochs()],
+        progress=False,
+    )
+    return {"w": state.params["w"].tolist(), "history": history, "epochs": epochs.ended}
+
+
+def _signum(grad, slots, h):
+    momentum = h.b1 * slots["momentum"] + grad
+    return -h.learning_rate * jnp.sign(momentum) / h.step, {"momentum": momentum}
+
+
+def signum(learning_rate, b1=0.5, **common):
+    """A user's own rule."""
+    hyperparams, slots = {"learning_rate": learning_rate, "b1": b1}, {"momentum": js.Slot()}
+    return js.from_rule(_signum, name="signum", hyperparams=hyperparams, slots=slots, **common)
+
+
+def optimizers():
+    """Every rule, wrapper and schedule of the running release that has a config."""
+    s, adam = js.schedules, js.adam(0.1)
+    homes = {name: getattr(getattr(js, name), "__module__", "") for name in js.__all__}
+    rules = [name for name, home in homes.items() if home.startswith("jaxopt_suite.optimizers.")]
+    schedules = [
+        s.constant(0.5),
+        s.cosine(1.0, 4, 0.1, transition_begin=1),
+        s.cosine_restarts(1.0, 2, period_factor=1.5),
+        s.exponential(1.0, 2, 0.5, staircase=True, end_value=0.1),
+        s.inverse_polynomial(1.0, 0.1, 0.5, 9),
+        s.inverse_time(1.0, 1, 0.1),
+        s.piecewise_constant([1, 3], [1.0, 0.1, 0.01]),
+        s.polynomial(1.0, 0.0, 2, 3, cycle=True),
+        s.strided(s.warmup(1.0, 9), 2, 1),
+        s.transformer(16, 2),
+        s.warmup(s.cosine(1.0, 9), 2, overlap=True),
+        s.warmup_stable_decay(1.0, 1, 1, 4, shape="sqrt"),
+    ]
+    found = {
+        **{name: getattr(js, name)(0.1) for name in rules},
+        **{schedule.name: js.sgd(schedule) for schedule in schedules},
+        "accumulate": js.accumulate(adam, 2),
+        "all_reduce": js.all_reduce(js.sgd(0.1), "data", reduce="sum"),
+        "average_weights": js.average_weights(adam, 0.5),
+        "clip": js.clip(js.sgd(0.1), value=0.9, norm=2, global_norm=1, adaptive=0.5),
+        "freeze": js.freeze(adam, "bias"),
+        "larc": js.larc(js.sgd(0.1), eta=0.02, mode="scale"),
+        "loss_scale": js.loss_scale(js.sgd(0.1), initial=4, period=2),
+        "partition": js.partition({"bias": ("bias", js.sgd(0.1)), "rest": (True, adam)}),
+        "skip_nonfinite": js.skip_nonfinite(adam),
+        "a user's rule": signum(0.1, weight_decay=0.5),
+        "torch": js.compat.torch.Adam(0.1, fused="auto"),
+    }
+    if hasattr(js, "skip_spikes"):
+        found["skip_spikes"] = js.skip_spikes(adam, 4)
+        found["muon"] = js.muon(0.1, matrices="kernel", ns_dtype="float32")
+        found["soap"] = js.soap(0.1, matrices="kernel")
+    return found
+
+
+def four_steps(opt):
+    """The weights that `opt` reaches, in one list. It runs within an axis named "data"."""
+    params = {"bias": np.ones(3, "f"), "kernel": np.cos(np.arange(9, dtype="f")).reshape(3, 3)}
+
+    def step(n, carry):
+        params, state = carry
+        return opt.apply(jax.tree.map(lambda w: jnp.sin(3 * w + n), params), state, params)
+
+    def run(_):
+        return jax.lax.fori_loop(0, 4, step, (params, opt.init(params)))[0]
+
+    last = jax.jit(jax.vmap(run, axis_name="data"))(np.zeros(1))
+    return [x for leaf in jax.tree.leaves(last) for x in np.ravel(leaf).tolist()]
+
+
+def record_state(folder, name):
+    trainer, state = start(name)
+    state = train(trainer, state)
+    (folder / f"{name}.pickle").write_bytes(pickle.dumps(jax.device_get(state)))
+    (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes(state))
+    js.checkpoint.save(folder / name, state, opt=trainer.optimizer)
+    np.savez_compressed(folder / f"{name}-stored.npz", **numbers(state))
+    np.savez_compressed(folder / f"{name}-later.npz", **numbers(train(trainer, state)))
+
+
+def record_fit(folder):
+    fit(folder / "fit", 8)
+    (folder / "fit" / "run-name").unlink()  # It holds the folder's path.
+    with tempfile.TemporaryDirectory() as other:
+        later = fit(shutil.copytree(folder / "fit", Path(other, "fit")), 20)
+    (folder / "fit-later.json").write_text(json.dumps(later) + "\n")
+
+
+def record_configs(folder):
+    lines = (
+        json.dumps({"name": name, "config": js.to_config(opt), "weights": four_steps(opt)}) + "\n"
+        for name, opt in optimizers().items()
+    )
+    (folder / "configs.jsonl").write_text("".join(lines))
+
+
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+    (folder := Path(sys.argv[1])).mkdir(parents=True)
+    record_fit(folder)
+    record_configs(folder)
     for name in sys.argv[2:]:
-        trainer, state = start(name)
-        state = train(trainer, state)
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(jax.device_get(state)))
-        (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes(state))
-        js.checkpoint.save(folder / name, state, opt=trainer.optimizer)
-        np.savez_compressed(folder / f"{name}-stored.npz", **numbers(state))
-        np.savez_compressed(folder / f"{name}-later.npz", **numbers(train(trainer, state)))
+        record_state(folder, name)

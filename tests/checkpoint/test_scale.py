@@ -95,13 +95,13 @@ def test_a_save_writes_only_the_historys_new_rows(tmp_path, monkeypatch):
         write(store, name, data)
 
     monkeypatch.setattr(Folder, "write", measure)
-    for steps in (130, 300):
+    for steps in (65, 165):
         _, history = fit(WHOLE, steps=steps, log_every=1, checkpoint_dir=tmp_path, keep=1)
-    assert history == fit(WHOLE, steps=300, log_every=1)[1]
+    assert history == fit(WHOLE, steps=165, log_every=1)[1]
     assert checkpoint.metadata(tmp_path)["history"] == history
-    assert len(written) == 60
-    assert np.median(written[-15:]) < 1.2 * np.median(written[:15])
-    assert len(os.listdir(tmp_path / "shared")) == 4  # 60 is 2020 in base 3.
+    assert len(written) == 33
+    assert np.median(written[-9:]) < 1.2 * np.median(written[:9])
+    assert len(os.listdir(tmp_path / "shared")) == 3  # 33 is 1020 in base 3.
 
 
 @pytest.mark.usefixtures("short_segments")

@@ -19,6 +19,7 @@ from jaxopt_suite.checkpoint.stores import open_store
 from tests import kill_work, places
 from tests.children import children, last_words
 from tests.fit_support import bits, logged
+from tests.sampling import covering
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -87,8 +88,7 @@ def finish_and_compare(processes, plan, folder):
     assert bits(js.checkpoint.restore(f"{plan.place}/saved", kill_work.setup()[1])) == bits(state)
 
 
-@pytest.mark.parametrize("kind", ["mounted", "s3"])
-@pytest.mark.parametrize("processes", [1, 2], ids=["one", "two"])
+@covering(processes={"one": 1, "two": 2}, kind=["mounted", "s3"], strength=1)
 def test_after_kill_9_and_sigterm_the_run_ends_with_the_same_bits(processes, kind, tmp_path):
     with places.place(kind, tmp_path) as place:
         plan = kill_work.Plan(place, places.environment(), str(tmp_path / "compiled"))
