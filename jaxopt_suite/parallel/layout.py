@@ -188,11 +188,14 @@ def split_weights(
     tree = Tree(params)
     depths = {np.shape(x)[0] for x in tree.leaves if np.ndim(x) > 2}
 
+    def is_stacked(shape: tuple[int, ...]) -> bool:
+        if len(shape) == 2:  # Biases and scales are told by a stack of matrices that is as deep.
+            return shape[0] in depths and shape[0] < shape[1]
+        return len(shape) > 2
+
     def split(i: int, spec: P | None) -> P | None:
         shape = np.shape(tree.leaves[i])
-        # Stacked biases and scales are told by the stacks of matrices that are as deep.
-        stacked = len(shape) > 2 or (len(shape) == 2 and shape[0] in depths and shape[0] < shape[1])
-        first = _FIRST_CHOICE if i in tables else _LAST_RESORT if stacked else 0
+        first = _FIRST_CHOICE if i in tables else _LAST_RESORT if is_stacked(shape) else 0
         return None if spec is None else _split(spec, shape, mesh, axes, first)
 
     return tree.unflatten(map(split, range(len(tree.leaves)), Tree(specs).leaves))
@@ -214,7 +217,8 @@ def _split(spec: P, shape: tuple[int, ...], mesh: AnyMesh, axes: DataAxes, first
     """`spec`, with the best dimension split further. `first` ranks dimension 0 among the others."""
     entries = [(*axes_of(entry), *axes.shard) for entry in spec]
     fitting = [i for i, size in enumerate(shape) if _divides(entries[i], size, mesh)]
-    if not (fitting and axes.shard) or set(axes_in(spec)) & set(axes.batch):
+    uses_a_data_axis = any(axis in axes.batch for axis in axes_in(spec))
+    if uses_a_data_axis or not (fitting and axes.shard):
         return spec
 
     # Unless the last dimension is split, a table's rows stay whole, and so do the blocks of 8-bit

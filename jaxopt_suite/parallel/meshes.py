@@ -47,7 +47,8 @@ def data_mesh(devices: Sequence[Any] | None = None, *, data_axis: AxisNames = AX
         raise TypeError(f"expected a list of devices, such as jax.devices()[:2], got {devices!r}")
     if len(set(flat)) < flat.size:
         raise ValueError(f"a device appears twice in {devices!r}")
-    if len(names := _names("data_mesh", "data_axis", data_axis)) not in (1, 2):
+    names = _names("data_mesh", "data_axis", data_axis)
+    if len(names) not in (1, 2):
         raise ValueError(
             f"data_mesh: data_axis must be one name or two, got {data_axis!r}. For any other mesh, "
             "use jax.make_mesh."
@@ -131,10 +132,10 @@ def put(tree: PyTree, shardings: PyTree, *, copy: bool = False) -> PyTree:
     def place(sharding: NamedSharding, x: Any) -> jax.Array:
         if is_key(x) and not is_local(x):  # JAX cannot move typed keys that span processes.
             return jax.random.wrap_key_data(place(sharding, jax.random.key_data(x)), dtype=x.dtype)
-        if copy and isinstance(x, jax.Array) and not is_traced(x):
+        if copy:
             # Copy first: JAX ignores `may_alias` when it spreads one device's array over several.
-            x = jax.device_put(x, x.sharding, may_alias=False)
-        x = snapshot(x) if copy else x
+            on_devices = isinstance(x, jax.Array) and not is_traced(x)
+            x = jax.device_put(x, x.sharding, may_alias=False) if on_devices else snapshot(x)
         if sharding.is_fully_addressable or not is_local(x):
             return jax.device_put(x, sharding)
         x = x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
@@ -163,7 +164,8 @@ def compiled(fn: Callable[..., Any], mesh: AnyMesh, out_specs: PyTree, **options
         return lax.with_sharding_constraint(fn(*args), out_specs)
 
     body = pinned
-    if explicit := mesh.explicit_axes:
+    explicit = mesh.explicit_axes
+    if explicit:
         types = jax.tree.map(lambda spec: restricted(spec, explicit), out_specs)
         body = jax.sharding.auto_axes(explaining()(pinned), axes=explicit, out_sharding=types)
     program = within(mesh, body)

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
 from jaxopt_suite.arrays.explicit import on_auto_axes_of
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
+from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
 from jaxopt_suite.modules import models, variables
 from jaxopt_suite.parallel.meshes import AnyMesh, check_mesh
 
@@ -75,12 +75,13 @@ def pipeline(
     count = checks.count("pipeline", "microbatches", microbatches)
     remat = checks.flag("pipeline", "remat", remat)
     params, settings = models.split(stage_params)
-    if (stages := _length("stage_params", params, "stage")) % mesh.shape[axis]:
+    stages, examples = _length("stage_params", params, "stage"), _length("x", x, "example")
+    if stages % mesh.shape[axis]:
         raise ValueError(
             f"pipeline: {stages} stages do not divide among the {mesh.shape[axis]} devices along "
             f"{axis!r}"
         )
-    if (examples := _length("x", x, "example")) % count:
+    if examples % count:
         raise ValueError(
             f"pipeline: {examples} examples do not divide into {count} micro-batches. If this is a "
             "short last batch, drop it, as js.batches(..., drop_remainder=True) does. With "
@@ -98,9 +99,10 @@ def pipeline(
     def run(params: PyTree, x: PyTree, key: jax.Array | None) -> PyTree:
         return _Pipeline(_current(mesh), axis, count, remat)(stage, params, x, key)
 
-    if (now := _current(mesh)).explicit_axes:
-        with jax.sharding.use_abstract_mesh(now.abstract_mesh):
-            result = on_auto_axes_of(now, run, params, x, key, like=x)
+    current = _current(mesh)
+    if current.explicit_axes:
+        with jax.sharding.use_abstract_mesh(current.abstract_mesh):
+            result = on_auto_axes_of(current, run, params, x, key, like=x)
     else:
         result = jax.jit(run)(params, x, key)
     places = variables.places(params)
@@ -147,9 +149,8 @@ class _Pipeline:
             return held, held
 
         def of_the_last(y: jax.Array) -> jax.Array:  # A sum, unlike an index, is one collective.
-            y = _where(
-                places == devices - 1, jnp.moveaxis(y[-count:], 0, 2), jnp.zeros((), y.dtype)
-            )
+            is_last = places == devices - 1
+            y = _where(is_last, jnp.moveaxis(y[-count:], 0, 2), jnp.zeros((), y.dtype))
             return lax.collapse(y.sum(0, y.dtype), 0, 2)
 
         empty = jax.tree.map(lambda x: jnp.zeros((devices, *x.shape[1:]), x.dtype), inputs)
@@ -247,10 +248,7 @@ def _advanced_streams(given: Tree) -> list[int]:
 def _length(name: str, tree: PyTree, entry: str) -> int:
     """The length of the leading axis, which all the leaves must share."""
     check_arrays(tree, f"pipeline: {name}")
-    flat = Tree(tree)
-    shapes = {
-        k: jnp.shape(x) for k, x in zip(flat.names, flat.leaves, strict=True) if x is not None
-    }
+    shapes = {show(path): jnp.shape(x) for path, x in leaves_with_paths(tree) if x is not None}
     lengths = {shape[:1]: f"{leaf or name!r} has shape {shape}" for leaf, shape in shapes.items()}
     if len(lengths) != 1 or lengths.keys() & {(), (0,)}:
         raise ValueError(
@@ -261,9 +259,7 @@ def _length(name: str, tree: PyTree, entry: str) -> int:
 
 
 def _checked(result: PyTree, x: PyTree) -> PyTree:
-    given, got = (
-        jax.tree.map(lambda y: f"{jnp.result_type(y)}{[*jnp.shape(y)]}", t) for t in (x, result)
-    )
+    given, got = jax.tree.map(lambda y: f"{jnp.result_type(y)}{[*jnp.shape(y)]}", (x, result))
     if given != got:
         raise ValueError(
             f"pipeline: stage_fn takes {given} but returns {got}. One stage's result is the next "

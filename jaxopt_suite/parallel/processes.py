@@ -36,15 +36,15 @@ def local_shards(mesh: Mesh, axes: Axes) -> int | None:
     devices = np.moveaxis(mesh.devices, [*map(mesh.axis_names.index, axes)], range(len(axes)))
     rows = devices.reshape(size_of(mesh, axes), -1)
     owners = [{device.process_index for device in row} for row in rows]
+    is_shared = any(len(owner) > 1 for owner in owners)
     counts = {owners.count(owner) for owner in owners}
-    return counts.pop() if len(counts) == 1 and all(len(o) == 1 for o in owners) else None
+    return None if is_shared or len(counts) > 1 else counts.pop()
 
 
 def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
     """Each process's number of examples. It raises if their calls or their leaves differ."""
-    return _checked_sizes(
-        purpose, part, finish_allgather(announce(purpose, part, size, mesh), mesh)
-    )
+    started = announce(purpose, part, size, mesh)
+    return _checked_sizes(purpose, part, finish_allgather(started, mesh))
 
 
 def announce(purpose: str, part: PyTree, size: int, mesh: Any) -> jax.Array:
@@ -92,18 +92,19 @@ def _checked_sizes(purpose: str, part: PyTree, messages: np.ndarray) -> list[int
     return sizes.tolist()
 
 
-def check_same(owner: str, tree: PyTree, mesh: AnyMesh) -> None:
+def check_same(owner: str, tree: PyTree, mesh: Any) -> None:
     """Raise if a leaf of which each process has its own copy differs between them."""
     leaves = leaves_with_paths(tree) if spans_processes(mesh) else []
-    if local := {show(path): x for path, x in leaves if x is not None and is_local(x)}:
-        assert isinstance(mesh, Mesh)
-        sums = allgather(np.array([*map(array_checksum, local.values())], np.int32), mesh)
-        for name, found in zip(local, sums.T, strict=True):
-            if len(set(found)) > 1:
-                raise ValueError(
-                    f"{owner}: the leaf {name!r} differs between the processes. Each must make it "
-                    "in the same way, from the same seed."
-                )
+    local = {show(path): x for path, x in leaves if x is not None and is_local(x)}
+    if not local:
+        return
+    sums = allgather(np.array([*map(array_checksum, local.values())], np.int32), mesh)
+    for name, found in zip(local, sums.T, strict=True):
+        if len(set(found)) > 1:
+            raise ValueError(
+                f"{owner}: the leaf {name!r} differs between the processes. Each must make it in "
+                "the same way, from the same seed."
+            )
 
 
 def joined(part: PyTree, sizes: list[int], mesh: Mesh) -> PyTree:

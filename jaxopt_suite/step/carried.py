@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, widen
-from jaxopt_suite.core.tree import PyTree, Tree
+from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths
 from jaxopt_suite.modules import variables
 from jaxopt_suite.step.state import TrainState
 
@@ -32,7 +32,8 @@ class Carried(NamedTuple):
         places, copies = variables.places(state.params), variables.copies(state.params)
         for i, (leaf, place) in enumerate(zip(leaves, places, strict=True)):
             if leaf is not None and place.is_carried() and not copies[i]:
-                (carried.streams if place.is_stream() else carried.statistics)[i] = _raw(leaf)
+                part = carried.streams if place.is_stream() else carried.statistics
+                part[i] = _raw(leaf)
         return carried
 
     def into(self, params: PyTree) -> PyTree:
@@ -48,7 +49,7 @@ class Carried(NamedTuple):
         """What `model` holds now that it has run. Its leaves were those of `given` before."""
         if not (self.statistics or self.streams):
             return self._replace(model_state=model_state)
-        after = dict(zip((tree := Tree(model)).paths, tree.leaves, strict=True))
+        after = dict(leaves_with_paths(model))
 
         def current(i: int, old: jax.Array) -> jax.Array:
             new = after.get(given.paths[i])

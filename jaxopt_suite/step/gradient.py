@@ -18,7 +18,7 @@ from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.step.carried import Carried
-from jaxopt_suite.step.microbatches import Microbatches, Piece, Totals, weighted
+from jaxopt_suite.step.microbatches import Microbatches, MicrobatchResult, Totals, weighted
 from jaxopt_suite.step.objective import Inputs, Objective, step_key
 from jaxopt_suite.step.per_device import communicates
 from jaxopt_suite.step.placement import StepLayout
@@ -80,16 +80,14 @@ class BatchLoss:
 
     def _differentiate(
         self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array
-    ) -> Piece:
+    ) -> MicrobatchResult:
         """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
         model = Tree(inputs.params)
         needed = self.stage.reads(model)
 
-        def loss(params: PyTree) -> Piece:
+        def loss(params: PyTree) -> MicrobatchResult:
             pairs = zip(Tree(params).leaves, needed, strict=True)
-            params = model.unflatten(
-                x if is_needed else lax.stop_gradient(x) for x, is_needed in pairs
-            )
+            params = model.unflatten(x if is_read else lax.stop_gradient(x) for x, is_read in pairs)
             return self.objective(inputs._replace(params=params), batch, carried, index)
 
         # Where devices exchange activations, each one's gradient holds terms of the others' losses.
@@ -97,28 +95,27 @@ class BatchLoss:
         axes = self.objective.device_axes
         coupled = bool(axes) and communicates(lambda: loss(inputs.params), axes)
 
-        def scaled_loss(params: PyTree) -> tuple[jax.Array, Piece]:
-            piece = loss(params)
-            scaled = times(piece.means["loss"], inputs.scale)
+        def scaled_loss(params: PyTree) -> tuple[jax.Array, MicrobatchResult]:
+            result = loss(params)
+            scaled = times(result.means["loss"], inputs.scale)
             if coupled:
-                own = lax.stop_gradient(piece.weight)
+                own = lax.stop_gradient(result.weight)
                 mean = lax.pmean(own, axes)
                 share = own / jnp.where(mean == 0, 1, mean)
-                means = weighted(piece.means, share)
-                tallies = piece.counted_tallies()
-                piece = piece._replace(weight=mean, means=means, tallies=tallies)
+                means = weighted(result.means, share)
+                result = result._replace(weight=mean, means=means, tallies=result.counted_tallies())
                 scaled = times(scaled, share)
-            return scaled, piece
+            return scaled, result
 
         def differentiate(sparse: Selector | None) -> Any:
             return value_and_grad(scaled_loss, sparse=sparse, has_aux=True)(inputs.params)
 
         try:
-            (_, piece), grads = differentiate(self.sparse)
+            (_, result), grads = differentiate(self.sparse)
         except DenseUseError:  # A `clip` outside `freeze` needs a frozen table's whole gradient.
             tables = select(self.sparse, model, "Trainer: sparse")
             trained = model.unflatten(map(bool, only(self.stage.trained_by(model), tables)))
-            (_, piece), grads = differentiate(trained)
+            (_, result), grads = differentiate(trained)
 
         def direction(grad: Any, was_cast: bool) -> Any:
             ascent = functools.partial(self.objective.ascent_direction, was_cast=was_cast)
@@ -126,4 +123,4 @@ class BatchLoss:
 
         directions = map(direction, only(Tree(grads).leaves, needed), self.objective.casts(model))
         gradient = self.layout.micro_gradient(model.unflatten(directions))
-        return piece._replace(means=(piece.means, gradient))
+        return result._replace(means=(result.means, gradient))

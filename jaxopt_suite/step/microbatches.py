@@ -16,8 +16,8 @@ from jaxopt_suite.parallel.batches import batch_size, is_regular
 from jaxopt_suite.step.carried import Carried
 
 
-class Piece(NamedTuple):
-    """The result of one micro-batch.
+class MicrobatchResult(NamedTuple):
+    """What one micro-batch gives.
 
     Attributes:
         weight: How much data it holds.
@@ -56,6 +56,10 @@ class Totals(NamedTuple):
             lambda x: jnp.where(self.weight == 0, 0, times(x, self.factor)), self.sums
         )
 
+    def weighted_sums(self) -> PyTree:
+        """The means times the weight, to which those of more data can be added."""
+        return weighted(self.sums, self.factor * self.weight)
+
 
 class Microbatches(NamedTuple):
     """A batch, split into micro-batches.
@@ -70,8 +74,8 @@ class Microbatches(NamedTuple):
     remainder: PyTree
 
 
-PieceFn = Callable[[PyTree, PyTree, Carried, jax.Array], Piece]
-"""`(shared, micro_batch, carried, index) -> Piece`, where `shared` is the same for all."""
+PieceFn = Callable[[PyTree, PyTree, Carried, jax.Array], MicrobatchResult]
+"""A function of `(shared, micro_batch, carried, index)`, where `shared` is the same for all."""
 
 
 def cut(batch: PyTree, count: int) -> Microbatches:
@@ -81,12 +85,10 @@ def cut(batch: PyTree, count: int) -> Microbatches:
     total = batch_size(batch)
     size = total // count
     used = count * size
-    return Microbatches(
-        jax.tree.map(lambda x: x[:used].reshape(count, size, *x.shape[1:]), batch)
-        if used
-        else None,
-        jax.tree.map(lambda x: x[used:], batch) if used < total else None,
-    )
+    if not used:
+        return Microbatches(None, batch)
+    stacked = jax.tree.map(lambda x: x[:used].reshape(count, size, *x.shape[1:]), batch)
+    return Microbatches(stacked, jax.tree.map(lambda x: x[used:], batch) if used < total else None)
 
 
 def sum_over(fn: PieceFn, shared: PyTree, batch: Microbatches, carried: Carried) -> Totals:
@@ -105,7 +107,7 @@ def scan_over(fn: PieceFn, shared: PyTree, stacked: PyTree, carried: Carried) ->
     like, add_next = _adder(fn, *first)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
     tallies = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like.tallies)
-    carry = Piece(jnp.zeros((), like.weight.dtype), zeros, carried, tallies)
+    carry = MicrobatchResult(jnp.zeros((), like.weight.dtype), zeros, carried, tallies)
     carry, stacked_rows = lax.scan(lambda sums, x: add_next(sums, *x), carry, (stacked, indices))
     sums = _map(lambda x, rows: x if rows is None else joined(rows), carry.means, stacked_rows)
     return from_sums(carry._replace(means=sums))
@@ -128,15 +130,15 @@ def with_remainder(
         except ValueError as error:
             advice = "A metric must be a mean over the examples, or a sum."
             raise ValueError(f"{error}. {advice}") from None
-    dense, rows = _split(weighted(totals.sums, totals.factor * totals.weight))
-    so_far = Piece(totals.weight, dense, totals.carried, totals.tallies)
+    dense, rows = _split(totals.weighted_sums())
+    so_far = MicrobatchResult(totals.weight, dense, totals.carried, totals.tallies)
     whole, last = add_next(so_far, batch.remainder, index)
     sums = _map(lambda x, *rows: x if rows[0] is None else joined(*rows), whole.means, rows, last)
     return from_sums(whole._replace(means=sums))
 
 
-def from_sums(sums: Piece) -> Totals:
-    """The totals, given a piece that holds weighted sums in place of its means."""
+def from_sums(sums: MicrobatchResult) -> Totals:
+    """The totals, given a result that holds weighted sums in place of its means."""
     factor = 1 / jnp.where(sums.weight > 0, sums.weight, 1)
     return Totals(sums.weight, sums.means, factor, sums.carried, sums.tallies)
 
@@ -159,40 +161,36 @@ def joined(*parts: SparseRows) -> SparseRows:
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
 
 
-def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[Piece, Callable[..., Any]]:
+def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[MicrobatchResult, Any]:
     """The shapes of `fn`'s result, and `add_next`, which runs a micro-batch like `example`.
 
-    `add_next` takes the dense sums so far as a `Piece`, and returns new sums and the sparse rows.
+    `add_next` takes a result that holds the dense sums so far, and returns one with the new sums,
+    and the micro-batch's sparse rows.
     """
     jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(shared, *example)
 
-    def add_next(before: Piece, micro_batch: PyTree, index: jax.Array) -> tuple[Piece, PyTree]:
+    def add_next(before: MicrobatchResult, micro_batch: PyTree, index: jax.Array) -> Any:
         args = jax.tree.leaves((shared, micro_batch, before.carried, index))
         sums = dict(jax.tree.leaves_with_path(before.means))
         targets = [
             sums.get(tuple(path)) if field.name == "means" else None
             for (field, *path), _ in jax.tree.leaves_with_path(like)
         ]
-        results = add_results(jaxpr, args, targets, _add)
-        piece = jax.tree.unflatten(jax.tree.structure(like), results)
-        dense, rows = _split(piece.means)
-        tallies = jax.tree.map(jnp.add, before.tallies, piece.counted_tallies())
-        after = Piece(
-            before.weight + piece.weight, dense, piece.carried_on(before.carried), tallies
-        )
-        return after, weighted(rows, piece.weight)
+        leaves = add_results(jaxpr, args, targets, lambda x, mean, w: x + weighted(mean, w))
+        result = jax.tree.unflatten(jax.tree.structure(like), leaves)
+        dense, rows = _split(result.means)
+        tallies = jax.tree.map(jnp.add, before.tallies, result.counted_tallies())
+        weight = before.weight + result.weight
+        after = MicrobatchResult(weight, dense, result.carried_on(before.carried), tallies)
+        return after, weighted(rows, result.weight)
 
     return like, add_next
 
 
-def _add(total: jax.Array, mean: jax.Array, weight: jax.Array) -> jax.Array:
-    return total + weighted(mean, weight)
-
-
-def _totals_of_one(piece: Piece, before: Carried) -> Totals:
+def _totals_of_one(result: MicrobatchResult, before: Carried) -> Totals:
     """No sum is needed for one micro-batch, so a 16-bit gradient stays that small."""
-    one = jnp.ones_like(piece.weight)
-    return Totals(piece.weight, piece.means, one, piece.carried_on(before), piece.counted_tallies())
+    one, carried = jnp.ones_like(result.weight), result.carried_on(before)
+    return Totals(result.weight, result.means, one, carried, result.counted_tallies())
 
 
 def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:

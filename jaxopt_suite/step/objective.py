@@ -21,7 +21,7 @@ from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.batches import examples_in
 from jaxopt_suite.parallel.meshes import Axes
 from jaxopt_suite.step.carried import Carried, check_not_truncated
-from jaxopt_suite.step.microbatches import Piece
+from jaxopt_suite.step.microbatches import MicrobatchResult
 from jaxopt_suite.step.state import Loss, TrainState
 
 LossFn = Callable[..., ArrayLike | Loss]
@@ -59,7 +59,7 @@ def counted(state: TrainState) -> TrainState:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """`fn` as a function from one micro-batch to a `Piece` whose means are its metrics.
+    """`fn` as a function of one micro-batch. The means in its result are its metrics.
 
     Attributes:
         training: Whether a module stays in the mode that it has, and `fn` gets a key.
@@ -86,7 +86,9 @@ class Objective:
             pass
         return True
 
-    def __call__(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> Piece:
+    def __call__(
+        self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array
+    ) -> MicrobatchResult:
         given = self._arrays(inputs, carried, index)
         model = self._model(given, inputs.settings)
         result = self.fn(model, batch, **self._keywords(inputs, carried, index))
@@ -96,14 +98,15 @@ class Objective:
         if not all(isinstance(name, str) for name in metrics):
             metrics = collections.OrderedDict(metrics)  # JAX would sort a plain dict's keys.
         sums = jax.tree.map(_summable, self._named(loss, "sums"))
-        if both := [name for name in sums if name in metrics]:
-            raise ValueError(f"{self.name}: {both[0]!r} is among both the metrics and the sums")
+        for name in sums:
+            if name in metrics:
+                raise ValueError(f"{self.name}: {name!r} is among both the metrics and the sums")
         weight = examples_in(batch) if loss.weight is None else loss.weight
         weight = self._scalar("the weight", weight).astype(float)
         weight = jnp.where(weight < 0, jnp.nan, weight)  # Or a sum of weights would hide it.
         if self.training:
             carried = carried.collected(given, model, self._model_state(loss, carried.model_state))
-        return Piece(weight, metrics, carried, sums)
+        return MicrobatchResult(weight, metrics, carried, sums)
 
     def outputs(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> PyTree:
         """What `fn` returns, unchecked."""
@@ -115,16 +118,18 @@ class Objective:
         kept = select(self.keep_dtype, tree, "Trainer: keep_dtype")
         if self.compute_dtype is None:
             return [False] * len(kept)
-        leaves = zip(tree.leaves, models.weights(tree.example), kept, strict=True)
-        return [w and not k and is_inexact(x) and not jnp.iscomplexobj(x) for x, w, k in leaves]
+        is_real = [is_inexact(x) and not jnp.iscomplexobj(x) for x in tree.leaves]
+        flags = zip(models.weights(tree.example), is_real, kept, strict=True)
+        return [is_weight and real and not is_kept for is_weight, real, is_kept in flags]
 
     def ascent_direction(self, grad: jax.Array, *, was_cast: bool) -> jax.Array:
         """The direction of steepest ascent, given JAX's gradient for one of the weights."""
         if jnp.iscomplexobj(grad):
             return jnp.conj(grad)
-        if not was_cast or self.compute_dtype != "float16" or grad.dtype == jnp.float16:
+        computed_in_float16 = was_cast and self.compute_dtype == "float16"
+        if not computed_in_float16 or grad.dtype == jnp.float16:
             return grad
-        # It was computed in float16, and must overflow even if XLA drops that cast.
+        # It must overflow even if XLA drops the cast to float16.
         if grad.dtype == jnp.float32:
             return grad.astype(jnp.float16)
         return jnp.where(jnp.abs(grad) > 2.0**16, jnp.inf, grad)
@@ -134,13 +139,14 @@ class Objective:
         tree = Tree(carried.into(inputs.params))
         pairs = zip(tree.leaves, self.casts(tree), strict=True)
         leaves = [x.astype(self.compute_dtype) if is_cast else x for x, is_cast in pairs]
-        counters = (
-            [index] * bool(self.device_axes) if inputs.number is None else [inputs.number, index]
-        )
+        # In training a stream's own count tells micro-batches apart, but not devices.
+        counters = [index] if self.device_axes else []
+        if inputs.number is not None:
+            counters = [inputs.number, index]
         for i, counter in itertools.product(carried.streams, counters):
-            if is_key(keys := leaves[i]):
-                folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), counter)
-                leaves[i] = folded.reshape(keys.shape)
+            if is_key(leaves[i]):
+                folded = jax.vmap(jax.random.fold_in, (0, None))(leaves[i].ravel(), counter)
+                leaves[i] = folded.reshape(leaves[i].shape)
         return Tree(tree.unflatten(leaves))
 
     def _model(self, arrays: Tree, settings: Settings) -> PyTree:
@@ -173,14 +179,15 @@ class Objective:
         return _as_float(value)
 
     def _named(self, loss: Loss, field: str) -> dict[str, Any]:
-        if not isinstance(values := getattr(loss, field), Mapping | None):
+        values = getattr(loss, field)
+        if not isinstance(values, Mapping | None):
             raise TypeError(f"{self.name}: {field} must be a dict by name, got {values!r}")
-        named = dict(sorted((values or {}).items(), key=lambda item: str(item[0])))
-        if taken := [name for name in named if name in _OWN_METRICS]:
-            raise ValueError(
-                f"{self.name}: Trainer reports {taken[0]!r} itself; rename your metric"
-            )
-        return named
+        for name in values or ():
+            if name in _OWN_METRICS:
+                raise ValueError(
+                    f"{self.name}: Trainer reports {name!r} itself; rename your metric"
+                )
+        return dict(sorted((values or {}).items(), key=lambda item: str(item[0])))
 
     def _model_state(self, loss: Loss, before: PyTree) -> PyTree:
         if loss.model_state is None:

@@ -18,7 +18,7 @@ from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.meshes import Axes, axes_in
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
-from jaxopt_suite.step.microbatches import Microbatches, Piece, PieceFn, Totals
+from jaxopt_suite.step.microbatches import Microbatches, MicrobatchResult, PieceFn, Totals
 
 DeviceFn = Callable[[PyTree, PyTree], PyTree]
 """`(replicated inputs, one device's micro-batches) -> that device's results`."""
@@ -42,31 +42,33 @@ def sum_over(
     mesh = jax.sharding.get_abstract_mesh()
     devices, by_path = size_of(mesh, axes), dict(jax.tree.leaves_with_path(specs))
 
-    def numbered(shared: PyTree, examples: PyTree, state: Carried, index: jax.Array) -> Piece:
-        return fn(shared, examples, state, index * devices + lax.axis_index(axes))
+    def numbered(shared: PyTree, batch: PyTree, state: Carried, index: Any) -> MicrobatchResult:
+        return fn(shared, batch, state, index * devices + lax.axis_index(axes))
 
-    def share(common: PyTree, stacked: PyTree) -> Piece:
+    def share(common: PyTree, stacked: PyTree) -> PyTree:
         own = microbatches.scan_over(numbered, common[0], stacked, common[1])
-        sums = microbatches.weighted(own.sums, own.factor * own.weight)
-        return Piece(own.weight, sums, own.carried, own.tallies)
+        return own.weight, own.weighted_sums(), own.carried, own.tallies
 
-    def as_one_device(*args: Any) -> Piece:
+    def as_one_device(*args: Any) -> MicrobatchResult:
         # If the loss sums its weight over the axis, the stacked weights total `devices` times the
         # true one. To match, this weight is computed on axes of the same sizes.
         run = functools.partial(numbered, *args)
         weights = _on_copies(run, {axis: mesh.shape[axis] for axis in axes}).weight
         return alone(run, axes)._replace(weight=weights.mean())
 
+    def summed(path: Any, stacked: Any) -> Any:
+        if isinstance(stacked, SparseRows):
+            return microbatches.joined(stacked)
+        return None if stacked is None else _summed(stacked, by_path.get(path, P()), axes)
+
     if batch.stacked is None or jax.tree.leaves(batch.stacked)[0].shape[1] % devices:
         # Leftover examples would have statistics of their own. The compiler splits these instead.
         return microbatches.sum_over(as_one_device, shared, batch, carried)
     on_each = _with_shard_map if whole_weights else _with_vmap
     weights, sums, states, tallies = on_each(share, (shared, carried), batch.stacked, axes)
-    whole = Piece(
+    whole = MicrobatchResult(
         weights.sum(),
-        jax.tree.map_with_path(
-            lambda k, x: _summed(x, by_path.get(k), axes), sums, is_leaf=is_leaf
-        ),
+        jax.tree.map_with_path(summed, sums, is_leaf=is_leaf),
         jax.tree.map(functools.partial(_merge_state, weights), states),
         jax.tree.map(lambda x: x.sum(0), tallies),
     )
@@ -126,13 +128,10 @@ def _with_vmap(share: DeviceFn, common: PyTree, stacked: PyTree, axes: Axes) -> 
     return jax.tree.map(pinned, share(common, jax.tree.map(by_device, stacked)))
 
 
-def _summed(stacked: jax.Array | SparseRows | None, spec: P | None, axes: Axes) -> Any:
-    if isinstance(stacked, SparseRows):
-        return microbatches.joined(stacked)
-    if stacked is None:
-        return None
-    mesh = jax.sharding.get_abstract_mesh()
-    if spec is None or not any(spec) or set(mesh.axis_names) != set(axes):
+def _summed(stacked: jax.Array, spec: P, axes: Axes) -> jax.Array:
+    """The sum of the devices' arrays, of which each gets the part that `spec` gives it."""
+    has_other_axes = set(jax.sharding.get_abstract_mesh().axis_names) != set(axes)
+    if has_other_axes or not any(spec):
         return stacked.sum(0)
 
     def own_part(x: jax.Array) -> jax.Array:
