@@ -1,7 +1,6 @@
 """A small model, and checks of it that hold alike in one process and in several."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxopt_suite import parallel
 from tests.support import assert_close, assert_equal, compilations
 
 SHARDS = (None, "optimizer", "parameters")
-COMBINATIONS = list(itertools.product(SHARDS, (False, True), (1, 2)))
+LAYOUTS = dict(shard=SHARDS, per_device=(False, True), microbatches=(1, 2))
 VOCABULARY = 40
 
 _rng = np.random.default_rng(0)
@@ -187,3 +186,8 @@ def check_accessors(mesh):
     assert (int(js.step_count(state)), int(js.skipped_count(state))) == (8, 0)
     assert float(js.hyperparams(state)["learning_rate"]) == 0.25
     assert float(js.current_loss_scale(state)) == 1
+
+
+def step_once(loss, opt, params, batch, *, init=None, **options):
+    trainer = js.Trainer(loss, opt, **options)
+    return trainer.step(trainer.init(params, **init or {}), batch)

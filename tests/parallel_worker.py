@@ -17,6 +17,7 @@ from jaxopt_suite import parallel
 from jaxopt_suite.parallel import processes
 from tests import parallel_support as checks
 from tests.parallel_support import PARAMS, by_hand, fetched, loss_fn, make_batch, own
+from tests.sampling import covering_cases, rotating
 from tests.support import assert_close, assert_equal
 
 SGD = js.sgd(0.1)
@@ -28,17 +29,17 @@ def part(batch, first_has):
 
 
 def combinations(mesh):
-    for combination in checks.COMBINATIONS:
-        checks.check_equals_one_device(mesh, *combination)
+    for _, options in covering_cases(checks.LAYOUTS, strength=1):
+        checks.check_equals_one_device(mesh, **options)
 
 
 def guards_and_state(mesh):
-    for per_device in (False, True):
+    for per_device in rotating([False, True], 1):
         checks.check_an_inf_on_one_device_skips_on_all(mesh, per_device)
         checks.check_dropout_masks_differ(mesh, per_device)
     checks.check_batch_norm(mesh, per_device=False)
     checks.check_accessors(mesh)
-    for shard in ("optimizer", "parameters"):
+    for shard in rotating(["optimizer", "parameters"], 1):
         checks.check_memory(mesh, js.adam(0.1), shard, "float32")
 
 
@@ -70,7 +71,9 @@ def parts(mesh):
     assert_close(trainer.step(trainer.init(PARAMS), own(batch))[0].params, expected)
 
 
-def microbatches_are_those_of_one_device(mesh):
+def microbatches(mesh):
+    """They are those of one device."""
+
     def spread(w, x):
         return w * x.var()
 

@@ -1,5 +1,7 @@
 """Micro-batches of a model that scans its layers, whose gradients join the sum one by one."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,13 +55,16 @@ def loss_of(model):
     return loss
 
 
+@functools.cache
+def gradient_of(model):
+    return jax.jit(jax.grad(lambda p: loss_of(model)(p, BATCH).value))(PARAMS)
+
+
 def check(model, microbatches=4, **options):
     """One step of size 1 takes off JAX's own gradient for the whole batch."""
-    loss = loss_of(model)
-    trainer = js.Trainer(loss, js.sgd(1.0), microbatches=microbatches, **options)
+    trainer = js.Trainer(loss_of(model), js.sgd(1.0), microbatches=microbatches, **options)
     state, _ = trainer.step(trainer.init(PARAMS), BATCH)
-    gradient = jax.jit(jax.grad(lambda p: loss(p, BATCH).value))(PARAMS)
-    assert_close(jax.tree.map(np.subtract, PARAMS, state.params), gradient, 0, 1e-5)
+    assert_close(jax.tree.map(np.subtract, PARAMS, state.params), gradient_of(model), 0, 1e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -71,8 +76,8 @@ def test_with_a_remainder():
     check(scanned, microbatches=3)
 
 
-@pytest.mark.usefixtures("each_platform")
-def test_with_a_compute_dtype():
+@pytest.fixture(scope="module")
+def weights_after_a_step_in_bfloat16():
     loss, total = loss_of(scanned), BATCH["tokens"].sum()
 
     @jax.jit
@@ -81,9 +86,14 @@ def test_with_a_compute_dtype():
         return optax.tree.scale(part["tokens"].sum() / total, grad)
 
     shares = [share({name: x[i : i + 4] for name, x in BATCH.items()}) for i in (0, 8, 12)]
-    trainer = js.Trainer(loss, js.sgd(1.0), microbatches=4, compute_dtype="bfloat16")
+    return jax.tree.map(lambda w, *g: w - sum(map(np.asarray, g)), PARAMS, *shares)
+
+
+@pytest.mark.usefixtures("each_platform")
+def test_with_a_compute_dtype(weights_after_a_step_in_bfloat16):
+    trainer = js.Trainer(loss_of(scanned), js.sgd(1.0), microbatches=4, compute_dtype="bfloat16")
     state, _ = trainer.step(trainer.init(PARAMS), BATCH)
-    assert_close(state.params, jax.tree.map(lambda w, *g: w - sum(g), PARAMS, *shares), 0, 1e-5)
+    assert_close(state.params, weights_after_a_step_in_bfloat16, 0, 1e-5)
 
 
 @pytest.mark.cpu
@@ -105,9 +115,10 @@ def test_a_jitted_model_keeps_its_shardings():
 
 
 @pytest.mark.cpu
-def test_no_second_gradient_is_held():
+@pytest.mark.parametrize("wrap", [lambda model: model, jax.jit], ids=["plain", "jitted"])
+def test_no_second_gradient_is_held(wrap):
     params = {"w": jnp.zeros((32, 128, 128)), "b": jnp.zeros((32, 128)), "head": jnp.zeros(128)}
-    trainer = js.Trainer(loss_of(MODELS["rematerialised"]), js.sgd(1.0), microbatches=4)
+    trainer = js.Trainer(loss_of(wrap(MODELS["rematerialised"])), js.sgd(1.0), microbatches=4)
     step = jax.jit(trainer.step, donate_argnums=0)
     program = step.lower(trainer.init(params), BATCH | {"x": np.zeros((16, 128), "f4")}).compile()
     assert program.memory_analysis().temp_size_in_bytes < 1.5 * params["w"].nbytes

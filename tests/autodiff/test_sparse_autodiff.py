@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxopt_suite import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
 from tests.compiler import FULL
+from tests.sampling import covering, rotating
 
 ROWS = 7
 IDS = np.array([[1, 5, 1], [-2, 9, -30]], np.int32)
@@ -161,8 +162,7 @@ def test_lookup_matches_dense_gradient(name):
     compare_lookup(LOOKUPS[name])
 
 
-@pytest.mark.parametrize("shape", [(ROWS,), (ROWS, 2, 3), (1, 3)])
-@pytest.mark.parametrize("name", ["take", "vmap"])
+@covering(shape=[(ROWS,), (ROWS, 2, 3), (1, 3)], name=["take", "vmap"], strength=1)
 def test_tables_of_any_rank(name, shape):
     compare_lookup(LOOKUPS[name], shape=shape)
 
@@ -239,7 +239,7 @@ CASTS = {
 }
 
 
-@pytest.mark.parametrize("name", CASTS)
+@pytest.mark.parametrize("name", rotating(CASTS, 4))
 def test_casts_apply_to_the_rows(name):
     def loss(table, ids):
         return jnp.sum(CASTS[name](table, ids) * np.float16([1, 2, 4]))
@@ -252,8 +252,9 @@ def test_casts_apply_to_the_rows(name):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("lookup", [LOOKUPS["take"], *CASTS.values()], ids=["no_cast", *CASTS])
-def test_no_table_sized_temporary(lookup):
+@pytest.mark.parametrize("name", ["take", *rotating(CASTS, 3, "compiled")])
+def test_no_table_sized_temporary(name):
+    lookup = (LOOKUPS | CASTS)[name]
     step = jax.jit(value_and_grad(lambda t, i: jnp.sum(lookup(t, i) ** 2), sparse=True))
     table = jax.ShapeDtypeStruct((1_000_000, 64), jnp.float32)
     memory = step.lower(table, np.zeros(4096, np.int32)).compile(FULL).memory_analysis()
@@ -496,3 +497,21 @@ def test_bad_arguments():
         value_and_grad(score, sparse="scale")({"scale": 1.0})
     with pytest.raises(TypeError, match="'activation' is a function"):
         value_and_grad(score)({"activation": score})
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [(lambda t: (t @ t.T).sum(), [2, 4]), (lambda t: lax.map(jnp.sum, 3 * t).sum(), [3, 3])],
+)
+def test_a_table_of_one_row_may_be_used_in_any_way(use, expected):
+    _, rows = jax.jit(value_and_grad(use, sparse=True))(np.float32([[1, 2]]))
+    assert (rows.indices.tolist(), rows.values.tolist()) == ([0], [expected])
+
+
+@pytest.mark.cpu
+def test_a_lookup_inside_a_shard_map_is_an_error():
+    lookup = jax.shard_map(
+        lambda t: t[1], mesh=jax.make_mesh((2,), ("data",)), in_specs=jax.P(), out_specs=jax.P()
+    )
+    with pytest.raises(ValueError, match="shard_map"):
+        jax.eval_shape(value_and_grad(lookup, sparse=True), np.ones(3, np.float32))

@@ -66,9 +66,8 @@ def test_with_jit_disabled():
         return lax.map(lambda i: jnp.take(params["table"], i, axis=0), np.array([1, 1, 5])).sum()
 
     with jax.disable_jit():
-        assert_close(
-            value_and_grad(simple, sparse="table")(PARAMS), jax.value_and_grad(simple)(PARAMS)
-        )
+        found = value_and_grad(simple, sparse="table")(PARAMS)
+    assert_close(found, jax.jit(jax.value_and_grad(simple))(PARAMS))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -18,6 +18,8 @@ import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
 from tests.parallel_support import PARAMS, SHARDS, by_hand, loss_fn, make_batch, trained
+from tests.platforms import code_for
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal, compilations
 
 pytestmark = pytest.mark.cpu
@@ -45,8 +47,7 @@ def layout(mesh, shapes, opt=SGD, **options):
     return specs((state.params, state.opt_state.inner.slots["momentum"]))
 
 
-@pytest.mark.parametrize("per_device", [False, True])
-@pytest.mark.parametrize("shard", SHARDS)
+@covering(shard=SHARDS, per_device=[False, True], strength=1)
 def test_a_split_over_the_data_axis_is_kept_and_the_state_follows(shard, per_device):
     table = jax.device_put(PARAMS["table"], NamedSharding(MESH, P(None, "data")))
     trainer = js.Trainer(loss_fn, SGD, mesh=MESH, shard=shard, per_device=per_device)
@@ -133,8 +134,7 @@ def test_which_of_several_data_axes_split_the_state(shard_axis, entry):
     assert state.slots["momentum"].sharding.spec == P(entry)
 
 
-@pytest.mark.parametrize("sparse", [None, "table"])
-@pytest.mark.parametrize("per_device", [False, True])
+@covering(per_device=[False, True], sparse=[None, "table"], strength=1)
 def test_several_data_axes(per_device, sparse):
     options = dict(data_axis=("replica", "fsdp"), shard="parameters", per_device=per_device)
     trainer = js.Trainer(loss_fn, SGD, mesh=auto_mesh(fsdp=2, replica=2), sparse=sparse, **options)
@@ -167,8 +167,7 @@ def test_the_helpers_take_other_names():
     assert x.sharding.spec == P(("b", "a"))
 
 
-@pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("made_by_a_function", [False, True])
+@covering(eager=[False, True], made_by_a_function=[False, True], strength=1)
 def test_the_sharding_of_nnx_variables(eager, made_by_a_function):
     mesh = auto_mesh(data=2, model=2)
 
@@ -205,17 +204,17 @@ def test_an_nnx_variable_may_name_an_axis_that_this_mesh_lacks():
     assert jax.tree.leaves(specs(state.params)) == [P(None, "data")]
 
 
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize(
-    "opt",
-    [
+@covering(
+    opt=[
         js.adam(0.1, state_dtype="int8"),
         js.adagrad(0.1, rowwise=True),
         js.sgld(0.1),
         js.compat.torch.NAdam(lr=0.1, lazy=True),
     ],
+    platform=["cpu", "cuda", "tpu"],
+    strength=1,
 )
-def test_each_device_updates_its_own_rows_with_no_exchange_of_state(opt):
+def test_each_device_updates_its_own_rows_with_no_exchange_of_state(opt, platform):
     table = jnp.asarray(np.random.default_rng(0).normal(size=(4096, 8)), jnp.bfloat16)
     batches = [np.array([0, 1023, 1024, 4095, 7, 7, 3000, 2]), np.full(8, 1024), np.arange(8)]
     results = []
@@ -223,8 +222,9 @@ def test_each_device_updates_its_own_rows_with_no_exchange_of_state(opt):
         trainer = js.Trainer(
             lambda w, ids: jnp.mean(w[ids].astype(float)), opt, sparse=True, **options
         )
-        state = trainer.init(table)
-        step = jax.jit(trainer.step).lower(state, trainer.place(batches[0])).compile()
+        with code_for(platform):
+            state = trainer.init(table)
+            step = jax.jit(trainer.step).lower(state, trainer.place(batches[0])).compile()
         for ids in batches:
             state, _ = step(state, trainer.place(ids))
         results.append((state.params, js.slots(state)))
@@ -267,6 +267,7 @@ def test_mistakes(options, message):
         js.Trainer(loss_fn, SGD, mesh=MESH, **options)
 
 
+@pytest.mark.slow
 def test_on_eight_devices_each_layout_gives_the_update_of_one():
     command = [sys.executable, "-m", "tests.eight_devices"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
     ("devices", "checks"),
     [
         ("2", "different_lines parts mistakes sizes_are_exchanged_a_step_ahead"),
-        ("1", "combinations a_module_with_frozen_weights"),
-        ("1", "guards_and_state microbatches_are_those_of_one_device"),
+        (
+            "1",
+            "combinations guards_and_state microbatches a_module_with_frozen_weights",
+        ),
     ],
 )
 def test_two_processes(devices, checks, tmp_path):

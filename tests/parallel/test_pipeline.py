@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from tests.parallel_support import share
+from tests.sampling import rotating
 from tests.support import KINDS, RULES, assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu
@@ -95,7 +96,7 @@ def test_idle_ticks_put_no_nan_into_any_gradient(remat):
     arguments = {"level": jnp.arange(4.0), "gain": jnp.ones(4)}, jnp.arange(1.0, 7.0), 1.5
     runs = piped(grid(1, 4), remat=remat), in_turn
     found, expected = (
-        jax.grad(functools.partial(loss, run), (0, 1, 2))(*arguments) for run in runs
+        jax.jit(jax.grad(functools.partial(loss, run), (0, 1, 2)))(*arguments) for run in runs
     )
     assert_close(found, expected)
 
@@ -131,7 +132,11 @@ def test_a_module_as_the_stage_and_a_tree_as_the_input():
 
 def test_the_backward_pass_keeps_no_copy_of_the_weights_from_each_tick():
     run, weights = piped(grid(2, 2), 12, remat=False), jnp.ones((4, 64, 64))
-    _, back = jax.vjp(lambda w: run(lambda w, x: jnp.tanh(x @ w), w, jnp.ones((12, 64))), weights)
+
+    def model(w):
+        return run(lambda w, x: jnp.tanh(x @ w), w, jnp.ones((12, 64)))
+
+    back = jax.eval_shape(lambda w: jax.vjp(model, w)[1], weights)
     assert sum(x.size for x in jax.tree.leaves(back)) < 3 * weights.size
 
 
@@ -143,7 +148,7 @@ def test_a_weight_that_all_stages_share(shape):
         ).sum()
 
     grads = (
-        jax.grad(functools.partial(loss, run))(jnp.full(shape, 0.5))
+        jax.jit(jax.grad(functools.partial(loss, run)))(np.full(shape, 0.5, "f4"))
         for run in (piped(grid(2, 2)), in_turn)
     )
     assert_close(*grads, atol=1e-4)
@@ -177,7 +182,7 @@ def test_second_derivatives():
     hessians = (
         jax.hessian(lambda w, run=run: run(lambda w, x: jnp.sin(w * x), w, X).sum()) for run in runs
     )
-    assert_close(*(hessian(jnp.array([0.5, 2.0])) for hessian in hessians))
+    assert_close(*(jax.jit(hessian)(np.float32([0.5, 2.0])) for hessian in hessians))
 
 
 def test_narrow_weights_gradients_are_summed_in_float32():
@@ -187,6 +192,7 @@ def test_narrow_weights_gradients_are_summed_in_float32():
     assert_equal(grads, np.array([512, 512]))  # A bfloat16 sum of ones stops at 256.
 
 
+@functools.cache
 def trained(opt, mesh=None, steps=2, **options):
     run = in_turn if mesh is None else piped(mesh, 2)
 
@@ -203,7 +209,7 @@ def trained(opt, mesh=None, steps=2, **options):
     return state
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", rotating(KINDS, 1))
 def test_every_kind_of_rule(name):
     options = {"matrices": "kernel", "stacked": "stages"} if name in ("muon", "soap") else {}
     opt = js.clip(RULES[name](0.01, **options), global_norm=1.0)

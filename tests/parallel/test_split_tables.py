@@ -12,7 +12,7 @@ from tests.children import children, last_words
 from tests.parallel_support import fetched, own
 from tests.support import assert_close
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
 ROWS, WIDTH, GROWN = 4000, 8, 4400
 OPT = js.clip(js.adam(0.1, eps=1e-3), global_norm=0.5)

@@ -1,5 +1,7 @@
 """NNX and Equinox modules in `Trainer` and `fit`, against loops in each framework's own idiom."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -32,6 +34,9 @@ def nnx_loss(model, batch):
     return jnp.mean((model(batch["x"]) - batch["y"]) ** 2)
 
 
+nnx_gradient = nnx.jit(nnx.grad(nnx_loss))
+
+
 def values(model):
     """Every array of a module by name, with keys as their data."""
     leaves = jax.tree.leaves_with_path(eqx.filter(model, eqx.is_array))
@@ -43,7 +48,9 @@ def values(model):
     }
 
 
-def nnx_by_hand(model, batches, parts=1):
+@functools.cache
+def nnx_by_hand(make_model, parts=1):
+    model = make_model()
     optimizer = nnx.Optimizer(model, optax.adamw(0.1, weight_decay=0.1), wrt=nnx.Param)
 
     @nnx.jit
@@ -52,7 +59,7 @@ def nnx_by_hand(model, batches, parts=1):
         grads = [nnx.grad(nnx_loss)(model, piece) for piece in pieces]
         optimizer.update(model, jax.tree.map(lambda *xs: sum(xs) / parts, *grads))
 
-    for batch in batches:
+    for batch in BATCHES:
         step(model, optimizer, batch)
     return model
 
@@ -70,13 +77,13 @@ def test_nnx_matches_its_own_loop(parts, shard):
     opt = js.adamw(0.1, weight_decay=0.1)
     trainer = js.Trainer(nnx_loss, opt, microbatches=parts, mesh=mesh, shard=shard)
     state, history = fitted(trainer, trainer.init(given := Net()), eval_data=BATCHES[:1])
-    expected = nnx_by_hand(Net(), BATCHES, parts)
+    expected = nnx.clone(nnx_by_hand(Net, parts))
     assert isinstance(state.params, Net)
     assert_close(values(state.params), values(expected), atol=1e-5)
     assert_equal(values(given), values(Net()))
     assert len(jax.tree.leaves(js.slots(state)["momentum"])) == 5
     expected.eval()
-    assert_close(history["eval"]["loss"][0], nnx_loss(expected, BATCHES[0]))
+    assert_close(history["eval"]["loss"][0], nnx.jit(nnx_loss)(expected, BATCHES[0]))
     assert not state.params.dropout.deterministic
 
 
@@ -109,8 +116,8 @@ def equinox_start(trainer, **options):
     return trainer.init(model, model_state=state)
 
 
-@pytest.mark.parametrize("on_mesh", [False, pytest.param(True, marks=pytest.mark.cpu)])
-def test_equinox_matches_its_own_loop(on_mesh):
+@functools.cache
+def equinox_by_hand():
     model, model_state = eqx.nn.make_with_state(Stateful)(jax.random.key(0))
     opt = optax.adamw(0.1, weight_decay=0.1)
     opt_state = opt.init(eqx.filter(model, eqx.is_inexact_array))
@@ -127,13 +134,18 @@ def test_equinox_matches_its_own_loop(on_mesh):
 
     for batch in BATCHES:
         model, model_state, opt_state = step(model, model_state, opt_state, batch)
+    return model, model_state
 
+
+@pytest.mark.parametrize("on_mesh", [False, pytest.param(True, marks=pytest.mark.cpu)])
+def test_equinox_matches_its_own_loop(on_mesh):
+    model, model_state = equinox_by_hand()
     mesh = js.parallel.data_mesh() if on_mesh else None
     trainer = js.Trainer(equinox_loss, js.adamw(0.1, weight_decay=0.1), mesh=mesh)
     state, history = fitted(trainer, equinox_start(trainer), eval_data=BATCHES[:1])
     assert (state.params.layers[1], state.params.gain) == (jax.nn.tanh, 2.0)
     assert_close(values((state.params, state.model_state)), values((model, model_state)), atol=1e-5)
-    expected = equinox_loss(eqx.nn.inference_mode(model), BATCHES[0], model_state)
+    expected = eqx.filter_jit(equinox_loss)(eqx.nn.inference_mode(model), BATCHES[0], model_state)
     assert_close(history["eval"]["loss"][0], expected.value)
     trainer.step(equinox_start(trainer), BATCHES[0])
     with compilations() as events:
@@ -167,12 +179,17 @@ def test_a_changed_equinox_setting_is_reported(tmp_path):
         js.checkpoint.restore(tmp_path, equinox_start(trainer, rate=0.25))
 
 
-@pytest.mark.parametrize("fault", ["nan", "spike", "empty"])
-def test_a_skipped_step_undoes_statistics_but_advances_streams(fault):
+@functools.cache
+def spike_skipping_trainer():
     def loss(model, batch):
         return js.Loss(nnx_loss(model, batch), weight=batch["weight"].sum())
 
-    trainer = js.Trainer(loss, js.skip_spikes(js.sgd(0.0), 4, 100), microbatches=2)
+    return js.Trainer(loss, js.skip_spikes(js.sgd(0.0), 4, 100), microbatches=2)
+
+
+@pytest.mark.parametrize("fault", ["nan", "spike", "empty"])
+def test_a_skipped_step_undoes_statistics_but_advances_streams(fault):
+    trainer = spike_skipping_trainer()
     state = trainer.init(Net())
     for batch in BATCHES:
         state, _ = trainer.step(state, batch | {"weight": np.ones(8)})
@@ -212,7 +229,7 @@ class Tied(nnx.Module):
 def test_shared_variables_stay_shared(lazily):
     trainer = js.Trainer(nnx_loss, js.average_weights(js.adamw(0.1, weight_decay=0.1), 0.5))
     state, _ = fitted(trainer, trainer.init(Tied if lazily else Tied()))
-    assert_close(values(state.params), values(nnx_by_hand(Tied(), BATCHES)), atol=1e-5)
+    assert_close(values(state.params), values(nnx_by_hand(Tied)), atol=1e-5)
     average = js.averaged_params(state)
     assert_equal(values(average.first), values(average.last))
     assert len(jax.tree.leaves(js.slots(state)["momentum"])) == 2
@@ -258,7 +275,7 @@ def test_filters_select(frozen):
     trainer = js.Trainer(nnx_loss, opt)
     state, _ = trainer.step(trainer.init(adapted()), BATCHES[0])
     model = adapted()
-    nnx.Optimizer(model, opt, wrt=nnx.Param).update(model, nnx.grad(nnx_loss)(model, BATCHES[0]))
+    nnx.Optimizer(model, opt, wrt=nnx.Param).update(model, nnx_gradient(model, BATCHES[0]))
     assert_close(values(state.params), values(model))
     changed = [k for k, x in values(model).items() if (x != values(adapted())[k]).any()]
     assert changed == [".lora.lora_a.value", ".lora.lora_b.value"]

@@ -7,6 +7,7 @@ import pytest
 
 import jaxopt_suite as js
 from tests.fit_support import logged
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal
 from tests.test_errors import raises
 
@@ -32,12 +33,15 @@ def deep_loss(params, x):
     return jnp.mean((x @ params["head"].T) ** 2)
 
 
+deep_gradient = jax.jit(jax.grad(deep_loss))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_diagnostics(layout):
     opt = js.loss_scale(js.freeze(js.clip(js.sgd(0.5), value=0.01), "old"))
     trainer = js.Trainer(deep_loss, opt, diagnostics=True, **layout())
     _, metrics = trainer.step(trainer.init(DEEP), X)
-    grads, expected = jax.grad(deep_loss)(DEEP, X), {}
+    grads, expected = deep_gradient(DEEP, X), {}
     for name, axes in {"layers": (1, 2), "head": None}.items():
         update = -0.5 * np.clip(grads[name], -0.01, 0.01)
         parts = {"grad": grads[name], "update": update, "weight": DEEP[name] + update}
@@ -136,8 +140,7 @@ def ragged_loss(w, batch):
     return w * batch["viscosity"] * (batch["inside"].mean() + batch["edge"].mean())
 
 
-@pytest.mark.parametrize("devices", [0, 1])
-@pytest.mark.parametrize("batch", [None, RAGGED, RAGGED | {"edge": X}])
+@covering(batch=[None, RAGGED, RAGGED | {"edge": X}], devices=[0, 1], strength=1)
 def test_a_batch_that_need_not_be_split_may_have_any_form(batch, devices, tmp_path):
     mesh = js.parallel.data_mesh(jax.devices()[:1]) if devices else None
     trainer = js.Trainer(ragged_loss, js.sgd(1.0), mesh=mesh)

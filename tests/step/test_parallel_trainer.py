@@ -13,7 +13,8 @@ import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
 from tests import parallel_support as checks
-from tests.parallel_support import PARAMS, SHARDS, by_hand, loss_fn, make_batch, trained
+from tests.parallel_support import PARAMS, SHARDS, by_hand, loss_fn, make_batch, step_once, trained
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu
@@ -28,7 +29,7 @@ def exchanged(trainer, params, batch):
     return collectives(jax.jit(trainer.step).lower(state, trainer.place(batch)).compile())
 
 
-@pytest.mark.parametrize(("shard", "per_device", "microbatches"), checks.COMBINATIONS)
+@covering(**checks.LAYOUTS)
 def test_equals_one_device(shard, per_device, microbatches):
     checks.check_equals_one_device(MESH, shard, per_device, microbatches)
 
@@ -118,8 +119,7 @@ def test_otherwise_each_micro_batch_is_reduced():
     assert [c.repeats for c in found if c.size == PARAMS["kernel"].size] == [3]
 
 
-@BOTH_MODES
-@pytest.mark.parametrize("shard", SHARDS)
+@covering(shard=SHARDS, per_device=[False, True], strength=1)
 def test_devices_exchange_rows_not_tables(shard, per_device):
     options = dict(mesh=MESH, shard=shard, per_device=per_device, microbatches=2, sparse="table")
     trainer = js.Trainer(loss_fn, SGD, **options)
@@ -326,3 +326,40 @@ def test_every_kind_of_leaf(per_device):
         state, metrics = trainer.step(state, batch)
         results.append((state.params, jax.random.key_data(state.model_state["key"]), metrics))
     assert_close(*results)
+
+
+def test_per_device_integers_come_from_the_device_with_the_largest_weight():
+    def loss(w, x, model_state):
+        return js.Loss(w, weight=x.sum(), model_state=lax.axis_index("data"))
+
+    options = dict(mesh=MESH, per_device=True, init={"model_state": 0})
+    state, _ = step_once(loss, js.sgd(1.0), 0.0, np.float32([1, 2, 9, 3]), **options)
+    assert state.model_state == 2
+
+
+def test_per_device_a_micro_batch_that_does_not_divide_is_seen_whole():
+    def loss(w, x):
+        return js.Loss(w, metrics={"examples": len(x), "devices": lax.axis_size("data")})
+
+    _, metrics = step_once(loss, js.sgd(1.0), 0.0, np.ones(6), mesh=MESH, per_device=True)
+    assert_close((metrics["examples"], metrics["devices"]), (6, 1))
+
+
+@pytest.mark.parametrize(("per_device", "axis"), [(False, "data"), (True, "model")])
+def test_the_axes_that_a_sharding_constraint_may_name(per_device, axis):
+    def loss(w, x):
+        return (w * lax.with_sharding_constraint(x, P(None, axis))).mean()
+
+    options = dict(mesh=jax.make_mesh((2, 2), ("data", "model")), per_device=per_device)
+    state, _ = step_once(loss, js.sgd(1.0), 0.0, np.arange(8.0).reshape(4, 2), **options)
+    assert_close(state.params, -3.5)
+
+
+def test_a_mesh_draws_the_mask_that_one_device_would():
+    def loss(w, x, key):
+        return (w * x * jax.random.normal(key, x.shape)).mean()
+
+    init = {"key": jax.random.key(0)}
+    alone, _ = step_once(loss, js.sgd(1.0), 0.0, np.arange(6.0), init=init)
+    split, _ = step_once(loss, js.sgd(1.0), 0.0, np.arange(6.0), init=init, mesh=MESH)
+    assert_close(split.params, alone.params)

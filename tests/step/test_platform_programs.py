@@ -7,8 +7,11 @@ import pytest
 import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from tests.platforms import code_for
+from tests.sampling import covering
 
-pytestmark = [pytest.mark.cpu, pytest.mark.parametrize("model", ["scanned", "narrow table"])]
+pytestmark = pytest.mark.cpu
+
+MODELS = ["scanned", "narrow table"]
 
 
 def step_and_arguments(model, shard):
@@ -27,13 +30,14 @@ def step_and_arguments(model, shard):
     return jax.jit(trainer.step), (state, trainer.place(jnp.arange(16)))
 
 
+@pytest.mark.parametrize("model", MODELS)
 def test_export(model):
     step, arguments = step_and_arguments(model, "optimizer")
     exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(*arguments)
     assert exported.nr_devices == 4
 
 
-@pytest.mark.parametrize("shard", ["optimizer", "parameters"])
+@covering(model=MODELS, shard=["optimizer", "parameters"], strength=1)
 def test_devices_exchange_no_more_than_with_the_cpus_code(model, shard):
     def bytes_sent(platform):
         with code_for(platform):

@@ -54,7 +54,6 @@ def test_statistics_across_examples_are_those_of_one_device(size, count, shape, 
     trainer = js.Trainer(across_examples, js.sgd(1.0), mesh=mesh, microbatches=count, **options)
     state, _ = trainer.step(trainer.init(params, model_state=np.zeros(4, np.float32)), batch)
 
-    @jax.jit
     def by_hand(params):
         total, variance = 0, 0
         for start in range(0, size, size // count):
@@ -63,8 +62,8 @@ def test_statistics_across_examples_are_those_of_one_device(size, count, shape, 
             total, variance = total + loss.value * len(part["x"]) / size, loss.model_state
         return total, variance
 
-    grads, variance = jax.grad(by_hand, has_aux=True)(params)
-    expected = jax.tree.map(jnp.subtract, params, grads)
+    grads, variance = jax.jit(jax.grad(by_hand, has_aux=True))(params)
+    expected = jax.tree.map(np.subtract, params, grads)
     assert_close((state.params, state.model_state), (expected, variance), atol=1e-5)
 
 
@@ -88,7 +87,7 @@ def test_a_collective_inside_an_upgraded_primitive_is_found(flag, mean):
         errors = (hidden - across(hidden.mean()) - 1) ** 2
         return js.Loss(errors @ batch[1] / batch[1].sum(), weight=batch[1].sum())
 
-    expected = 0.5 - jax.grad(lambda w: loss(w, (x, counts), lambda y: y).value)(0.5)
+    expected = 0.5 - jax.jit(jax.grad(lambda w: loss(w, (x, counts), lambda y: y).value))(0.5)
     with flags(**{flag: True}):
         across, mesh = mean(lambda y: lax.pmean(y, "data")), js.parallel.data_mesh()
         trainer = js.Trainer(lambda w, b: loss(w, b, across), js.sgd(1), mesh=mesh, per_device=True)

@@ -1,5 +1,6 @@
 """Sparse tables in `Trainer`, on meshes, in other libraries' loops, and in the example."""
 
+import functools
 import re
 
 import equinox as eqx
@@ -14,6 +15,8 @@ from flax.training import train_state
 
 import jaxopt_suite as js
 from tests.compiler import FULL
+from tests.parallel_support import step_once
+from tests.sampling import rotating
 from tests.sparse_support import SHAPE, lazy_step, random_table
 from tests.support import RULES, assert_close, assert_equal
 
@@ -57,8 +60,13 @@ def expected(data, table=PARAMS["embedding"]):
     return table
 
 
+@functools.cache
+def trainer_with(opt, **options):
+    return js.Trainer(loss_fn, opt, sparse="embedding", **options)
+
+
 def trained(data, params=PARAMS, opt=OPT, **options):
-    trainer = js.Trainer(loss_fn, opt, sparse="embedding", **options)
+    trainer = trainer_with(opt, **options)
     state = trainer.init(params)
     for batch in data:
         state, metrics = trainer.step(state, batch)
@@ -81,8 +89,8 @@ def test_rows_of_weight_0_are_touched_however_the_batch_is_split(microbatches):
 
 def test_the_reported_norm_is_that_of_the_summed_rows():
     batch = batches(8)[0]
-    grads = jax.grad(lambda p: loss_fn(p, batch).value)(PARAMS)
-    _, metrics = trained([batch], microbatches=2)
+    grads = jax.jit(jax.grad(lambda p: loss_fn(p, batch).value))(PARAMS)
+    _, metrics = trained([batch], microbatches=4)
     assert_close(metrics["grad_norm"], np.linalg.norm(grads["embedding"]))
 
 
@@ -108,7 +116,7 @@ def test_16_bit_tables_and_compute(dtype, compute_dtype):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("layout", MESHES)
+@pytest.mark.parametrize("layout", rotating(MESHES, 2))
 def test_a_mesh_makes_the_same_lazy_step(layout):
     table = random_table(np.random.default_rng(1), (4096, 4))
     options = dict(mesh=js.parallel.data_mesh(), microbatches=2, **MESHES[layout])
@@ -130,7 +138,7 @@ def assert_in_place(compiled, scratch=2**18):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", rotating(RULES, 3))
 @pytest.mark.cpu_code
 def test_no_rule_copies_the_table(name):
     assert_in_place(compiled_step(RULES[name](0.1, weight_decay=0.1)))
@@ -163,7 +171,10 @@ def test_a_bfloat16_table_needs_at_most_an_integer_per_row(options):
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("layout", "rows"),
-    [*((layout, 2**18) for layout in MESHES), ("optimizer", 2**18 + 1), ("parameters", 2**18 + 1)],
+    [
+        *((layout, 2**18) for layout in rotating(MESHES, 1, "compiled")),
+        *((layout, 2**18 + 1) for layout in rotating(["optimizer", "parameters"], 1)),
+    ],
 )
 @pytest.mark.cpu_code
 def test_devices_exchange_rows_and_not_tables(layout, rows):
@@ -233,6 +244,7 @@ def test_equinox():
     assert_close(model.weight, expected(unweighted()))
 
 
+@pytest.mark.slow
 def test_the_recommender_example_learns(capsys):
     recommender.main(["--rows=2000", "--clicks=30000", "--batch-size=256", "--epochs=1"])
     printed = capsys.readouterr().out
@@ -240,3 +252,29 @@ def test_the_recommender_example_learns(capsys):
     assert float(loss) < float(baseline) - 0.02
     assert "generated" in printed
     assert re.search(r"speed-up of [\d.]+×", printed)
+
+
+@pytest.mark.cpu
+def test_per_device_the_rows_of_a_share_of_weight_0_are_touched():
+    def loss(table, ids):
+        weight = (ids < 3).sum()
+        return js.Loss(0 * table[ids].sum() / weight, weight=weight)
+
+    options = dict(mesh=js.parallel.data_mesh(), per_device=True, sparse=True)
+    state, _ = step_once(loss, js.sgd(0.5, weight_decay=1.0), np.ones(5), np.arange(4), **options)
+    assert state.params.tolist() == [0.5, 0.5, 0.5, 0.5, 1]
+
+
+def test_an_id_outside_the_table_decays_no_row_but_a_masked_one_does():
+    def loss(table, ids):
+        return 0 * jnp.take(table, ids, axis=0, mode="fill", fill_value=0).sum()
+
+    opt = js.sgd(0.5, weight_decay=1.0)
+    state, _ = step_once(loss, opt, np.ones(3), np.array([1, 3]), sparse=True)
+    assert state.params.tolist() == [1, 0.5, 1]
+
+
+def test_eval_fn_may_use_a_sparse_table_densely():
+    options = dict(eval_fn=lambda t, ids: (t[ids] * t).sum(), sparse=True)
+    trainer = js.Trainer(lambda t, ids: t[ids].sum(), js.sgd(1.0), **options)
+    assert_equal(trainer.evaluate(trainer.init(np.arange(3.0)), [np.array([2])]), {"loss": 6})

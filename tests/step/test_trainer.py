@@ -7,6 +7,8 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests.parallel_support import step_once
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal, compilations, types, wide
 
 W = np.float32([0.5, -1.0, 2.0])
@@ -40,9 +42,13 @@ def one_step(batch, opt=None, **options):
     return trainer.step(trainer.init(W), batch)
 
 
-@pytest.mark.parametrize(("size", "microbatches"), [(8, 1), (8, 4), (10, 4), (3, 4), (7, 7)])
-@pytest.mark.parametrize("sgd", [js.sgd, optax.sgd], ids=["ours", "optax"])
-def test_the_update_is_that_of_the_whole_batch(size, microbatches, sgd):
+@covering(
+    split=[(8, 1), (8, 4), (10, 4), (3, 4), (7, 7)],
+    sgd={"ours": js.sgd, "optax": optax.sgd},
+    strength=1,
+)
+def test_the_update_is_that_of_the_whole_batch(split, sgd):
+    size, microbatches = split
     batch = data(size)
     state, metrics = one_step(batch, js.clip(sgd(0.5), global_norm=1.0), microbatches=microbatches)
     loss, error, grad = by_hand(batch)
@@ -304,3 +310,57 @@ def test_the_loss_reaches_a_transformation_that_needs_it():
     trainer = js.Trainer(lambda w, x: jnp.mean((w - x) ** 2), optax.polyak_sgd(), microbatches=2)
     state, _ = trainer.step(trainer.init(0.0), np.full(2, 3.0))
     assert_close(state.params, 1.5)  # A rate of loss / |gradient|² = 9 / 36.
+
+
+def test_every_kind_of_fault_lowers_the_scale_and_reaches_nothing():
+    def loss(w, batch, model_state):
+        offset, weight, new = batch.sum(0)
+        return js.Loss(w + offset, weight=weight, model_state=new)
+
+    trainer = js.Trainer(loss, js.loss_scale(js.sgd(1.0), initial=64), microbatches=2)
+    state = trainer.init(0.0, model_state=0.0)
+    for scale, faulty in ((32, [np.inf, 1, 1]), (16, [0, 1, np.nan]), (8, [0, -9, 1])):
+        state, metrics = trainer.step(state, np.float32([[0, 5, 1], faulty]))
+        assert (metrics["skipped"], js.current_loss_scale(state)) == (True, scale)
+        assert (state.params, state.model_state) == (0, 0)
+
+
+def test_the_rate_is_this_steps_and_is_left_out_for_several_groups():
+    opt, batch = js.sgd(lambda step: 1.0 + step), np.ones(1)
+    assert step_once(lambda w, x: w, opt, 0.0, batch)[1]["learning_rate"] == 1
+    trainer = js.Trainer(lambda w, x: w[0], js.partition({"a": ("0", opt), "b": ("1", opt)}))
+    assert "learning_rate" not in jax.eval_shape(trainer.step, trainer.init([0.0, 0.0]), batch)[1]
+
+
+def test_a_clip_outside_freeze_gets_the_frozen_gradient():
+    opt = js.clip(js.freeze(js.sgd(1.0), "frozen"), global_norm=1.0)
+    params = {"frozen": 0.0, "w": 0.0}
+    state, _ = step_once(lambda p, x: 4 * p["frozen"] + 3 * p["w"], opt, params, np.ones(1))
+    assert_close(state.params, {"frozen": 0, "w": -0.6})
+
+
+@pytest.mark.parametrize("per_device", [False, pytest.param(True, marks=pytest.mark.cpu)])
+def test_what_optax_asks_for_is_unscaled_and_over_the_whole_batch(per_device):
+    def update(grads, state, w, *, value, grad, value_fn, grad_fn):
+        return jnp.stack([value, grad[0], value_fn(w + 1), grad_fn(w + 1, 0)[0]]), state
+
+    def loss(w, x):
+        return js.Loss((w[0] ** 2 * x).mean(), weight=x.sum())
+
+    opt = js.loss_scale(optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    options = {"microbatches": 2}
+    if per_device:
+        options = dict(mesh=js.parallel.data_mesh(jax.devices()[:2]), per_device=True)
+    state, _ = step_once(loss, opt, np.float32([1, 0, 0, 0]), np.float32([1, 3]), **options)
+    assert_close(state.params, np.array([1 + 2.5, 5, 10, 10]))  # The weighted mean of x is 2.5.
+
+
+def test_a_line_search_inside_accumulate_is_an_error():
+    with pytest.raises(TypeError, match="value_fn"):
+        step_once(lambda w, x: w**2, js.accumulate(optax.lbfgs(), 2), 1.0, np.ones(1))
+
+
+def test_batches_seen_stops():
+    trainer = js.Trainer(lambda w, x: w, js.sgd(1.0))
+    state = trainer.init(0.0)._replace(batches_seen=jnp.int32(2**31 - 1))
+    assert trainer.step(state, np.ones(1))[0].batches_seen == 2**31 - 1
