@@ -67,7 +67,8 @@ def place(name: str, value: Any, like: Any) -> Any:
         keys = jax.random.wrap_key_data(value, dtype=dtype)
         return keys if uncommitted else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
     if like.weak_type:  # A strong float32 would widen the 16-bit arrays that it meets.
-        return jnp.zeros_like(like).at[...].set(value)
+        zero, device = np.zeros((), dtype).item(), None if uncommitted else like.sharding
+        return jnp.full(like.shape, zero, device=device).at[...].set(value)
     if isinstance(value, jax.Array):
         return value
     if (dtype := device_dtype(value.dtype)) != value.dtype:  # `like` is a 64-bit description.

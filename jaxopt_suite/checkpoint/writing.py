@@ -8,7 +8,7 @@ import math
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -39,7 +39,7 @@ class Contents(NamedTuple):
         trees: The state, under the name `STATE`, and any other trees.
         document: JSON data that a run needs to go on.
         attachments: Shared files that the document refers to, by their names.
-        evaluated: Which weights the run takes for the model, if it says.
+        evaluated: `"averaged_params"` or `"eval_params"`, if the run takes those for the model.
         best: If this step is the best so far, the record of that.
     """
 
@@ -48,7 +48,7 @@ class Contents(NamedTuple):
     opt: optax.GradientTransformation | None
     document: Mapping[str, Any] | None = None
     attachments: Mapping[str, bytes] = {}
-    evaluated: Literal["averaged_params", "eval_params"] | None = None
+    evaluated: str | None = None
     best: Mapping[str, Any] | None = None
     extra: Any = None
 

@@ -118,3 +118,13 @@ def test_a_value_that_does_not_fit_the_dtype_is_named(tmp_path):
     for name, dtype in {"large": "float16", "negative": "uint32", "n": "int8"}.items():
         with pytest.raises(CheckpointError, match=f"'{name}'.*{dtype}"):
             restore_params(tmp_path, {name: np.zeros(1, dtype)})
+
+
+@pytest.mark.cpu
+def test_a_weakly_typed_array_stays_so_on_its_devices(tmp_path):
+    split = jax.NamedSharding(js.parallel.data_mesh(), jax.P("data"))
+    tree = jax.device_put(jnp.full(4, 0.5), split), jnp.asarray(3)
+    save(tmp_path, tree)
+    restored = restore(tmp_path, jax.tree.map(jnp.zeros_like, tree))
+    assert (types(restored), restored[0].sharding) == (types(tree), split)
+    assert_close(restored, tree)
