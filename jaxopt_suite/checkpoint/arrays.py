@@ -67,8 +67,8 @@ def place(name: str, value: Any, like: Any) -> Any:
         keys = jax.random.wrap_key_data(value, dtype=dtype)
         return keys if uncommitted else jax.jit(lambda x: x, out_shardings=like.sharding)(keys)
     if like.weak_type:  # A strong float32 would widen the 16-bit arrays that it meets.
-        zero, device = np.zeros((), dtype).item(), None if uncommitted else like.sharding
-        return jnp.full(like.shape, zero, device=device).at[...].set(value)
+        weak = jnp.full(like.shape, np.zeros((), dtype).item()).at[...].set(value)
+        return weak if uncommitted else jax.device_put(weak, like.sharding)
     if isinstance(value, jax.Array):
         return value
     if (dtype := device_dtype(value.dtype)) != value.dtype:  # `like` is a 64-bit description.

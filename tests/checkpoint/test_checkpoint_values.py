@@ -125,6 +125,6 @@ def test_a_weakly_typed_array_stays_so_on_its_devices(tmp_path):
     split = jax.NamedSharding(js.parallel.data_mesh(), jax.P("data"))
     tree = jax.device_put(jnp.full(4, 0.5), split), jnp.asarray(3)
     save(tmp_path, tree)
-    restored = restore(tmp_path, jax.tree.map(jnp.zeros_like, tree))
+    restored = restore(tmp_path, jax.tree.map(lambda x: 0 * x, tree))
     assert (types(restored), restored[0].sharding) == (types(tree), split)
     assert_close(restored, tree)
