@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ def _mlp() -> tuple[Any, Any, Any]:
     return loss, params, js.batches((x, y), 32, seed=0)
 
 
-def short_steps(steps_per_call: int, target: float) -> list[Contender]:
+def short_steps(arguments: Callable[[], dict[str, Any]] = dict) -> list[Contender]:
     """Both draw the same shuffled batches. Only `fit` guards the step and keeps a history."""
     loss, params, data = _mlp()
     trainer, opt = js.Trainer(loss, js.adam(1e-3)), optax.adam(1e-3)
@@ -91,7 +91,7 @@ def short_steps(steps_per_call: int, target: float) -> list[Contender]:
         return optax.apply_updates(params, updates), state, value
 
     def fit() -> None:
-        options = {"steps_per_call": steps_per_call, "progress": False}
+        options = {"progress": False, **arguments()}
         jax.block_until_ready(js.fit(trainer, trainer.init(params()), data, **options)[0])
 
     def bare() -> None:
@@ -102,14 +102,24 @@ def short_steps(steps_per_call: int, target: float) -> list[Contender]:
 
     return [
         Contender("jaxopt_suite", fit, SHORT_STEPS),
-        Contender("a bare jitted optax loop", bare, SHORT_STEPS, target=target),
+        Contender("a bare jitted optax loop", bare, SHORT_STEPS, target=1.0),
     ]
+
+
+def short_steps_that_are_saved() -> list[Contender]:
+    folder = tempfile.TemporaryDirectory()
+
+    def arguments() -> dict[str, Any]:
+        run = tempfile.mkdtemp(dir=folder.name)
+        return {"checkpoint_dir": run, "log_dir": f"{run}/logs"}
+
+    return short_steps(arguments)
 
 
 def races(scale: int) -> Iterator[Race]:
     yield Race("loop/fit on MNIST, with logs", overhead, rounds=15)
-    yield Race("loop/fit on a small MLP", lambda: short_steps(1, 0.5))
-    yield Race("loop/fit on a small MLP, 50 steps to a call", lambda: short_steps(50, 1.0))
+    yield Race("loop/fit on a small MLP", short_steps)
+    yield Race("loop/fit on a small MLP, with logs and a checkpoint", short_steps_that_are_saved)
 
 
 def long_run(steps: int) -> None:

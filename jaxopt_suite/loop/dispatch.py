@@ -16,7 +16,7 @@ from jaxopt_suite.step.mesh_batches import Part
 
 _SMALL_STATE = 2**21  # Bytes. A step that updates more takes longer than its dispatch.
 _STACK_BYTES = 2**20
-_FEWEST_STEPS, _MOST_STEPS = 8, 64
+_FEWEST_STEPS, _MOST_STEPS = 8, 128
 
 
 class Sent(NamedTuple):
@@ -60,7 +60,7 @@ class Dispatcher:
 
         Args:
             limit: The most steps to start.
-            pace: How many steps take a moment.
+            pace: The most to start if the choice is ours.
             last: The step at which the run ends.
         """
         run, stream = self._run, self._stream

@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,23 +43,32 @@ def _numbers(name: str, value: Any) -> np.ndarray:
     return array if name in _FLAGS and array.dtype == bool else array.astype(np.float64)
 
 
-def of_each_step(metrics: PyTree, count: int, is_stacked: bool) -> list[Row]:
+def as_table(metrics: PyTree, count: int, is_stacked: bool) -> Table:
     """The metrics of a call's `count` steps, with each scalar as a Python float or flag."""
-    rows: list[Row] = [{} for _ in range(count)]
-    for name, x in on_host(metrics).items():
-        column = x[:count] if is_stacked else x[None]
-        for row, value in zip(rows, column if column.ndim > 1 else column.tolist(), strict=True):
-            row[name] = value
-    return rows
+    columns = {name: x[:count] if is_stacked else x[None] for name, x in on_host(metrics).items()}
+    return {name: [*x] if x.ndim > 1 else x.tolist() for name, x in columns.items()}
 
 
 def as_row(metrics: PyTree) -> Row:
     return {name: x.tolist() for name, x in on_host(metrics).items()}
 
 
-def has_trained(metrics: Row) -> bool:
-    """False for a step that was skipped, or whose batch had weight 0."""
-    return metrics.get("skipped") is not True and metrics.get("empty") is not True
+def outcomes(steps: Table, count: int) -> tuple[list[bool], list[bool]]:
+    """For each step, whether it counts in the means, and whether it was non-finite.
+
+    A step says the latter by being skipped for no spike. If it has no such flag, its losses say it.
+    """
+    flags = {name: steps[name] for name in _FLAGS if name in steps and _are_flags(steps[name])}
+    skipped, empty, spike = (flags.get(name, [False] * count) for name in _FLAGS)
+    trained = [not (a or b) for a, b in zip(skipped, empty, strict=True)]
+    if "skipped" in flags:
+        return trained, [a and not b for a, b in zip(skipped, spike, strict=True)]
+    losses = [steps[name] for name in losses_in(last_row(steps))]
+    return trained, [not all(math.isfinite(x[i]) for x in losses) for i in range(count)]
+
+
+def _are_flags(column: list[Any]) -> bool:
+    return isinstance(column[0], bool)
 
 
 def losses_in(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -108,45 +120,47 @@ class Window:
         if isinstance(self.counted, int):  # Older checkpoints have one count for all.
             self.counted = dict.fromkeys(self.sums, self.counted)
 
-    def add(self, metrics: Row, reductions: Mapping[str, str]) -> None:
-        """Add a step. `reductions` has the metrics whose row is a `"sum"` or a `"max"`."""
-        counts, sums, counted = has_trained(metrics), dict(self.sums), dict(self.counted)
-        final = [*_LATEST, *reductions]
-        for name, value in metrics.items():
+    def add(self, steps: Table, trained: list[bool], reductions: Mapping[str, str]) -> None:
+        """Add some steps, one by one, so that a sum does not depend on which shared a call."""
+        self.steps += len(trained)
+        self.final = [*_LATEST, *reductions]
+        for name, values in steps.items():
             if name in _LATEST:
-                sums[name] = value
+                self.sums[name] = values[-1]
             elif reductions.get(name) == "max":  # A spike must show, though its step was skipped.
-                finite = np.where(np.isfinite(value), value, np.nan)
-                sums[name] = np.fmax(sums.get(name, np.nan), finite)
-            elif not isinstance(value, bool):
-                shape = getattr(value, "shape", ())
-                if (before := getattr(sums.get(name, value), "shape", ())) != shape:
-                    raise ValueError(
-                        f"fit: the metric {name!r} had shape {before}, and now has {shape}. A "
-                        "metric must be a mean over the examples."
-                    )
-                sums[name] = sums.get(name, 0) + (value if counts else np.zeros(shape))
-                counted[name] = counted.get(name, 0) + counts
+                finite = np.fmax.reduce(np.where(np.isfinite(values), values, np.nan))
+                self.sums[name] = np.fmax(self.sums.get(name, np.nan), finite)
+            elif not _are_flags(values):
+                self._add_to_mean(name, values, trained)
+            elif name == "skipped":
+                self.skipped = (self.skipped or 0) + sum(values)
             elif name == "spike":
-                sums[name] = sums.get(name, 0.0) + value
-                final.append(name)
-        self.sums, self.counted, self.final = sums, counted, final
-        self.steps += 1
-        if isinstance(skipped := metrics.get("skipped"), bool):
-            self.skipped = (self.skipped or 0) + skipped
+                self.sums[name] = self.sums.get(name, 0.0) + sum(values)
+
+    def _add_to_mean(self, name: str, values: list[Any], trained: list[bool]) -> None:
+        shape = getattr(values[0], "shape", ())
+        total = self.sums.get(name, np.zeros(shape) if shape else 0.0)
+        if (before := getattr(total, "shape", ())) != shape:
+            raise ValueError(
+                f"fit: the metric {name!r} had shape {before}, and now has {shape}. A metric must "
+                "be a mean over the examples."
+            )
+        self.sums[name] = functools.reduce(operator.add, itertools.compress(values, trained), total)
+        self.counted[name] = self.counted.get(name, 0) + sum(trained)
 
     def row(self) -> Row:
         """Means over the steps that trained, the latest rate and scale, and the number skipped."""
-        final = set(self.final)
+        means = self.counted.keys() - self.final
         row = {
-            name: _plain(x if name in final else x / (self.counted[name] or math.nan))
+            name: _plain(x / (self.counted[name] or math.nan) if name in means else x)
             for name, x in self.sums.items()
         }
         return row if self.skipped is None else row | {"skipped": self.skipped}
 
     def saved(self) -> dict[str, Any]:
         """The constructor's arguments as JSON data."""
-        return vars(self) | {"sums": {name: _plain(x) for name, x in self.sums.items()}}
+        sums = {name: _plain(x) for name, x in self.sums.items()}
+        return vars(self) | {"sums": sums, "counted": dict(self.counted)}
 
 
 def _plain(x: Any) -> Any:

@@ -351,8 +351,8 @@ class Loop:
         recorder.read(leaving=0)
         with jax.profiler.TraceAnnotation("evaluation"), recorder.clock_stopped():
             metrics = self._team.measuring(self._measure, self._options.eval_data)
-            first = {"loss": None} if "loss" in metrics else {}
-            row = {"step": run.step, "epoch": run.epoch} | first | metrics
+            row = {"step": run.step, "epoch": run.epoch, **dict.fromkeys(self._eval_columns)}
+            row |= metrics
             rows = len(table["step"])
             if self._options.keep_best and self._hooks.events & {"on_eval", "on_epoch_end"}:
                 self._evaluated = self._moment()

@@ -1,6 +1,5 @@
 """Finding where the infs and NaNs of a failing run come from."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,13 +22,6 @@ def nonfinite_names(tree: PyTree) -> list[str]:
 @jax.jit
 def _finite(leaves: list[jax.Array]) -> list[jax.Array]:
     return [jnp.isfinite(x).all() for x in leaves]
-
-
-def is_nonfinite(metrics: Mapping[str, Any]) -> bool:
-    """Whether a step was skipped, and not for a spike. If it does not say, its losses do."""
-    if isinstance(skipped := metrics.get("skipped"), bool):
-        return skipped and metrics.get("spike") is not True
-    return not all(map(math.isfinite, losses_in(metrics).values()))
 
 
 def gradient_report(leaves: list[str]) -> str:

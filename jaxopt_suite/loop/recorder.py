@@ -10,9 +10,8 @@ import jax
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Run
 from jaxopt_suite.loop.dispatch import Sent
-from jaxopt_suite.loop.history import Row, Window, append, has_trained, of_each_step
+from jaxopt_suite.loop.history import Row, Table, Window, append, as_table, outcomes
 from jaxopt_suite.loop.logs import Logs
-from jaxopt_suite.loop.nonfinite import is_nonfinite
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.progress import Progress
 from jaxopt_suite.loop.steppers import Stepper
@@ -79,50 +78,58 @@ class Recorder:
 
     def keep_up(self) -> None:
         """Read several fast steps at once, since waking for each would slow training on a CPU."""
-        if len(self._pending) >= _AHEAD + self._burst:
-            jax.block_until_ready(self._pending[-_AHEAD - 1].metrics)
+        pending = self._pending
+        if len(pending) > _AHEAD and pending[-_AHEAD].start - pending[0].start >= self._burst:
+            jax.block_until_ready(pending[-_AHEAD - 1].metrics)
             self.read(leaving=_AHEAD)
 
     def read(self, leaving: int) -> None:
         """Fetch and record the metrics of all but the last `leaving` calls."""
-        calls = len(self._pending) - leaving
-        if calls <= 0:
+        steps = 0
+        while len(self._pending) > leaving:
+            steps += len(self._pending[0].batches)
+            self._record(self._pending.popleft())
+        if not steps:
             return
-        steps = sum(self._record(self._pending.popleft()) for _ in range(calls))
         before, self._last_read = self._last_read, time.perf_counter()
-        seconds = max(self._last_read - before, 1e-9)
+        per_second = steps / max(self._last_read - before, 1e-9)
         # Calls that ran during a pause look faster than they are, so the pace grows by degrees.
-        self.pace = max(1, int(steps * min(_CALL_SECONDS / seconds, 4)))
+        self.pace = max(1, min(int(per_second * _CALL_SECONDS), 4 * steps))
         if jax.process_count() == 1:  # Several must notice a divergence at the same step.
-            fitting = min(calls * _BURST_SECONDS / seconds, _LONGEST_BURST * calls / steps)
-            self._burst = max(1, int(fitting))
+            self._burst = min(int(per_second * _BURST_SECONDS), _LONGEST_BURST)
 
-    def _record(self, sent: Sent) -> int:
-        """Record a call, and return its number of steps."""
+    def _record(self, sent: Sent) -> None:
         count, limit = len(sent.batches), self._options.max_nonfinite
         examples = _examples_in(sent.batches[0]) if self._is_timed else 0
         self.progress.advance(count)
-        rows = of_each_step(sent.metrics, count, sent.is_stacked)
-        for step, (batch, own) in enumerate(zip(sent.batches, rows, strict=True), sent.start + 1):
-            try:
-                self.window.add(own, self._stepper.reductions)
-            except ValueError as error:
-                self.failure = self.failure or error
+        table = as_table(sent.metrics, count, sent.is_stacked)
+        trained, nonfinite = outcomes(table, count)
+        added = 0
+        for i, step in enumerate(range(sent.start + 1, sent.start + count + 1)):
             self._examples += examples
-            if is_nonfinite(own):
-                self.streak += 1
-            elif has_trained(own):
-                self.streak = 0
+            if step in self._row_ends or i == count - 1:
+                part, added = slice(added, i + 1), i + 1
+                self._add({name: x[part] for name, x in table.items()}, trained[part])
             if step in self._row_ends:
                 self._row_ends.remove(step)
                 self._log(step, sent.epoch)
+            if nonfinite[i]:
+                self.streak += 1
+            elif trained[i]:
+                self.streak = 0
             if limit is not None and self.streak >= limit:
+                metrics = {name: x[i] for name, x in table.items()}
                 raise FloatingPointError(
                     f"fit: the last {self.streak} steps, up to step {step}, were all non-finite "
                     f"(max_nonfinite={limit}). "
-                    + self._stepper.diagnose(self._run.state, batch, step, own)
+                    + self._stepper.diagnose(self._run.state, sent.batches[i], step, metrics)
                 )
-        return count
+
+    def _add(self, steps: Table, trained: list[bool]) -> None:
+        try:
+            self.window.add(steps, trained, self._stepper.reductions)
+        except ValueError as error:
+            self.failure = self.failure or error
 
     def evaluated(self, row: Row) -> None:
         self.progress.evaluated(row)

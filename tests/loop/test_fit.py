@@ -99,20 +99,20 @@ def test_a_generator_gives_one_epoch_and_no_more():
 def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
     from jaxopt_suite.loop import recorder
 
-    taken, lags, of_each_step = [], [], recorder.of_each_step
+    taken, lags, as_table = [], [], recorder.as_table
 
     def stream():
         for _ in range(90):
-            taken.append(weakref.ref(y := WHOLE[0]["y"].copy()))
+            taken.append(weakref.ref(y := jnp.array(WHOLE[0]["y"])))
             yield {"x": WHOLE[0]["x"], "y": y}
 
     def read(*sent):
         lags.append(len(taken) - len(lags) - 1)
         assert sum(ref() is not None for ref in taken) < 30
-        return of_each_step(*sent)
+        return as_table(*sent)
 
-    monkeypatch.setattr(recorder, "of_each_step", read)
-    fit(stream(), log_every=2)
+    monkeypatch.setattr(recorder, "as_table", read)
+    fit(stream(), log_every=2, steps_per_call=1)
     assert min(lags[:70]) >= 3
 
 
