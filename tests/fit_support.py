@@ -33,6 +33,23 @@ def fit(data=DATA, trainer=TRAINER, **arguments):
     return js.fit(trainer, fresh(trainer), data, **{"progress": False, **arguments})
 
 
+ONE = [np.ones(1, np.float32)]
+
+
+def counting(params, x, model_state):
+    return js.Loss(params["a"] + params["b"], metrics={"x": x[0]}, model_state=model_state + 1)
+
+
+GROUPS = js.partition({name: (name, js.sgd(1.0)) for name in "ab"})
+COUNTER = js.Trainer(counting, js.loss_scale(GROUPS, initial=2, period=1, maximum=8))
+
+
+def count(data=ONE, a=0.0, model_state=0.0, **arguments):
+    """A run whose two weights fall by 1 in each step, while its model state rises by 1."""
+    state = COUNTER.init({"a": a, "b": 0.0}, model_state=model_state)
+    return js.fit(COUNTER, state, data, **{"progress": False, **arguments})
+
+
 def by_hand(batches, trainer=TRAINER):
     """The state and each step's metrics after a bare loop."""
     state, metrics = fresh(trainer), []
@@ -84,3 +101,15 @@ def logged(directory):
 def uninterrupted(steps):
     state, history = fit(steps=steps, eval_data=WHOLE, log_every=4)
     return bits(state), history
+
+
+def calls_of(trainer, monkeypatch):
+    """A list that gains the number of batches in each call of `trainer.steps`."""
+    lengths, steps = [], trainer.steps
+
+    def counting(state, batches, **options):
+        lengths.append(len(batches))
+        return steps(state, batches, **options)
+
+    monkeypatch.setattr(trainer, "steps", counting)
+    return lengths

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Run
@@ -12,6 +11,7 @@ from jaxopt_suite.loop.interrupts import Halt
 from jaxopt_suite.loop.steppers import Stepper
 from jaxopt_suite.loop.team import Team
 from jaxopt_suite.parallel import processes
+from jaxopt_suite.parallel.batches import are_arrays
 from jaxopt_suite.step.mesh_batches import Part
 
 _SMALL_STATE = 2**21  # Bytes. A step that updates more takes longer than its dispatch.
@@ -47,9 +47,10 @@ class Dispatcher:
     ) -> None:
         self._run, self._stepper, self._stream, self._team = run, stepper, stream, team
         self._several = jax.process_count() > 1
-        if steps_per_call is None and (self._several or _nbytes(run.state) > _SMALL_STATE):
-            steps_per_call = 1
-        self._capacity = steps_per_call
+        # Unless a Trainer pins its layout, a loop may shard a state otherwise, and round otherwise.
+        is_loose = stepper.mesh is None and _spans_devices(run.state)
+        is_single = self._several or is_loose or _nbytes(run.state) > _SMALL_STATE
+        self._capacity = steps_per_call or (1 if is_single else None)
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
         self._next: Any = None  # With several processes, the next batch, already on its way.
         self._halt: Halt | None = None
@@ -133,7 +134,7 @@ class Dispatcher:
 
 def _capacity_for(batch: PyTree) -> int:
     """How many batches like this one may share a call."""
-    if not all(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(batch)):
+    if not are_arrays(jax.tree.leaves(batch)) or _spans_devices(batch):
         return 1
     fitting = _STACK_BYTES // max(_nbytes(batch), 1)
     return min(fitting, _MOST_STEPS) if fitting >= _FEWEST_STEPS else 1
@@ -141,3 +142,7 @@ def _capacity_for(batch: PyTree) -> int:
 
 def _nbytes(tree: PyTree) -> int:
     return sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(tree))
+
+
+def _spans_devices(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.Array) and len(x.devices()) > 1 for x in jax.tree.leaves(tree))

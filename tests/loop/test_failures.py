@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from jaxopt_suite.loop import history_files
 from tests import places
 from tests.fit_support import WHOLE, On, bits, fit
 
@@ -115,6 +116,7 @@ def test_a_metric_that_changes_shape(saving):
     assert js.checkpoint.steps(saving["checkpoint_dir"]) == [8]
 
 
+@pytest.mark.slow
 def test_logs_that_fail(saving, monkeypatch):
     monkeypatch.setenv("JAXOPT_SUITE_RETRIES", "0")
     with contextlib.closing(places.S3()) as s3:
@@ -126,7 +128,7 @@ def test_logs_that_fail(saving, monkeypatch):
 
 
 def test_a_damaged_file_of_the_history_costs_only_its_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(js.checkpoint.history_files, "_ROWS", 4)
+    monkeypatch.setattr(history_files, "_ROWS", 4)
     saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 2, "log_every": 1}
     fit(DATA, steps=6, **saving)
     (segment,) = tmp_path.glob("shared/*.json")

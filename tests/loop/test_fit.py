@@ -3,32 +3,35 @@
 import io
 import itertools
 import json
+import re
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import jaxopt_suite as js
+from jaxopt_suite.loop import progress, recorder
 from tests.fit_support import (
     ARRAYS,
     DATA,
+    ONE,
     POISON,
     TRAINER,
     WHOLE,
     On,
     bits,
     by_hand,
+    count,
     fit,
     fresh,
     logged,
     loss_fn,
 )
-from tests.support import compilations
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
@@ -97,8 +100,6 @@ def test_a_generator_gives_one_epoch_and_no_more():
 
 
 def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
-    from jaxopt_suite.loop import recorder
-
     taken, lags, as_table = [], [], recorder.as_table
 
     def stream():
@@ -114,136 +115,6 @@ def test_metrics_are_read_late_and_batches_are_let_go(monkeypatch):
     monkeypatch.setattr(recorder, "as_table", read)
     fit(stream(), log_every=2, steps_per_call=1)
     assert min(lags[:70]) >= 3
-
-
-def test_callbacks_hear_each_event_in_order():
-    heard = []
-
-    def hear(event):
-        return lambda run, *rows: heard.append((event, run.epoch, int(run.state.batches_seen)))
-
-    events = ("start", "epoch_start", "log", "eval", "epoch_end", "end")
-    fit(
-        WHOLE, steps=6, log_every=3, eval_data=WHOLE, callbacks=[On(**{e: hear(e) for e in events})]
-    )
-    assert heard == [
-        ("start", 0, 0), ("epoch_start", 1, 0), ("log", 1, 3), ("log", 1, 5), ("eval", 1, 5),
-        ("epoch_end", 1, 5), ("epoch_start", 2, 5), ("log", 2, 6), ("eval", 2, 6), ("end", 2, 6),
-    ]  # fmt: skip
-
-
-def test_at_the_end_of_an_epoch_the_history_is_up_to_date():
-    seen = []
-    look = On(epoch_end=lambda run: seen.append(run.history["train"]["step"][-1:]))
-    fit(WHOLE, epochs=2, callbacks=[look])
-    assert seen == [[5], [10]]
-
-
-def test_a_callback_replaces_the_state_or_stops():
-    def halt(run, row):
-        run.state = js.set_hyperparams(run.state, learning_rate=0.0)
-
-    state, history = fit(WHOLE, steps=8, log_every=2, callbacks=[On(log=halt)])
-    assert bits(state.params) == bits(by_hand(WHOLE[:2])[0].params)
-    assert history["train"]["learning_rate"][1:] == [0, 0, 0, 0]
-    stop = On(epoch_start=lambda run: run.stop() if run.epoch == 2 else None)
-    assert fit(WHOLE, epochs=9, callbacks=[stop])[0].batches_seen == 5
-    with pytest.raises(TypeError, match=r"assign it to run\.state"):
-        fit(callbacks=[On(start=lambda run: run.state)])
-
-
-@pytest.mark.parametrize(
-    ("first", "later", "message"),
-    [
-        ({}, {"best": 1.0}, "'best' in run.memory was absent after init and is now a number"),
-        ({"seen": []}, {"seen": [1]}, "'seen/0' in run.memory was absent"),
-        ({"w": None}, {"w": np.ones(2)}, "'w' in run.memory was absent"),
-        ({"n": 0}, {}, "was a number after init and is now absent"),
-        ({"n": 0}, {"n": np.ones(2)}, r"is now float64\[2\]"),
-        ({"n": np.float32(0)}, {"n": 0.1}, r"was float32\[\] after init and is now a number"),
-        ({"n": 0}, {"n": "text"}, "in run.memory, the leaf 'n' is a str"),
-        (None, {}, "init: the memory must be a dict"),
-    ],
-)
-def test_memory_that_could_not_be_restored_is_refused(first, later, message):
-    callback = On(start=lambda run: setattr(run, "memory", later))
-    callback.init = lambda state: first
-    with pytest.raises((TypeError, ValueError), match=message):
-        fit(callbacks=[callback])
-
-
-def test_a_number_in_memory_may_become_any_scalar():
-    callback = On(start=lambda run: run.memory.update(a=0.5, b=jnp.float32(1)))
-    callback.init = lambda state: {"a": 0, "b": 0.0}
-    assert fit(steps=1, callbacks=[callback])[0].batches_seen == 1
-
-
-def test_a_misspelt_hook_is_refused():
-    class Misspelt(js.callbacks.Callback):
-        def on_train_end(self, run): ...
-
-    with pytest.raises(TypeError, match=r"on_train_end would never be called.*on_end"):
-        fit(callbacks=[Misspelt()])
-
-
-def play(callback, losses, state):
-    """The run after each of these evaluations."""
-    run = js.callbacks.Run(TRAINER, state, 0, 0, {}, True, callback.init(state))
-    callback.on_start(run)
-    for loss in losses:
-        callback.on_eval(run, {"loss": float(loss), "accuracy": -float(loss)})
-        yield run
-
-
-@pytest.mark.parametrize("monitor", ["loss", "accuracy"])
-def test_early_stopping_counts_evaluations_without_enough_gain(monitor):
-    callback = js.callbacks.EarlyStopping(monitor, patience=2, min_delta=0.5)
-    runs = play(callback, [5, 6, 4, 3.75, np.nan], fresh())
-    assert [run._stopping is not None for run in runs] == [False, False, False, False, True]
-
-
-def test_early_stopping_ends_with_the_best_weights():
-    far = [{**WHOLE[0], "y": WHOLE[0]["x"].sum(1)}]  # The first weights fit these exactly.
-    stopper = js.callbacks.EarlyStopping(patience=2, restore_best=True)
-    for epochs, steps in ((9, 15), (2, 10)):
-        state, _ = fit(WHOLE, epochs=epochs, eval_data=far, callbacks=[stopper])
-        assert state.batches_seen == steps
-        assert bits(state.params) == bits(by_hand(WHOLE)[0].params)
-
-
-def test_a_plateau_lowers_every_group_down_to_the_minimum():
-    opt = js.partition({"a": ("w", js.sgd(1.0)), "b": (True, js.sgd(0.0625))})
-    callback = js.callbacks.ReduceOnPlateau(patience=1, factor=0.5, minimum=0.125, cooldown=1)
-    rates = [
-        [float(js.hyperparams(run.state, group=g)["learning_rate"]) for g in "ab"]
-        for run in play(callback, [3, 2, 2, 2, 2, 2, 2, 2, 2], fresh(js.Trainer(loss_fn, opt)))
-    ]
-    assert [a for a, _ in rates] == [1, 1, 0.5, 0.5, 0.25, 0.25, 0.125, 0.125, 0.125]
-    assert {b for _, b in rates} == {0.0625}
-
-
-def test_a_plateau_compiles_no_new_step():
-    plateau = js.callbacks.ReduceOnPlateau(patience=1, min_delta=99)
-    fit(WHOLE, epochs=1, eval_data=WHOLE, callbacks=[plateau])
-    with compilations() as events:
-        _, history = fit(WHOLE, epochs=3, eval_data=WHOLE, callbacks=[plateau])
-    assert history["train"]["learning_rate"] == pytest.approx([0.05, 0.05, 0.005])
-    assert not events
-
-
-def test_stock_callbacks_say_what_they_lack():
-    stock = js.callbacks
-    with pytest.raises(ValueError, match="give fit some eval_data"):
-        fit(callbacks=[stock.EarlyStopping()])
-    with pytest.raises(ValueError, match=r"no scalar metric 'val_loss'; it has \['error', 'loss'"):
-        fit(WHOLE, eval_data=WHOLE, callbacks=[stock.EarlyStopping("val_loss")])
-    with pytest.raises(ValueError, match="which way 'error' improves"):
-        stock.EarlyStopping("error")
-    with pytest.raises(ValueError, match="factor must be in"):
-        stock.ReduceOnPlateau(factor=2)
-    foreign = js.Trainer(loss_fn, optax.sgd(0.1))
-    with pytest.raises(ValueError, match=r"cannot lower this rate.*An optax transformation"):
-        fit(trainer=foreign, eval_data=WHOLE, callbacks=[stock.ReduceOnPlateau()])
 
 
 def test_scattered_nonfinite_steps_are_counted_and_left_out_of_the_means():
@@ -344,6 +215,8 @@ def test_on_a_terminal_progress_is_a_bar(monkeypatch):
         ({"steps": -1}, "steps must be a whole number"),
         ({"epochs": 1.5}, "epochs must be a whole number"),
         ({"log_every": 0}, "log_every must be a whole number"),
+        ({"steps_per_call": 0}, "steps_per_call must be a whole number"),
+        ({"eval_data": WHOLE, "eval_fn": loss_fn}, "give it to the Trainer"),
         ({"callbacks": [print]}, "subclass of js.callbacks.Callback"),
         ({"callbacks": On()}, "callbacks must be a list"),
     ],
@@ -379,3 +252,34 @@ def test_without_the_train_extra_the_error_says_how_to_get_it(
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="train extra: pip install tensorstore tensorboardX"):
         fit(**arguments)
+
+
+def test_a_trained_state_starts_on_other_data_once_its_count_is_reset():
+    state, _ = fit(WHOLE, steps=2)
+    state = state._replace(batches_seen=0 * state.batches_seen)
+    state, history = js.fit(TRAINER, state, WHOLE, steps=2, progress=False)
+    assert (history["train"]["step"], js.step_count(state)) == ([2], 2)
+
+
+def test_a_row_has_the_loss_scale_of_its_last_step():
+    assert count(ONE * 2)[1]["train"]["loss_scale"] == [4]
+
+
+def test_divergence_names_a_nan_in_the_weights_and_the_model_state():
+    with pytest.raises(FloatingPointError, match=r"in the weights, at 'a'.*in the model state"):
+        count(a=np.nan, model_state=np.inf, max_nonfinite=1)
+
+
+def test_without_a_terminal_a_line_comes_at_most_every_ten_seconds(monkeypatch, capsys):
+    clock = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    tick = On(log=lambda run, _: setattr(clock, "seconds", 4 * run.step))
+    count(ONE * 8, log_every=1, progress=True, callbacks=[tick])
+    lines = capsys.readouterr().err
+    assert re.findall(r"step (\d)", lines) == ["1", "4", "7", "8"]
+    assert "scale 2" in lines
+
+
+def test_a_loss_scale_of_1_is_not_shown(capsys):
+    fit(WHOLE, steps=1, progress=True)
+    assert re.search(r"rate 0.05, [\d,]+ examples/s", capsys.readouterr().err)

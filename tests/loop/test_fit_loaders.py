@@ -150,3 +150,52 @@ def test_other_arrays_in_js_batches_are_noticed(tmp_path):
     other = js.batches({k: -x for k, x in ARRAYS.items()}, 4, seed=1)
     with pytest.warns(UserWarning, match="other batches"):
         fit(other, steps=3, checkpoint_dir=tmp_path)
+
+
+class Stateful(Loader):
+    """As torchdata's loader: a state that was loaded takes effect in the next `iter`."""
+
+    def __init__(self, extra=None):
+        self.reads, self.extra, self.place, self.loaded = 0, extra, (-1, 0), None
+
+    def __iter__(self):
+        self.place, self.loaded = self.loaded or (self.place[0] + 1, 0), None
+        epoch, start = self.place
+        for i in range(start, 5):
+            self.reads, self.place = self.reads + 1, (epoch, i + 1)
+            yield WHOLE[(i + epoch) % 5]
+
+    def state_dict(self):
+        return {"place": self.place, "extra": self.extra}
+
+    def load_state_dict(self, state):
+        self.loaded = state["place"]
+
+
+@pytest.mark.parametrize("stop", [7, 10], ids=["within a pass", "at its end"])
+def test_a_loader_with_a_state_dict_is_positioned_by_it(stop, tmp_path):
+    fit(Stateful(), steps=stop, checkpoint_dir=tmp_path)
+    state, history = fit(loader := Stateful(), steps=15, checkpoint_dir=tmp_path)
+    expected, whole = fit(Stateful(), steps=15)
+    assert (bits(state), history, loader.reads) == (bits(expected), whole, 15 - stop)
+
+
+def test_a_state_dict_that_cannot_be_stored_leaves_the_loader_to_be_read_again(tmp_path):
+    fit(Stateful(object()), steps=3, checkpoint_dir=tmp_path)
+    state, _ = fit(loader := Stateful(object()), steps=5, checkpoint_dir=tmp_path)
+    assert (bits(state), loader.reads) == (bits(fit(WHOLE)[0]), 5)
+
+
+def test_batches_of_another_frameworks_tensors_resume(tmp_path):
+    class Tensor:
+        dtype = object()
+
+        def __init__(self, array):
+            self.array = array
+
+        def __array__(self, dtype=None, copy=None):
+            return self.array
+
+    data = jax.tree.map(Tensor, WHOLE)
+    fit(data, steps=2, checkpoint_dir=tmp_path)
+    assert bits(fit(data, checkpoint_dir=tmp_path)[0]) == bits(fit(WHOLE)[0])

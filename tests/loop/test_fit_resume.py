@@ -1,6 +1,7 @@
 """Stopping a run in every gentle way, and taking it up again."""
 
 import os
+import shutil
 import signal
 
 import grain
@@ -82,9 +83,10 @@ def test_another_runs_logs_are_left_alone(tmp_path):
     assert len(logged(tmp_path / "logs")["train/loss"]) == 2
 
 
-def test_a_checkpoint_from_save_is_taken_up_too(tmp_path):
-    js.checkpoint.save(tmp_path / "saved", fit(steps=7)[0])
-    assert resumable(tmp_path)[0] == uninterrupted(14)[0]
+@pytest.mark.parametrize("make", [lambda: DATA, lambda: WHOLE, lambda: iter(WHOLE * 3)])
+def test_a_checkpoint_from_save_is_taken_up_too(make, tmp_path):
+    js.checkpoint.save(tmp_path / "saved", fit(make(), steps=7)[0])
+    assert resumable(tmp_path, data=make())[0] == bits(fit(make(), steps=14)[0])
 
 
 @pytest.mark.parametrize(
@@ -266,3 +268,32 @@ def test_fit_reports_a_changed_option(tmp_path):
     changed = js.Trainer(loss_fn, js.accumulate(js.adam(0.05, nesterov=True), 2))
     with pytest.warns(CheckpointWarning, match="nesterov was False and is now True"):
         fit(trainer=changed, steps=1, checkpoint_dir=tmp_path)
+
+
+def test_by_default_every_thousandth_step_is_saved(tmp_path):
+    state = fresh()
+    state = state._replace(batches_seen=state.batches_seen + 998)
+    js.fit(TRAINER, state, iter(WHOLE), steps=1002, checkpoint_dir=tmp_path, progress=False)
+    assert js.checkpoint.steps(tmp_path) == [1000, 1002]
+
+
+@pytest.mark.parametrize(
+    ("data", "change"),
+    [
+        (js.batches(ARRAYS, 4, seed=2), "'seed': 1.*'seed': 2"),
+        (js.batches(ARRAYS, 4, seed=1, drop_remainder=True), "drop_remainder"),
+    ],
+)
+def test_batches_that_have_changed_are_reported(data, change, tmp_path):
+    fit(DATA, steps=2, checkpoint_dir=tmp_path)
+    with pytest.warns(UserWarning, match=change):
+        fit(data, steps=2, checkpoint_dir=tmp_path)
+
+
+def test_an_earlier_step_goes_on_in_a_new_directory(tmp_path):
+    fit(WHOLE, steps=2, checkpoint_every=1, checkpoint_dir=tmp_path / "old")
+    shutil.copytree(tmp_path / "old/step_00000001", tmp_path / "new/step_00000001")
+    starts = []
+    look = On(start=lambda run: starts.append(run.step))
+    state, _ = fit(WHOLE, steps=3, checkpoint_dir=tmp_path / "new", callbacks=[look])
+    assert (starts, bits(state)) == ([1], bits(by_hand(WHOLE[:3])[0]))

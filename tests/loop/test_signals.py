@@ -128,6 +128,23 @@ def test_jaxs_handler_is_back_after_fit(tmp_path):
         assert last_words(group) == ["JAX noticed it"] * 2
 
 
+def a_plain_function(send, folder):
+    def step(state, batch):
+        return on_mesh().step(state, batch)
+
+    for steps in (4, 9):
+        options = {"steps": steps, "checkpoint_dir": folder, "progress": False, "log_every": 1}
+        state, history = js.fit(step, fresh(on_mesh()), [BATCH] * 9, **options)
+    found = bits(jax.tree.map(lambda x: x.addressable_data(0), state)), history["train"]
+    expected, whole = train(None)
+    send(found == (expected, whole["train"]))
+
+
+def test_a_plain_function_resumes_in_two_processes(tmp_path):
+    with children(2, a_plain_function, tmp_path) as group:
+        assert last_words(group) == [True, True]
+
+
 def failures(send, folder):
     def fail(*_):
         raise KeyError("broken")

@@ -1,10 +1,16 @@
 """Several steps in one dispatch give what one at a time gives."""
 
+import itertools
+import signal
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from jaxopt_suite.loop import recorder
 from tests.fit_support import (
     ARRAYS,
     DATA,
@@ -14,6 +20,8 @@ from tests.fit_support import (
     CrashError,
     On,
     bits,
+    by_hand,
+    calls_of,
     crash_at,
     fit,
     fresh,
@@ -24,18 +32,16 @@ from tests.fit_support import (
 from tests.support import compilations
 
 LONG = js.batches(ARRAYS, 2, seed=0)
+MANY = WHOLE * 30
 
 
-def calls_of(trainer, monkeypatch):
-    """A list that gains the number of batches in each call of `trainer.steps`."""
-    lengths, steps = [], trainer.steps
-
-    def counting(state, batches, **options):
-        lengths.append(len(batches))
-        return steps(state, batches, **options)
-
-    monkeypatch.setattr(trainer, "steps", counting)
-    return lengths
+@pytest.fixture
+def clock(monkeypatch):
+    """The loop's time, which stands nearly still unless a test adds to its `seconds`."""
+    clock, ticks = SimpleNamespace(seconds=0.0), itertools.count()
+    timer = SimpleNamespace(perf_counter=lambda: clock.seconds + 1e-6 * next(ticks))
+    monkeypatch.setattr(recorder, "time", timer)
+    return clock
 
 
 def everything(folder, n, events=(), **arguments):
@@ -129,7 +135,80 @@ def test_a_subclasss_own_step_is_never_bypassed():
             return super().step(state, batch)
 
     trainer = Counting(loss_fn, TRAINER.optimizer)
-    assert bits(fit(WHOLE, trainer)[0]) == bits(fit(WHOLE)[0])
-    assert Counting.calls == 5
+    assert bits(fit(MANY, trainer)[0]) == bits(fit(MANY)[0])
+    assert Counting.calls == len(MANY)
     with pytest.raises(ValueError, match="bypass this trainer's own step"):
         js.fit(trainer, fresh(trainer), WHOLE, steps_per_call=2)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        dict(data=MANY, epochs=2, eval_data=WHOLE, eval_every=70, checkpoint_every=110),
+        dict(data=[*MANY, POISON, *DATA, *WHOLE], log_every=25, events=("log", "epoch_end")),
+    ],
+)
+def test_by_default_short_steps_share_calls(arguments, tmp_path, monkeypatch, clock):
+    lengths = calls_of(TRAINER, monkeypatch)
+    assert everything(tmp_path, None, **arguments) == everything(tmp_path, 1, **arguments)
+    assert sum(lengths) / len(lengths) > 8
+
+
+def test_by_default_an_iterator_is_not_overread_and_one_program_serves(monkeypatch, clock):
+    lengths, trainer = calls_of(TRAINER, monkeypatch), js.Trainer(loss_fn, js.sgd(0.01))
+    fit(data := iter(MANY), steps=120)
+    assert (max(lengths) > 8, sum(lengths), len([*data])) == (True, 120, 30)
+    state = fresh(trainer)
+    with compilations() as seen:
+        js.fit(trainer, state, MANY, progress=False)
+    assert len(seen) == 1
+
+
+def test_by_default_slow_steps_or_loaders_get_a_call_each(monkeypatch, clock):
+    def slow():
+        for batch in MANY:
+            clock.seconds += 0.02
+            yield batch
+
+    lengths = calls_of(TRAINER, monkeypatch)
+    fit(slow())
+    assert lengths == [1] * len(MANY)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_by_default_no_batch_is_lost_to_an_error_or_a_signal(error, tmp_path, clock):
+    def failing():
+        yield from MANY[:77]
+        if error is KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+        raise OSError
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error):
+            fit(failing(), checkpoint_dir=tmp_path)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert js.checkpoint.steps(tmp_path) == [77]
+    assert bits(fit(iter(MANY), checkpoint_dir=tmp_path)[0]) == bits(by_hand(MANY)[0])
+
+
+@pytest.mark.parametrize(
+    ("weights", "batch", "steps"),
+    [(1, 1, 100), (2**20, 1, 101), (1, 2**16, 101)],
+    ids=["a short run", "a large state", "large batches"],
+)
+def test_by_default_some_runs_use_the_program_of_a_single_step(weights, batch, steps, monkeypatch):
+    trainer = js.Trainer(lambda w, x: w[0] * x[0], js.sgd(0.1))
+    lengths, state = calls_of(trainer, monkeypatch), trainer.init(np.ones(weights, "f"))
+    state, _ = js.fit(trainer, state, [np.ones(batch, "f")], steps=steps, progress=False)
+    assert (lengths, state.batches_seen) == ([], steps)
+
+
+def test_steps_is_step_repeated():
+    state, metrics = TRAINER.steps(fresh(), WHOLE[:3], capacity=4)
+    expected, each = by_hand(WHOLE[:3])
+    assert bits(state) == bits(expected)
+    assert metrics["loss"].tolist() == [*(x["loss"] for x in each), 0]
+    with pytest.raises(ValueError, match=r"capacity must be.*at least 5"):
+        TRAINER.steps(state, WHOLE, capacity=4)
