@@ -1,7 +1,8 @@
 """How a traced loss uses each weight.
 
 Each weight is followed through casts and into the bodies of calls, loops and branches. Every other
-operation that takes it is a `Use`.
+operation that takes it is a `Use`. It is also followed past a function of it alone that keeps its
+shape, such as rounding, and into the bodies that can only be read, but is then no longer direct.
 """
 
 import dataclasses
@@ -80,9 +81,7 @@ def _follow(body: Body, operands: Views, results: Sequence[bool]) -> Usage:
     while True:
         usage = Usage(body, reached, dict(inputs))
         for eqn in body.jaxpr.eqns:
-            if any(usage.views_of(eqn.invars)):
-                follow = _through_bodies if name_of(eqn) in TRANSPARENT else _through_operation
-                follow(usage, eqn)
+            _through(usage, eqn)
         # A carry remains a view only if the body returns it unchanged. Iterate to a fixed point.
         returned = dict(zip(body.carry, usage.views_of(body.jaxpr.outvars), strict=False))
         steady = {var: view for var, view in inputs.items() if returned.get(var, view) == view}
@@ -91,25 +90,32 @@ def _follow(body: Body, operands: Views, results: Sequence[bool]) -> Usage:
         inputs = steady
 
 
-def _through_operation(usage: Usage, eqn: JaxprEqn) -> None:
+def _through(usage: Usage, eqn: JaxprEqn) -> None:
+    """Add an equation's uses to `usage`, and those of its results that are views."""
     views = usage.views_of(eqn.invars)
-    after = [view.after(eqn) if view else None for view in views]
-    if after[0] and _keeps_shape(eqn):
-        usage.views[eqn.outvars[0]] = after[0]
-    if keeps_values(eqn):
+    if not any(views):
         return
+    if name_of(eqn) in TRANSPARENT:
+        _through_bodies(usage, eqn, views)
+    elif not keeps_values(eqn):
+        _through_operation(usage, eqn, views)
+    if views[0] and _keeps_shape(eqn):
+        usage.views.setdefault(eqn.outvars[0], views[0].after(eqn))
+
+
+def _through_operation(usage: Usage, eqn: JaxprEqn, views: Views) -> None:
     is_reached = bool(reached_operands(eqn, usage.reached))
     for i, view in enumerate(views):
         if view:
             kind = Kind.LOOKED_UP if i == 0 and is_lookup(eqn) else Kind.OPAQUE
             usage.add(kind, view, eqn, is_reached)
     for body in bodies(eqn):
-        usage.add_inner(eqn, _follow(body, after, [is_reached] * len(body.jaxpr.outvars)))
+        inside = [view.after(eqn) if view else None for view in views]
+        usage.add_inner(eqn, _follow(body, inside, [is_reached] * len(body.jaxpr.outvars)))
 
 
-def _through_bodies(usage: Usage, eqn: JaxprEqn) -> None:
+def _through_bodies(usage: Usage, eqn: JaxprEqn, operands: Views) -> None:
     """A view that cannot enter a body, or leave it, as a whole is used by `eqn` itself."""
-    operands = usage.views_of(eqn.invars)
     results = [var in usage.reached for var in eqn.outvars]
     usage.inner[eqn] = [_follow(body, operands, results) for body in bodies(eqn)]
     for var, view, *others in zip(eqn.outvars, *map(_returned, usage.inner[eqn]), strict=True):

@@ -102,9 +102,10 @@ def test_a_carry_that_the_loop_replaces_is_not_the_weight():
     assert [name_of(use.path[-1]) for use in uses] == ["while"]
 
 
-def test_a_weight_is_followed_through_a_function_that_keeps_its_shape():
-    rounding, scan = uses_in(lambda w: scanning(jnp.round(w.astype("bfloat16")).astype("float32")))
-    assert (rounding.view.is_direct, rounding.view.casts) == (True, [jnp.bfloat16])
+@pytest.mark.parametrize("fn", [lax.round, jax.jit(lambda w: 2 * w)])
+def test_a_weight_is_followed_through_a_function_that_keeps_its_shape(fn):
+    first, scan = uses_in(lambda w: scanning(fn(w.astype("bfloat16")).astype("float32")))
+    assert (first.view.is_direct, first.view.casts) == (True, [jnp.bfloat16])
     assert (scan.kind, scan.view.is_direct) == (Kind.SCANNED, False)
 
 
