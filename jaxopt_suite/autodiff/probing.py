@@ -74,8 +74,8 @@ class Prober:
             return run(operands, probes)
         params = jaxprs.parameters(eqn)
         prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
-        run = jax.checkpoint(run, prevent_cse=prevent_cse, policy=params["policy"])
-        return run(operands, probes)
+        checkpointed = jax.checkpoint(run, prevent_cse=prevent_cse, policy=params["policy"])
+        return checkpointed(operands, probes)
 
     def _scan(
         self, eqn: JaxprEqn, inner: list[Usage], kept: Views, operands: Values, probes: Values

@@ -69,7 +69,7 @@ def add_results(jaxpr: Any, args: Values, totals: Sequence[jax.Array | None], ad
     return [*map(finished, totals, results)]
 
 
-def _destinations(body: Body, outputs: Sequence[_Sum | None]) -> dict[Var, _Sum]:
+def _destinations(body: Body, outputs: Sequence[_Sum | None]) -> dict[Any, _Sum]:
     """The variables that go to one of the sums for a jaxpr's outputs, and nowhere else."""
     jaxpr = body.jaxpr
     atoms = [*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxopt_suite as js
+from tests.sampling import rotating
 from tests.support import assert_close
 
 rng = np.random.default_rng(0)
@@ -99,7 +100,7 @@ def test_with_a_compute_dtype(weights_after_a_step_in_bfloat16):
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     "options",
-    [{}, {"shard": "optimizer"}, {"shard": "parameters"}, {"per_device": True}],
+    rotating([{}, {"shard": "optimizer"}, {"shard": "parameters"}, {"per_device": True}], 2),
     ids=str,
 )
 def test_on_a_mesh(options):

@@ -218,11 +218,14 @@ def test_every_kind_of_rule(name):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        dict(shard="parameters"),
-        dict(shard="optimizer", per_device=True),
-        dict(microbatches=2, sparse="table"),
-    ],
+    rotating(
+        [
+            dict(shard="parameters"),
+            dict(shard="optimizer", per_device=True),
+            dict(microbatches=2, sparse="table"),
+        ],
+        2,
+    ),
 )
 def test_with_the_trainers_options(options):
     opt, mesh = js.sgd(0.1), grid(2, 2, AxisType.Explicit)

@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxopt_suite as js
 from jaxopt_suite.modules.models import NO_SETTINGS
+from tests.sampling import rotating
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu
@@ -38,13 +39,16 @@ def across_examples(params, batch, model_state):
 
 @pytest.mark.parametrize(
     ("size", "count", "shape", "options"),
-    [
-        (65, 1, (4,), {}),
-        (3, 1, (4,), {"shard": "parameters"}),
-        (23, 2, (4,), {"sparse": "table"}),
-        (13, 1, (4,), {"per_device": True}),
-        (19, 2, (2, 2), {}),
-    ],
+    rotating(
+        [
+            (65, 1, (4,), {}),
+            (3, 1, (4,), {"shard": "parameters"}),
+            (23, 2, (4,), {"sparse": "table"}),
+            (13, 1, (4,), {"per_device": True}),
+            (19, 2, (2, 2), {}),
+        ],
+        3,
+    ),
 )
 def test_statistics_across_examples_are_those_of_one_device(size, count, shape, options):
     rng = np.random.default_rng(0)

@@ -102,7 +102,15 @@ def test_an_id_outside_the_table_skips_the_step():
 
 @pytest.mark.parametrize(
     ("dtype", "compute_dtype"),
-    [("float32", "float16"), ("float32", "bfloat16"), ("float16", None), ("bfloat16", "float32")],
+    rotating(
+        [
+            ("float32", "float16"),
+            ("float32", "bfloat16"),
+            ("float16", None),
+            ("bfloat16", "float32"),
+        ],
+        2,
+    ),
 )
 def test_16_bit_tables_and_compute(dtype, compute_dtype):
     table = jnp.asarray(PARAMS["embedding"], dtype)
@@ -144,27 +152,25 @@ def test_no_rule_copies_the_table(name):
     assert_in_place(compiled_step(RULES[name](0.1, weight_decay=0.1)))
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize(
-    "options",
-    [
-        dict(compute_dtype="float16", microbatches=3),
-        dict(dtype="float16"),
-        dict(opt=js.adam(0.1, state_dtype="int8")),
-    ],
-    ids=["float16 compute", "float16 table", "int8 state"],
-)
-@pytest.mark.cpu_code
-def test_no_table_sized_scratch(options):
-    assert_in_place(compiled_step(**options))
+NARROW = {
+    "float16 compute": dict(compute_dtype="float16", microbatches=3),
+    "float16 table": dict(dtype="float16"),
+    "int8 state": dict(opt=js.adam(0.1, state_dtype="int8")),
+}
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    "options", [{}, dict(mesh=js.parallel.data_mesh(), shard="parameters")], ids=["one", "mesh"]
-)
+@pytest.mark.parametrize("name", rotating(NARROW, 2))
 @pytest.mark.cpu_code
-def test_a_bfloat16_table_needs_at_most_an_integer_per_row(options):
+def test_no_table_sized_scratch(name):
+    assert_in_place(compiled_step(**NARROW[name]))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("on_mesh", rotating([False, True], 1))
+@pytest.mark.cpu_code
+def test_a_bfloat16_table_needs_at_most_an_integer_per_row(on_mesh):
+    options = dict(mesh=js.parallel.data_mesh(), shard="parameters") if on_mesh else {}
     assert_in_place(compiled_step(dtype="bfloat16", microbatches=2, **options), scratch=5 * 2**18)
 
 

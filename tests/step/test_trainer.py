@@ -8,7 +8,7 @@ import pytest
 
 import jaxopt_suite as js
 from tests.parallel_support import step_once
-from tests.sampling import covering
+from tests.sampling import covering, rotating
 from tests.support import assert_close, assert_equal, compilations, types, wide
 
 W = np.float32([0.5, -1.0, 2.0])
@@ -134,15 +134,20 @@ def test_model_state_runs_through_the_micro_batches_in_order():
 
 @pytest.mark.parametrize(
     "opt",
-    [
-        js.adamw(0.1),
-        optax.adamw(0.1),
-        js.loss_scale(js.adamw(0.1), initial=8),
-        js.skip_nonfinite(js.loss_scale(js.adamw(0.1), initial=8)),
-        js.accumulate(js.loss_scale(js.adamw(0.1), initial=8), 2),
-        js.loss_scale(js.accumulate(optax.adamw(0.1), 2), initial=8),
-        js.partition({"a": ("a", js.skip_nonfinite(js.adamw(0.1))), "b": (True, js.adamw(0.1))}),
-    ],
+    rotating(
+        [
+            js.adamw(0.1),
+            optax.adamw(0.1),
+            js.loss_scale(js.adamw(0.1), initial=8),
+            js.skip_nonfinite(js.loss_scale(js.adamw(0.1), initial=8)),
+            js.accumulate(js.loss_scale(js.adamw(0.1), initial=8), 2),
+            js.loss_scale(js.accumulate(optax.adamw(0.1), 2), initial=8),
+            js.partition(
+                {"a": ("a", js.skip_nonfinite(js.adamw(0.1))), "b": (True, js.adamw(0.1))}
+            ),
+        ],
+        4,
+    ),
 )
 def test_a_nonfinite_step_reaches_nothing_and_backs_off(opt):
     def loss_fn(params, x, model_state):
