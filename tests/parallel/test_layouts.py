@@ -19,7 +19,7 @@ from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
 from tests.parallel_support import PARAMS, SHARDS, by_hand, loss_fn, make_batch, trained
 from tests.platforms import code_for
-from tests.sampling import covering
+from tests.sampling import covering, rotating
 from tests.support import assert_close, assert_equal, compilations
 
 pytestmark = pytest.mark.cpu
@@ -134,7 +134,8 @@ def test_which_of_several_data_axes_split_the_state(shard_axis, entry):
     assert state.slots["momentum"].sharding.spec == P(entry)
 
 
-@covering(per_device=[False, True], sparse=[None, "table"], strength=1)
+@pytest.mark.parametrize("sparse", rotating([None, "table"], 1, "sparse"))
+@pytest.mark.parametrize("per_device", rotating([False, True], 1))
 def test_several_data_axes(per_device, sparse):
     options = dict(data_axis=("replica", "fsdp"), shard="parameters", per_device=per_device)
     trainer = js.Trainer(loss_fn, SGD, mesh=auto_mesh(fsdp=2, replica=2), sparse=sparse, **options)

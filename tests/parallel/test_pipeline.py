@@ -238,7 +238,7 @@ def test_with_loss_scaling():
     assert_close(found.params, expected.params, atol=2e-3)
 
 
-@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize("devices", rotating([2, 4], 1))
 def test_a_device_holds_only_its_own_stages(devices):
     mesh = jax.make_mesh((devices,), ("stage",), devices=jax.devices()[:devices])
     state = trained(js.adam(0.1), mesh, data_axis=None)

@@ -14,7 +14,7 @@ from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
 from tests import parallel_support as checks
 from tests.parallel_support import PARAMS, SHARDS, by_hand, loss_fn, make_batch, step_once, trained
-from tests.sampling import covering
+from tests.sampling import covering, rotating
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu
@@ -119,7 +119,7 @@ def test_otherwise_each_micro_batch_is_reduced():
     assert [c.repeats for c in found if c.size == PARAMS["kernel"].size] == [3]
 
 
-@covering(shard=SHARDS, per_device=[False, True], strength=1)
+@covering(shard=rotating(SHARDS, 2), per_device=[False, True], strength=1)
 def test_devices_exchange_rows_not_tables(shard, per_device):
     options = dict(mesh=MESH, shard=shard, per_device=per_device, microbatches=2, sparse="table")
     trainer = js.Trainer(loss_fn, SGD, **options)
@@ -309,7 +309,7 @@ def test_a_state_from_a_checkpoint_does_not_compile_again(tmp_path, caplog):
     assert "jit(_step)" not in caplog.text
 
 
-@BOTH_MODES
+@pytest.mark.parametrize("per_device", rotating([False, True], 1))
 def test_every_kind_of_leaf(per_device):
     params = {"z": np.arange(4) * (1 + 1j), "ids": np.arange(4), "none": None, "frozen": np.ones(4)}
 

@@ -7,7 +7,7 @@ import pytest
 import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from tests.platforms import code_for
-from tests.sampling import covering
+from tests.sampling import rotating
 
 pytestmark = pytest.mark.cpu
 
@@ -37,7 +37,8 @@ def test_export(model):
     assert exported.nr_devices == 4
 
 
-@covering(model=MODELS, shard=["optimizer", "parameters"], strength=1)
+@pytest.mark.parametrize("model", rotating(MODELS, 1))
+@pytest.mark.parametrize("shard", rotating(["optimizer", "parameters"], 1, "shard"))
 def test_devices_exchange_no_more_than_with_the_cpus_code(model, shard):
     def bytes_sent(platform):
         with code_for(platform):

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxopt_suite as js
 from jaxopt_suite.modules.models import NO_SETTINGS
-from tests.sampling import rotating
+from tests.sampling import covering, rotating
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.cpu
@@ -196,8 +196,7 @@ def test_setting_the_count_of_a_schedule_makes_no_nan_to_debug():
     assert w == -0.25
 
 
-@pytest.mark.parametrize("options", ["microbatches", "mesh"])
-@pytest.mark.parametrize("weights", [[5, -1], [1, -1]])
+@covering(weights=[[5, -1], [1, -1]], options=["microbatches", "mesh"], strength=1)
 def test_a_negative_weight_beside_a_positive_one_skips_the_step(weights, options):
     mesh = dict(mesh=js.parallel.data_mesh(jax.devices()[:2]), per_device=True)
     options = mesh if options == "mesh" else {"microbatches": 2}

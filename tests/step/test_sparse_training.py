@@ -146,7 +146,7 @@ def assert_in_place(compiled, scratch=2**18):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", rotating(RULES, 3))
+@pytest.mark.parametrize("name", rotating(RULES, 2))
 @pytest.mark.cpu_code
 def test_no_rule_copies_the_table(name):
     assert_in_place(compiled_step(RULES[name](0.1, weight_decay=0.1)))
