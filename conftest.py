@@ -65,7 +65,7 @@ def _code_for(pytestconfig: pytest.Config) -> Iterator[None]:
         yield
 
 
-@pytest.fixture(params=["cpu", "cuda", "tpu"])
+@pytest.fixture(params=platforms.PLATFORMS)
 def each_platform(request: pytest.FixtureRequest) -> Iterator[None]:
     """Runs a test with each platform's code in turn."""
     with platforms.code_for(request.param):

@@ -9,6 +9,8 @@ from jax import lax
 
 from jaxopt_suite.arrays import platforms
 
+PLATFORMS = ("cpu", "cuda", "tpu")
+
 code_for = jax.make_user_context(None)
 """Within `with code_for("tpu"):` the package traces its TPU code, whatever will compile it."""
 

@@ -73,13 +73,15 @@ def covering(*, valid=None, strength=2, **axes):
         strength: With 1, each value occurs but not each pair, so there are only as many cases as
             the longest axis has values. Use it for two axes, whose pairs are their whole product.
         **axes: The values of each argument. Of a dict the test gets the values, and the keys name
-            the cases; pass `list(a_dict)` to get the keys.
+            the cases; pass `list(a_dict)` to get the keys. An axis named `each_platform` goes to
+            that fixture.
     """
 
     def decorate(test):
         cases = covering_cases(axes, valid, strength, salt=test.__qualname__)
         rows = [pytest.param(*case.values(), id=label) for label, case in cases]
-        return pytest.mark.parametrize(list(axes), rows)(test)
+        fixtures = [name for name in axes if name == "each_platform"]
+        return pytest.mark.parametrize(list(axes), rows, indirect=fixtures)(test)
 
     return decorate
 

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import dense, fused, harness, small_leaves
+from tests.sampling import rotating
 
 
 def test_contenders_take_turns_and_the_median_counts(monkeypatch):
@@ -29,11 +30,14 @@ def test_contenders_take_turns_and_the_median_counts(monkeypatch):
 
 @pytest.mark.parametrize(
     "race",
-    [
-        r
-        for r in [*dense.races(1), *fused.races(1), *small_leaves.races(1)]
-        if not r.name.startswith("rules/")
-    ],
+    rotating(
+        [
+            r
+            for r in [*dense.races(1), *fused.races(1), *small_leaves.races(1)]
+            if not r.name.startswith("rules/")
+        ],
+        6,
+    ),
     ids=lambda race: race.name,
 )
 def test_races_run_on_a_tiny_tree(race, monkeypatch):

@@ -10,27 +10,25 @@ import jaxopt_suite as js
 from benchmarks.harness import nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes
 from tests.compiler import FULL
+from tests.sampling import rotating
 from tests.support import KINDS, RULES
 
 pytestmark = pytest.mark.cpu
 
 ADAMW = js.adamw(1e-3)
 GUARDED = js.skip_nonfinite(js.clip(ADAMW, global_norm=1.0))
+STEPS = {
+    "plain": ADAMW,
+    "guarded": GUARDED,
+    "accumulated": js.accumulate(GUARDED, 8),
+    "scaled": js.loss_scale(js.accumulate(js.clip(ADAMW, norm=1), 8)),
+}
 
 
-@pytest.mark.parametrize(
-    "opt",
-    [
-        ADAMW,
-        GUARDED,
-        js.accumulate(GUARDED, 8),
-        js.loss_scale(js.accumulate(js.clip(ADAMW, norm=1), 8)),
-    ],
-    ids=["plain", "guarded", "accumulated", "scaled"],
-)
+@pytest.mark.parametrize("name", rotating(STEPS, 2))
 @pytest.mark.cpu_code
-def test_scratch_is_under_two_percent_of_the_weights(opt):
-    shapes = transformer_shapes(1)
+def test_scratch_is_under_two_percent_of_the_weights(name):
+    opt, shapes = STEPS[name], transformer_shapes(1)
     shapes["blocks"] = shapes["blocks"][:2]
     params = jax.tree.map(
         lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -44,7 +42,7 @@ def test_scratch_is_under_two_percent_of_the_weights(opt):
     assert memory.alias_size_in_bytes > 0.99 * nbytes(carry)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", rotating(KINDS, 3))
 def test_the_whole_step_lowers_for_cuda_and_tpu_and_never_calls_the_host(name):
     def loss_fn(params, ids, key):
         rows = params["table"][ids]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 import yaml
+from flax.core import FrozenDict
 
 import jaxopt_suite as js
 from jaxopt_suite import schedules as s
@@ -144,6 +145,11 @@ def test_a_config_shares_nothing_with_its_optimizer():
     assert opt == js.adamw(s.piecewise_constant([3], [1.0, 0.5]), mask={"w": True})
 
 
+def test_to_config_writes_the_defaults_too():
+    written = js.to_config(js.adam(0.1))["optimizer"]
+    assert written.keys() == {"type", *inspect.signature(js.adam).parameters} - {"fused"}
+
+
 MEANT = {
     **{name: make(0.1) for name, make in RULES.items()},
     **WRAPPED,
@@ -267,6 +273,7 @@ def test_a_constructor_that_makes_another_rule_is_refused(make, message):
         (js.sgd(s.warmup(optax.constant_schedule(1), 2)), "learning_rate.schedule is a function"),
         (js.adamw(0.1, mask=lambda params: True), "optimizer.mask is a function.*regular expr"),
         (js.freeze(ADAM, {"a": collections.OrderedDict(b=True)}), "selector.a is of type Ordered"),
+        (js.adamw(0.1, mask=FrozenDict(w=True)), r"optimizer\.mask"),
         (js.adam, "expected an optimizer"),
     ],
 )
@@ -348,6 +355,16 @@ def test_absurd_configs_are_refused():
             load(node)
     with pytest.raises(ValueError, match="too large"):
         load(adam(mask=doubling))
+
+
+def test_a_config_may_be_64_levels_deep():
+    node = {"type": "sgd", "learning_rate": 1}
+    opt = js.sgd(1)
+    for _ in range(62):
+        node, opt = {"type": "skip_nonfinite", "opt": node}, js.skip_nonfinite(opt)
+    assert js.from_config({"version": 1, "optimizer": node}) == opt
+    with pytest.raises(ValueError, match="64 levels"):
+        js.from_config({"version": 1, "optimizer": {"type": "skip_nonfinite", "opt": node}})
 
 
 def test_what_would_not_open_is_not_stored():

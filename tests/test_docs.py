@@ -20,8 +20,6 @@ pytestmark = pytest.mark.cpu
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_TEST = ("accelerators.md", "finetuning.md", "migration.md")
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
@@ -74,7 +72,7 @@ def test_migration_with_a_recording_in_the_place_of_keras():
     assert_close(final, {k: np.float32(case["final"][x]) for k, x in leaves.items()})
 
 
-@each_page
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

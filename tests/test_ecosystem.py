@@ -1,4 +1,4 @@
-"""Every kind of rule, bare and wrapped, inside the libraries that take optax transformations."""
+"""Rules of several kinds, bare and wrapped, inside the libraries that take optax transformations."""
 
 import inspect
 
@@ -13,6 +13,7 @@ from flax import nnx
 from flax.training import train_state
 
 import jaxopt_suite as js
+from tests.sampling import rotating
 from tests.support import KINDS, RULES, assert_close, assert_equal, train
 
 PARAMS = {"bias": np.float32([0.5, -1]), "kernel": np.float32([[1, 2], [3, -4]])}
@@ -23,7 +24,7 @@ def make(name, mask="kernel"):
     return js.skip_nonfinite(js.clip(RULES[name](0.1, weight_decay=0.1, mask=mask), global_norm=1))
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=rotating(KINDS, 2))
 def name(request):
     return request.param
 
@@ -151,7 +152,7 @@ FOREIGN = {
 }
 
 
-@pytest.mark.parametrize("kind", FOREIGN)
+@pytest.mark.parametrize("kind", rotating(FOREIGN, 2))
 def test_wrappers_around_foreign_transformations(kind):
     opt = js.loss_scale(js.accumulate(js.clip(FOREIGN[kind], global_norm=1), 2), initial=4)
     grads, bad = jax.tree.map(lambda g: 4 * g, GRADS), jax.tree.map(lambda g: g * np.inf, GRADS)

@@ -97,6 +97,23 @@ def test_constructors(make, message):
 
 
 @pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: js.clip(SGD, norm=x),
+        lambda x: js.accumulate(SGD, x),
+        lambda x: js.loss_scale(SGD, initial=x),
+        lambda x: js.larc(SGD, eta=x),
+        lambda x: js.skip_spikes(SGD, sigmas=x),
+    ],
+)
+def test_a_wrappers_arguments_cannot_be_traced_or_scheduled(wrap):
+    with pytest.raises(TypeError, match="static"):
+        jax.eval_shape(lambda x: wrap(x).init(0.0), 0.5)
+    with pytest.raises(TypeError, match="number"):
+        wrap(js.schedules.constant(0.5))
+
+
+@pytest.mark.parametrize(
     ("opt", "message"),
     [
         (js.adamw(0.1, mask="kernal"), "'kernal' matches no leaf...'encoder/0/kernel'"),
@@ -161,6 +178,12 @@ def test_calls():
         SGD.update(PARAMS, state, weight=jnp.ones(2))
     with raises("is real, but its gradient is complex"):
         SGD.apply(1j, SGD.init(1.0), 1.0)
+
+
+@pytest.mark.parametrize("weight", [float("inf"), float("nan")])
+def test_a_python_weight_that_is_not_finite_is_an_error(weight):
+    with pytest.raises(ValueError, match="weight must be in"):
+        SGD.update(1.0, SGD.init(0.0), weight=weight)
 
 
 def test_a_loss_scale_hidden_in_a_chain():

@@ -102,6 +102,12 @@ def test_an_average_moves_on_after_the_count_stops(inner):
     assert (js.averaged_params(state), js.step_count(state)) == (-2.125, LAST)
 
 
+def test_a_schedule_stays_at_its_value_when_the_count_stops():
+    opt = js.sgd(lambda step: jnp.where(step == LAST, 2.0, 1.0))
+    w, state = train(opt, 0.0, [1.0] * 4, js.set_step_count(opt.init(0.0), LAST - 1))
+    assert (w, js.hyperparams(state)["learning_rate"]) == (-7, 2)
+
+
 def test_noise_and_rounding_stay_random_after_the_count_stops():
     opt, w = js.sgld(1.0, decay=1.0), jnp.zeros(3)
     first, state = opt.update(w, js.set_step_count(opt.init(w), LAST))
@@ -138,6 +144,18 @@ def test_a_sum_of_huge_squares_stays_finite():
         0, 10_000, lambda _, x: opt.apply(w + 1e30, x[1], x[0]), (w, opt.init(w))
     )
     assert_close(w[0], -np.sum(np.arange(1, 10_001) ** -0.5), rtol=1e-3)
+
+
+@pytest.mark.parametrize("make", [js.adagrad, js.ftrl])
+def test_a_sum_of_squares_counts_a_huge_gradient_as_its_limit(make):
+    w, state = train(js.skip_nonfinite(make(0.1)), 1.0, [1e30] * 8)
+    assert js.slots(state)["sum_of_squares"] == 8 * (2.0**56) ** 2
+    assert np.isfinite(w)
+
+
+def test_sgld_treats_a_huge_entry_as_9e18():
+    _, state = train(js.sgld(0.1, decay=0.5), 1.0, [1e30])
+    assert_close(js.slots(state)["second_moment"], 9.22e18**2 / 2, rtol=0.01)
 
 
 def test_a_64_bit_integer_is_not_cut_short_by_a_trainer():

@@ -11,6 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxopt_suite as js
+from tests.sampling import covering
 from tests.support import assert_close, types
 
 
@@ -33,8 +34,9 @@ def arrays(model):
     return eqx.filter(model, eqx.is_array)
 
 
-@pytest.mark.parametrize("filtered", [False, True])
-@pytest.mark.parametrize("opt", [js.adamw(0.1), js.clip(optax.adamw(0.1), norm=1e9)])
+@covering(
+    filtered=[False, True], opt=[js.adamw(0.1), js.clip(optax.adamw(0.1), norm=1e9)], strength=1
+)
 def test_an_equinox_model_with_functions_and_settings(opt, filtered):
     model, theirs = equinox_model(), optax.adamw(0.1)
     grads, state = gradient(model), opt.init(arrays(model) if filtered else model)
@@ -54,9 +56,10 @@ def test_weights_that_equinox_has_widened_are_explained():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(
-    "opt", [js.adam(0.125, state_dtype="int8"), js.accumulate(js.novograd(0.125 * 8192**0.5), 1)]
+@covering(
+    kind=[AxisType.Auto, AxisType.Explicit],
+    opt=[js.adam(0.125, state_dtype="int8"), js.accumulate(js.novograd(0.125 * 8192**0.5), 1)],
+    strength=1,
 )
 def test_nnx_with_state_that_is_not_shaped_like_its_split_weight(opt, kind):
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (kind,))):
@@ -76,11 +79,11 @@ def test_nnx_with_state_that_is_not_shaped_like_its_split_weight(opt, kind):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    "wrap",
-    [lambda x: x, js.skip_nonfinite, lambda x: js.average_weights(js.accumulate(x, 1), 0.999)],
+@covering(
+    wrap=[lambda x: x, js.skip_nonfinite, lambda x: js.average_weights(js.accumulate(x, 1), 0.999)],
+    inner=[js.adamw(0.5, weight_decay=1), optax.adamw(0.5, weight_decay=1)],
+    strength=1,
 )
-@pytest.mark.parametrize("inner", [js.adamw(0.5, weight_decay=1), optax.adamw(0.5, weight_decay=1)])
 def test_on_explicit_axes_arrays_come_back_as_they_went_in(inner, wrap):
     mesh, opt = jax.make_mesh((4,), ("data",), (AxisType.Explicit,)), wrap(inner)
     if not isinstance(opt, js.Optimizer):
@@ -94,8 +97,11 @@ def test_on_explicit_axes_arrays_come_back_as_they_went_in(inner, wrap):
             assert_close(result[0], np.full((8, 4), expected), atol=1e-5)
 
 
-@pytest.mark.parametrize("filtered", [False, True])
-@pytest.mark.parametrize("opt", [js.accumulate(js.adamw(0.5), 1), js.clip(optax.adam(0.5), norm=9)])
+@covering(
+    filtered=[False, True],
+    opt=[js.accumulate(js.adamw(0.5), 1), js.clip(optax.adam(0.5), norm=9)],
+    strength=1,
+)
 def test_an_equinox_model_with_numbers_but_no_functions(opt, filtered):
     model = eqx.nn.Sequential([eqx.nn.Linear(1, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.1)])
     grads = eqx.filter_grad(lambda m: m[0].bias.sum())(model)

@@ -22,6 +22,15 @@ def stepped(trainer, params, *batches):
     return state
 
 
+def stepping_by(read):
+    """An optax transformation whose update is `read(params, **extra)`."""
+
+    def update(grads, state, params, **extra):
+        return read(params, **extra), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
 POLYAK = js.accumulate(optax.polyak_sgd(100.0), 2)
 
 
@@ -70,6 +79,73 @@ def test_devices_average_the_loss():
     assert_close(jax.pmap(step, "i")(jnp.array([1.0, 9.0])), np.full(2, 4.1))
 
 
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (lambda w, grad, **_: grad, 2),
+        (lambda w, other, **_: other, 5),
+        (lambda w, value_fn, **_: value_fn(w), 50),
+        (lambda w, grad_fn, **_: grad_fn(w), 500),
+    ],
+    ids=["grad", "other", "value_fn", "grad_fn"],
+)
+def test_a_window_combines_grad_and_passes_on_its_last_calls_other_arguments(read, expected):
+    opt, w = js.accumulate(stepping_by(read), 2), 0.0
+    state = opt.init(w)
+    for x, weight in ((1.0, 3), (5.0, 1)):
+        functions = dict(value_fn=lambda w, x=x: w + 10 * x, grad_fn=lambda w, x=x: w + 100 * x)
+        w, state = opt.apply(x, state, w, weight=weight, grad=x, other=x, **functions)
+    assert w == expected
+
+
+@pytest.mark.parametrize(("reduce", "expected"), [("mean", [2, 2]), ("sum", [8, 7])])
+def test_devices_combine_grad_and_weigh_value_unless_they_sum(reduce, expected):
+    reader = stepping_by(lambda w, grad, value, **_: [grad[0], value])
+    opt, w = js.all_reduce(reader, "i", reduce=reduce), [0.0, 0.0]
+
+    def step(x, weight):
+        value = x if reduce == "mean" else 7.0
+        return opt.apply([x, x], opt.init(w), w, weight=weight, grad=[x, x], value=value)[0]
+
+    result = jax.vmap(step, axis_name="i")(np.float32([1, 5, np.nan]), np.array([3, 1, 0]))
+    assert_close(result, [np.full(3, x) for x in expected])
+
+
+def test_a_group_gets_grad_and_the_functions_for_its_own_leaves():
+    def read(params, grad, value, value_fn, grad_fn):
+        assert params["b"] is grad["b"] is None
+        moved = {"a": params["a"] + 1, "b": None}
+        assert grad_fn(moved)["b"] is None
+        return {
+            "a": jnp.stack([grad["a"][0], value, value_fn(moved), grad_fn(moved)["a"][0]]),
+            "b": None,
+        }
+
+    def loss(params):
+        return params["a"][0] ** 2 * params["b"]
+
+    opt = js.partition({"a": ("a", stepping_by(read)), "b": (True, js.sgd(1.0))})
+    params, grad = (
+        {"a": np.float32([1, 0, 0, 0]), "b": 3.0},
+        {"a": np.float32([6, 0, 0, 0]), "b": 1.0},
+    )
+    extra = dict(grad=grad, value=3.0, value_fn=loss, grad_fn=jax.grad(loss))
+    assert opt.update(grad, opt.init(params), params, **extra)[0]["a"].tolist() == [6, 3, 12, 12]
+
+
+def test_an_optax_transformation_gets_float32_and_is_rounded_to_nearest():
+    seen = []
+
+    def update(grads, state, params):
+        seen.append((grads.dtype, state.dtype))
+        return -grads, state
+
+    opt = js.skip_nonfinite(optax.GradientTransformation(jnp.zeros_like, update))
+    w, grads = jnp.ones(2, jnp.bfloat16), np.array([0.001, 0.003], jnp.bfloat16)
+    assert_equal(train(opt, w, [grads] * 4)[0], np.array([1, 1 - 4 * 2**-8]))
+    assert {*seen} == {(jnp.dtype("float32"),) * 2}
+
+
 def test_an_update_of_another_shape_is_refused():
     params = {"kernel": jnp.ones((4, 3)), "bias": jnp.ones(4)}
     opt = optax.contrib.dpsgd(0.1, 1.0, 0.0, 0)
@@ -86,6 +162,18 @@ def test_what_cannot_be_wrapped_says_so():
     opt = js.skip_nonfinite(optax.contrib.dpsgd(0.1, 1.0, 0.0, 0))
     with pytest.raises(ValueError, match="per-example gradients"):
         opt.update(jnp.ones((8, 3)), opt.init(w), w)
+
+
+def test_ours_goes_inside_lookahead_and_after_dpsgd():
+    opt, pair = (
+        optax.lookahead(js.sgd(1.0), 1, 0.5),
+        optax.LookaheadParams(jnp.zeros(()), jnp.zeros(())),
+    )
+    assert jax.jit(opt.update)(4.0, opt.init(pair), pair)[0].slow == -2
+
+    opt = optax.chain(optax.contrib.differentially_private_aggregate(1.0, 0.0, 0), js.sgd(1.0))
+    w, per_example = np.zeros(2, np.float32), np.float32([[3, 4], [0, 0.4]])
+    assert_close(jax.jit(opt.update)(per_example, opt.init(w), w)[0], np.array([-0.3, -0.6]))
 
 
 @pytest.mark.parametrize(("opaque", "chained"), [(False, False), (False, True), (True, False)])

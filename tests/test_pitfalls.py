@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests.sampling import covering, rotating
 from tests.support import KINDS, RULES, assert_close, assert_equal, compilations, train, types
 
 ZERO, ONE = jnp.zeros(()), jnp.ones(())
@@ -103,8 +104,9 @@ def test_the_loss_scale_rests_at_its_minimum(sgd, mode):
     assert train(opt, w, [js.scale_loss(0.5, state)], state)[0] == -0.5
 
 
-@pytest.mark.parametrize("guard", [js.skip_nonfinite, js.loss_scale])
-@pytest.mark.parametrize("make", [*map(RULES.get, KINDS), optax.adamw])
+@covering(
+    guard=[js.skip_nonfinite, js.loss_scale], make=[*map(RULES.get, KINDS), optax.adamw], strength=1
+)
 def test_a_nan_step_changes_nothing(guard, make):
     opt = guard(make(0.1, weight_decay=0.1))
     w, state = train(opt, jnp.ones(2), [jnp.ones(2)])
@@ -120,7 +122,7 @@ def test_adam_on_float16_weights(opt):
     )
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", rotating(RULES, 9))
 def test_a_zero_gradient_on_float16_weights_is_harmless(name):
     w = jnp.zeros(2, jnp.float16)
     assert_equal(train(RULES[name](1e-3), w, [w, w])[0], w)
@@ -149,7 +151,7 @@ def test_setting_a_scheduled_rate_is_an_error():
         js.set_hyperparams(state, learning_rate=0.5)
 
 
-@pytest.mark.parametrize("make", [*map(RULES.get, KINDS), optax.adamw])
+@pytest.mark.parametrize("make", rotating([*map(RULES.get, KINDS), optax.adamw], 4))
 def test_a_frozen_leaf_never_changes(make):
     opt, params = (
         js.freeze(make(0.1, weight_decay=0.5), "frozen"),

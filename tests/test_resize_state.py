@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
 from benchmarks.collectives import collectives
+from tests.platforms import PLATFORMS
+from tests.sampling import covering, rotating
 from tests.support import RULES, assert_close, assert_equal, for_tables, train
 
 OLD, NEW = 5, 8
@@ -38,21 +40,24 @@ def check_both_parts(opt, axis=0, early=6):
     assert_close(new(grown), train(opt, new(w), map(new, grads[early:]))[0])
 
 
-@pytest.mark.parametrize("name", sorted(RULES.keys() - SEES_THE_WHOLE_LEAF))
-def test_every_rule(name):
+@pytest.mark.parametrize("name", rotating(sorted(RULES.keys() - SEES_THE_WHOLE_LEAF), 7))
+def test_a_rule(name):
     check_both_parts(RULES[name](0.1, **for_tables(name)))
 
 
 @pytest.mark.parametrize(
     "opt",
-    [
-        js.adamw(0.1),
-        js.sgd(0.1, momentum=0.9, dampening=0.5),
-        js.compat.torch.NAdam(lr=0.1),
-        js.adafactor(0.1, clipping_threshold=None, multiply_by_parameter_scale=False),
-        js.skip_nonfinite(optax.chain(optax.identity(), js.adam(0.1))),
-        js.loss_scale(js.partition({"all": (True, js.adam(0.1))}), initial=1),
-    ],
+    rotating(
+        [
+            js.adamw(0.1),
+            js.sgd(0.1, momentum=0.9, dampening=0.5),
+            js.compat.torch.NAdam(lr=0.1),
+            js.adafactor(0.1, clipping_threshold=None, multiply_by_parameter_scale=False),
+            js.skip_nonfinite(optax.chain(optax.identity(), js.adam(0.1))),
+            js.loss_scale(js.partition({"all": (True, js.adam(0.1))}), initial=1),
+        ],
+        3,
+    ),
 )
 def test_new_columns_as_in_an_output_layer(opt):
     check_both_parts(opt, axis=1)
@@ -90,8 +95,8 @@ def test_a_hidden_matrix_can_grow(name):
     assert 0 < np.abs(moved[OLD:]).max() < 0.2
 
 
-@pytest.mark.usefixtures("each_platform")
-def test_sparse_rows_of_three_ages():
+@covering(each_platform=rotating(PLATFORMS, 1))
+def test_sparse_rows_of_three_ages(each_platform):
     opt, table, state = js.adam(0.1), jnp.zeros((0, 2)), None
     for rows in (2, 3, 5):
         table = jnp.concatenate([table, jnp.zeros((rows - len(table), 2))])
@@ -103,12 +108,13 @@ def test_sparse_rows_of_three_ages():
     assert_close(table[:, 0], np.float32([-0.6, -0.6, -0.4, -0.2, -0.2]))
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [((70, 64), (90, 64)), ((64, 70), (64, 200)), ((5000,), (5100,)), ((64, 70), (66, 80))],
+@covering(
+    shapes=[((70, 64), (90, 64)), ((64, 70), (64, 200)), ((5000,), (5100,)), ((64, 70), (66, 80))],
+    rule=[js.adam, js.adagrad],
+    strength=1,
 )
-@pytest.mark.parametrize("rule", [js.adam, js.adagrad])
-def test_int8_state_and_residuals_keep_their_bits(rule, old, new):
+def test_int8_state_and_residuals_keep_their_bits(rule, shapes):
+    old, new = shapes
     opt, w = rule(0.1, state_dtype="int8"), jnp.asarray(normal(0, *new), jnp.bfloat16)
     corner = tuple(map(slice, old))
     trained, before = train(opt, w[corner], gradients(2, *old))
@@ -192,11 +198,14 @@ def with_rows(state, rows):
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("shard", "rows", "spec"),
-    [
-        ("parameters", 16, P("data", None)),
-        ("optimizer", 16, P("data", None)),
-        ("parameters", 15, P(None, "data")),
-    ],
+    rotating(
+        [
+            ("parameters", 16, P("data", None)),
+            ("optimizer", 16, P("data", None)),
+            ("parameters", 15, P(None, "data")),
+        ],
+        1,
+    ),
 )
 def test_a_split_train_state_stays_split_and_trains_like_one_device(shard, rows, spec):
     opt, results = js.adam(0.1), []

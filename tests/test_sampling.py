@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests import sampling
+from tests import platforms, sampling
 
 AXES = {"rule": list("abcdefgh"), "dtype": [16, 32, 64], "jit": [False, True], "size": [1, 2, 3]}
 PRODUCT = list(itertools.product(*AXES.values()))
@@ -84,6 +84,11 @@ def test_a_dict_gives_its_values_and_names_the_cases():
         "small-flag=True-float": (1, True, float),
         "large-flag=True-float": (9, True, float),
     }
+
+
+@sampling.covering(each_platform=["tpu"])
+def test_a_platform_reaches_its_fixture(each_platform):
+    assert platforms.code_for.value == "tpu"
 
 
 def test_a_set_is_refused_since_workers_would_disagree():

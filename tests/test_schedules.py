@@ -14,6 +14,7 @@ import pytest
 from jaxopt_suite import schedules as s
 from jaxopt_suite.compat._keras_schedules import schedule as from_keras
 from tests import reference
+from tests.support import assert_close
 
 LAST = 2**31 - 1
 STEPS = np.array([*range(120), 2**24 + 1, LAST - 1, LAST])
@@ -116,6 +117,16 @@ def test_warmup_goes_before_an_optax_schedule():
     assert_values(ours, STEPS, theirs(jnp.array(STEPS)))
 
 
+@pytest.mark.parametrize(
+    ("inner", "expected"),
+    [(6.0, [3, 2, 6]), (optax.linear_schedule(0.0, 10.0, 10), [1, 2 / 3, 7])],
+    ids=["number", "optax"],
+)
+def test_combining_takes_any_schedule_or_a_number(inner, expected):
+    combined = s.warmup(inner, 4, overlap=True), s.inverse_time(inner, 1, 1), s.strided(inner, 3, 1)
+    assert_close(jax.jit(lambda k: [schedule(k) for schedule in combined])(2), expected)
+
+
 def test_boundaries_are_exact_where_float32_cannot_tell_steps_apart():
     n = 2**28 + 3
     assert_values(s.exponential(1, n, 0.5, staircase=True), [3 * n - 1, 3 * n], [0.25, 0.125])
@@ -175,12 +186,21 @@ def test_vmap_sweeps_a_rate(make):
 
 
 @pytest.mark.parametrize(
+    "make", [lambda x: s.exponential(1, 9, x), lambda x: s.cosine_restarts(1, 9, period_factor=x)]
+)
+def test_the_two_static_values_cannot_be_traced(make):
+    with pytest.raises(TypeError, match="static"):
+        jax.eval_shape(lambda x: make(x)(0), 2.0)
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: s.constant(math.nan), "constant: value must be in"),
         (lambda: s.constant(1)("3"), "takes a step or an array of steps, got '3'"),
         (lambda: s.cosine("0.1", 9), "cosine: init_value must be a number"),
         (lambda: s.cosine(1, 0), "decay_steps must be a whole number of at least 1, got 0"),
+        (lambda: s.cosine(1, 9.5), "decay_steps must be a whole number"),
         (lambda: s.cosine(1, 2**31), "decay_steps must be at most 2147483647"),
         (lambda: jax.jit(lambda n: s.cosine(1, n)(0))(9), "decay_steps is static"),
         (lambda: s.exponential(1, 9, 0), r"decay_rate must be in \(0, inf\), got 0"),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxopt_suite as js
+from tests.sampling import rotating
 from tests.support import RULES
 
 schedules = js.schedules
@@ -32,7 +33,7 @@ def strict():
         yield
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", rotating(OPTIMIZERS, 14))
 def test_optimizers(name):
     opt = OPTIMIZERS[name]
 

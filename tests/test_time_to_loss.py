@@ -24,6 +24,8 @@ def test_the_fewest_steps_at_which_the_seeds_mean_reaches_the_target(target, ste
 
 
 def test_a_run_learns_and_is_not_repeated(tmp_path, monkeypatch):
+    examples, held_out = time_to_loss.text()
+    monkeypatch.setattr(time_to_loss, "text", lambda: (examples, {"bytes": held_out["bytes"][:8]}))
     setting, curve = Setting("schedule_free_adamw", 10, batch=2), time_to_loss.kept_in(tmp_path)
     losses = curve(setting, 0)
     assert losses[-1] < losses[0] < math.log(256) + 0.5

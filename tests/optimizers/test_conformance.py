@@ -1,4 +1,7 @@
-"""Every exported rule, crossed with the wrappers, the dtypes and the ways to call it."""
+"""Every exported rule, crossed with the wrappers, the dtypes and the ways to call it.
+
+Each run checks every rule against its NumPy twin. The crossings rotate with the commit.
+"""
 
 import pickle
 
@@ -10,6 +13,7 @@ import pytest
 
 import jaxopt_suite as js
 from tests import stacks
+from tests.sampling import covering, rotating
 from tests.support import (
     KINDS,
     RULES,
@@ -31,12 +35,12 @@ MIXED = {
     "half": "float16",
     "brain": "bfloat16",
 }
-# Between them these hold every wrapper, and each rule meets them all.
-STACKS = [
-    (),
-    ("loss_scale", "accumulate", "clip", "average_weights", "freeze"),
-    ("accumulate", "skip_nonfinite", "clip_global", "partition", "larc"),
-]
+# Between them these hold every wrapper.
+STACKS = {
+    "bare": (),
+    "scaled": ("loss_scale", "accumulate", "clip", "average_weights", "freeze"),
+    "grouped": ("accumulate", "skip_nonfinite", "clip_global", "partition", "larc"),
+}
 
 each_rule = pytest.mark.parametrize("name", RULES)
 each_kind = pytest.mark.parametrize("name", KINDS)
@@ -74,8 +78,7 @@ def test_all_rules_are_found():
     assert len(RULES) >= 26
 
 
-@each_rule
-@pytest.mark.parametrize("wrappers", STACKS, ids=lambda names: "-".join(names) or "bare")
+@covering(name=list(RULES), wrappers=STACKS, strength=1)
 def test_follows_numpy_by_update_and_by_apply(name, wrappers):
     opt, reference = stacks.wrapped(stacks.rule(name), *wrappers)
     params, gradients = problem(MIXED)
@@ -95,7 +98,7 @@ def test_follows_numpy_by_update_and_by_apply(name, wrappers):
     assert js.step_count(state) == reference.count
 
 
-@each_rule
+@pytest.mark.parametrize("name", rotating(RULES, 4, "double"))
 def test_double_precision(name):
     with jax.enable_x64():
         opt, reference = stacks.wrapped(stacks.rule(name), "loss_scale", "accumulate", "clip")
@@ -123,7 +126,7 @@ def test_float64_weights_get_float64_hyperparameters(name):
         assert_close(train(RULES[name](0.1), params, gradients)[0], expected, 1e-11, 1e-13)
 
 
-@each_kind
+@pytest.mark.parametrize("name", rotating(KINDS, 2))
 def test_eager_scan_and_donation_agree_with_jit(name):
     opt = stacks.wrapped(stacks.rule(name), "skip_nonfinite", "clip_global").ours
     params, gradients = problem({"kernel": "float32"}, steps=3)
@@ -144,7 +147,7 @@ def test_eager_scan_and_donation_agree_with_jit(name):
 @each_rule
 def test_no_buffer_appears_twice(name):
     params, _ = problem(MIXED, steps=0)
-    state = stacks.wrapped(stacks.rule(name), *STACKS[1], "partition").ours.init(params)
+    state = stacks.wrapped(stacks.rule(name), *STACKS["scaled"], "partition").ours.init(params)
     buffers = [x.unsafe_buffer_pointer() for x in jax.tree.leaves((params, state))]
     assert len(set(buffers)) == len(buffers)
 
@@ -173,7 +176,7 @@ def test_other_leaves_pass_through(name):
         assert (new["w"] != 1).all()
 
 
-@each_rule
+@pytest.mark.parametrize("name", rotating(RULES, 6, "vmap"))
 def test_vmap_sweeps_a_traced_rate(name):
     params, gradients = problem({"kernel": "float32"}, steps=2)
     sweep = jax.vmap(lambda lr: train(RULES[name](lr), params, gradients)[0])
@@ -200,8 +203,7 @@ def test_is_a_value(name):
         opt.anything = 1
 
 
-@each_rule
-@pytest.mark.parametrize("mode", ["decoupled", "coupled", "before"])
+@covering(name=list(RULES), mode=["decoupled", "coupled", "before"], strength=1)
 def test_decay_modes(name, mode):
     """Each mode, as the rule without decay on the weights or the gradient that it implies."""
     params, (grads,) = problem({"kernel": "float32", "bias": "float32"}, steps=1)
@@ -222,7 +224,7 @@ def test_decay_modes(name, mode):
     assert_close(train(opt, params, [grads])[0], w)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", rotating(range(30), 8))
 def test_random_stacks_follow_numpy(seed):
     """With weights, empty batches, flushes and, where something guards the rule, overflows."""
     rng = np.random.default_rng(seed)

@@ -11,6 +11,8 @@ import jaxopt_suite as js
 from benchmarks import hlo
 from benchmarks.collectives import collectives
 from tests import numpy_reference
+from tests.platforms import PLATFORMS
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal, train, types, wide
 from tests.test_errors import raises
 
@@ -107,7 +109,7 @@ def test_muons_arguments(options, message):
         js.muon(0.1, **options)
 
 
-@each_rule
+@covering(make=RULES, each_platform=PLATFORMS, strength=1)
 def test_the_smallest_setting_follows_float32(make, each_platform):
     params, gradients = problem(w=(64, 64), head=(64, 64))
     narrow = jax.tree.map(lambda x: jnp.asarray(x / 64, jnp.bfloat16), params)
@@ -171,8 +173,11 @@ def test_a_run_moves_between_meshes_and_gets_one_devices_weights(make, tmp_path)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("spec", [P(), P("a", "b")])
+@covering(
+    axis_type={"auto": AxisType.Auto, "explicit": AxisType.Explicit},
+    spec={"replicated": P(), "split": P("a", "b")},
+    strength=1,
+)
 def test_each_device_orthogonalises_only_its_share(axis_type, spec):
     """The two smaller matrices go to the devices that the six larger ones would leave idle."""
     params, (grads,) = problem(1, **dict.fromkeys("pqrstu", (8, 12)), v=(10, 4), w=(6, 6))

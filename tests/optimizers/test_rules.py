@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from tests.compiler import FULL
 from tests.support import assert_close, assert_equal, train
 
 
@@ -21,8 +22,10 @@ def test_sgld_samples_a_gaussian_posterior():
         w, state = carry
         return opt.apply(w - data.mean(), state, w), None
 
-    chains = jnp.zeros(8000)
-    (samples, _), _ = jax.lax.scan(step, (chains, opt.init(chains)), length=6000)
+    def run(chains):
+        return jax.lax.scan(step, (chains, opt.init(chains)), length=6000)[0][0]
+
+    samples = jax.jit(run, compiler_options=FULL)(jnp.zeros(8000))
     assert abs(samples.mean() - data.mean()) < 4 * np.sqrt(1 / 50 / 8000)
     np.testing.assert_allclose(samples.var(), 1 / 50, rtol=0.06)
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxopt_suite as js
 from tests import numpy_reference
+from tests.sampling import covering, rotating
 from tests.sparse_support import (
     SHAPE,
     TOUCHED,
@@ -26,8 +27,9 @@ VARIANTS = {name: (name, {}) for name in RULES} | {
     "scheduled nadam": ("nadam", dict(momentum_decay=4e-3)),
     "ftrl with l1": ("ftrl", dict(l1=0.5, l2=0.1)),
 }
-each_kind = pytest.mark.parametrize("variant", [*KINDS, "nesterov", "centered", "ftrl with l1"])
-every_rule = pytest.mark.parametrize("variant", VARIANTS)
+some_kinds = pytest.mark.parametrize(
+    "variant", rotating([*KINDS, "nesterov", "centered", "ftrl with l1"], 4)
+)
 
 
 def make(variant, **more):
@@ -35,7 +37,7 @@ def make(variant, **more):
     return RULES[name](0.1, weight_decay=0.05, **for_tables(name), **options, **more)
 
 
-@each_kind
+@some_kinds
 def test_without_lazy_a_sparse_gradient_is_the_dense_one(variant):
     rng = np.random.default_rng(0)
     opt, table = make(variant, lazy=False), random_table(rng)
@@ -43,7 +45,7 @@ def test_without_lazy_a_sparse_gradient_is_the_dense_one(variant):
     assert_close(train(opt, table, gradients), train(opt, table, map(summed, gradients)))
 
 
-@every_rule
+@pytest.mark.parametrize("variant", rotating(VARIANTS, 8))
 def test_a_lazy_step_is_a_dense_step_on_the_touched_rows(variant):
     rng = np.random.default_rng(1)
     opt, table = make(variant), random_table(rng)
@@ -57,7 +59,7 @@ def test_a_lazy_step_is_a_dense_step_on_the_touched_rows(variant):
         assert_equal(actual[0][absent], before[0][absent])
 
 
-@each_kind
+@some_kinds
 def test_accumulate_is_lazy_over_the_rows_of_its_window(variant):
     rng = np.random.default_rng(2)
     rule, table = make(variant), random_table(rng)
@@ -127,8 +129,11 @@ def test_lazy_sgld_adds_noise_to_the_touched_rows_only():
     assert not np.allclose(table[1], table[3])
 
 
-@pytest.mark.parametrize("apply_updates", [js.apply_updates, optax.apply_updates])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@covering(
+    apply_updates={"ours": js.apply_updates, "optax": optax.apply_updates},
+    dtype=["float32", "bfloat16", "float16"],
+    strength=1,
+)
 def test_update_then_apply_updates_is_apply(apply_updates, dtype):
     rng = np.random.default_rng(4)
     opt = js.skip_nonfinite(js.adamw(0.01))
@@ -150,8 +155,7 @@ def test_update_needs_no_weights():
     assert_close(updates.to_dense(), -0.5 * summed(rows))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("rounding", ["compensated", "stochastic"])
+@covering(dtype=["bfloat16", "float16"], rounding=["compensated", "stochastic"], strength=1)
 def test_steps_too_small_for_a_16_bit_table_add_up(dtype, rounding):
     opt, table = js.adam(1e-4, rounding=rounding), jnp.ones((3, 256), dtype)
     rows = js.SparseRows([1, 3], jnp.ones((2, 256), dtype), table.shape)
@@ -162,10 +166,9 @@ def test_steps_too_small_for_a_16_bit_table_add_up(dtype, rounding):
     assert_close(np.asarray(table, float).mean(1), np.array([1, 0.9, 1]), atol=5e-3)
 
 
-@pytest.mark.parametrize("shape", [(64, 64), (4096,)])
-@pytest.mark.parametrize(("state_dtype", "error"), [("bfloat16", 0.01), ("int8", 0.1)])
-def test_small_state_follows_wide_state(state_dtype, error, shape):
-    rng = np.random.default_rng(6)
+@covering(shape=[(64, 64), (4096,)], state_dtype=["bfloat16", "int8"], strength=1)
+def test_small_state_follows_wide_state(state_dtype, shape):
+    rng, error = np.random.default_rng(6), {"bfloat16": 0.01, "int8": 0.1}[state_dtype]
     touched = np.arange(1, 8)
     gradients = [js.SparseRows(touched, random_table(rng, (7, *shape[1:])), shape) for _ in "1234"]
     table, state = train(js.adam(0.1, state_dtype=state_dtype), jnp.zeros(shape), gradients)

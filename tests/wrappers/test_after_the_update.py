@@ -8,6 +8,8 @@ import pytest
 from optax.projections import projection_l2_ball, projection_non_negative
 
 import jaxopt_suite as js
+from tests.platforms import PLATFORMS
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal, train
 from tests.test_errors import raises
 
@@ -25,7 +27,7 @@ def by_optax(project=lambda x: x):
         yield (params := project(optax.apply_updates(params, updates)))
 
 
-@pytest.mark.parametrize("outside", [False, True])
+@covering(outside=[False, True], each_platform=PLATFORMS, strength=1)
 def test_a_projection_and_its_average(outside, each_platform):
     opt = js.average_weights(js.constrain(js.sgd(0.5, 0.9), projection_l2_ball), 0.5)
     if outside:
@@ -81,6 +83,14 @@ def test_a_schedule_counts_updates_and_not_calls(each_platform):
     _, state = train(opt, PARAMS, [optax.tree.scale(np.nan, PARAMS), *GRADS])
     expected = {k: np.mean([x[k] for x in by_optax()], 0) for k in PARAMS}
     assert_close(js.averaged_params(state), expected)
+
+
+def test_a_frozen_leafs_average_comes_from_a_train_state():
+    opt, params = js.freeze(js.average_weights(js.sgd(1.0), 0.5), "b"), {"a": 1.0, "b": 3.0}
+    state = opt.init(params)
+    assert js.averaged_params(state) == {"a": 1, "b": None}
+    held = js.TrainState({"a": 9.0, "b": 3.0}, state, None, None, 0)
+    assert js.averaged_params(held) == params
 
 
 @pytest.mark.parametrize("decay", [0.9, 0.9999, js.schedules.constant(0.9)])

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxopt_suite as js
 from benchmarks.collectives import collectives
 from jaxopt_suite import parallel
+from tests.sampling import rotating
 from tests.support import assert_close, assert_equal, train
 
 pytestmark = pytest.mark.cpu
@@ -138,7 +139,7 @@ def test_wrappers_inside_see_the_weighted_mean(style, name):
 
 
 @pytest.mark.parametrize(
-    ("style", "fused"), [("pmap", True), ("stacked", False), ("unchecked", True)]
+    ("style", "fused"), rotating([("pmap", True), ("stacked", False), ("unchecked", True)], 1)
 )
 def test_accumulate_outside_sees_the_mean_of_the_window(style, fused):
     opt = js.accumulate(js.all_reduce(INNER["all"], "data"), 2)

@@ -1,5 +1,7 @@
 """`skip_spikes`: which steps it drops, and what that does for a run."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,16 +15,19 @@ from tests.test_errors import raises
 USUAL = 1 + 0.1 * np.random.default_rng(0).uniform(-1, 1, 200)
 
 
-def skipped(opt, norms, losses=None):
-    """The positions of the calls that leave the weight as it was."""
-
+@functools.partial(jax.jit, static_argnums=0)
+def scanned(opt, norms, extra):
     def call(state, inputs):
         grad, extra = inputs
         w, state = opt.apply(grad, state, jnp.zeros(()), **extra)
         return state, w == 0
 
-    extra = {} if losses is None else {"value": jnp.array(losses)}
-    state, flags = jax.lax.scan(call, opt.init(jnp.zeros(())), (jnp.array(norms), extra))
+    return jax.lax.scan(call, opt.init(jnp.zeros(())), (norms, extra))
+
+
+def skipped(opt, norms, losses=None):
+    """The positions of the calls that leave the weight as it was."""
+    state, flags = scanned(opt, norms, {} if losses is None else {"value": losses})
     assert js.skipped_count(state) == flags.sum()
     return np.flatnonzero(flags).tolist()
 

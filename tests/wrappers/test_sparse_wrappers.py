@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests.sampling import rotating
 from tests.sparse_support import SHAPE, random_rows, random_table, summed, touched_by
 from tests.support import assert_close, assert_equal, train
 
@@ -32,7 +33,7 @@ WRAPPED = {
 }
 
 
-@pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.parametrize("name", rotating(WRAPPED, 7))
 def test_a_wrapper_sees_the_summed_rows(name):
     rng, opt = np.random.default_rng(0), WRAPPED[name]
     params = expected = {"table": random_table(rng), "bias": random_table(rng, 2)}

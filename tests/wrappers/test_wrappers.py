@@ -7,6 +7,8 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests.platforms import PLATFORMS
+from tests.sampling import covering
 from tests.support import assert_close, assert_equal, train, types
 
 NAN = float("nan")
@@ -110,6 +112,13 @@ def test_clip_adds_no_state():
     assert types(js.clip(js.adam(0.1), norm=1).init(1.0)) == types(js.adam(0.1).init(1.0))
 
 
+def test_frozen_leaves_count_in_the_norm_only_if_clip_is_outside():
+    params, grads = {"frozen": 0.0, "w": 0.0}, {"frozen": 4.0, "w": 3.0}
+    inside = js.freeze(js.clip(js.sgd(1.0), global_norm=1.0), "frozen")
+    outside = js.clip(js.freeze(js.sgd(1.0), "frozen"), global_norm=1.0)
+    assert_close([train(opt, params, [grads])[0]["w"] for opt in (inside, outside)], [-1, -0.6])
+
+
 def test_the_average_moves_only_with_the_weights():
     opt = js.skip_nonfinite(js.average_weights(js.accumulate(js.sgd(1.0), 2), 0.5))
     w, state = train(opt, jnp.bfloat16(4), [2.0, 2.0, NAN, 2.0, 2.0, 2.0])
@@ -190,10 +199,16 @@ def test_an_impossible_weight_counts_as_none(weight):
     assert opt.apply(jnp.full(1, 3.0), state, w, weight=2)[0] == -3
 
 
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("limit", ["norm", "global_norm", "adaptive"])
+def test_an_impossible_array_weight_is_no_skip_and_leaves_the_scale_alone():
+    opt = js.loss_scale(js.sgd(1.0), initial=8, period=1)
+    for weight in np.float32([-1, np.nan, np.inf]):
+        w, state = train(opt, 0.0, [np.nan], weight=jnp.array(weight))
+        assert (w, js.skipped_count(state), js.current_loss_scale(state)) == (0, 0, 8)
+
+
+@covering(limit=["norm", "global_norm", "adaptive"], each_platform=PLATFORMS, strength=1)
 @pytest.mark.parametrize("scale", [0.0, 1.0])
-def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale):
+def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale, each_platform):
     opt, params = js.clip(js.sgd(0.5), **{limit: 100.0}), [jnp.ones(2), jnp.ones(2)]
 
     def after(grads):
@@ -211,10 +226,8 @@ def test_a_meta_gradient_survives_a_skipped_step():
     assert_close(jax.grad(after)(0.1), -(1 + 2.5))
 
 
-@pytest.mark.usefixtures("each_platform")
-@pytest.mark.parametrize("library", [js, optax], ids=["ours", "optax"])
-@pytest.mark.parametrize("rule", ["adam", "lamb"])
-def test_a_meta_gradient_survives_a_skip_while_the_moments_are_zero(library, rule):
+@covering(library=[js, optax], rule=["adam", "lamb"], each_platform=PLATFORMS, strength=1)
+def test_a_meta_gradient_survives_a_skip_while_the_moments_are_zero(library, rule, each_platform):
     good = np.float32([[1, -2], [3, 0.5]])
 
     def skipping(b2, w):
