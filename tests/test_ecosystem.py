@@ -1,4 +1,4 @@
-"""Rules of several kinds, bare and wrapped, inside the libraries that take optax transformations."""
+"""Some kinds of rule, bare and wrapped, inside the libraries that take optax transformations."""
 
 import inspect
 
