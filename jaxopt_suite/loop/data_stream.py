@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -66,10 +66,10 @@ class DataStream:
         if self._pass_is_over():
             self._guard(self._refuse)
         batches = [self._ahead[0][0]]
-        kind = _kind(batches[0]) if limit > 1 else None
+        kind = kind_of(batches[0]) if limit > 1 else None
         try:
             while len(batches) < limit and self._has(len(batches)):
-                if _kind(batch := self._ahead[len(batches)][0]) != kind:
+                if kind_of(batch := self._ahead[len(batches)][0]) != kind:
                     break
                 batches.append(batch)
         except Halt:  # It is raised again once these have been taken.
@@ -198,8 +198,8 @@ class DataStream:
         raise ValueError(_ONE_SHOT.format("and it ran out before the end of the run"))
 
 
-def _kind(batch: PyTree) -> Any:
+def kind_of(batch: PyTree) -> Hashable:
+    """What batches must have in common to share a program."""
     leaves, structure = jax.tree.flatten(batch)
-    return structure, [
-        (type(x), getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves
-    ]
+    types = [(type(x), getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]
+    return structure, *types

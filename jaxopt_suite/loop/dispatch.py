@@ -1,19 +1,24 @@
 """Sending the next batches to the devices, one or several to a call."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.callbacks import Run
-from jaxopt_suite.loop.data_stream import DataStream
+from jaxopt_suite.loop.data_stream import DataStream, kind_of
+from jaxopt_suite.loop.hooks import Hooks
 from jaxopt_suite.loop.interrupts import Halt
+from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.steppers import Stepper
 from jaxopt_suite.loop.team import Team
 from jaxopt_suite.parallel import processes
 from jaxopt_suite.parallel.batches import are_arrays
+from jaxopt_suite.step import stacks
 from jaxopt_suite.step.mesh_batches import Part
 
+_SHORT_RUN = 100  # Steps. So few gain too little from a program of their own.
 _SMALL_STATE = 2**21  # Bytes. A step that updates more takes longer than its dispatch.
 _STACK_BYTES = 2**20
 _FEWEST_STEPS, _MOST_STEPS = 8, 128
@@ -37,44 +42,51 @@ class Sent(NamedTuple):
 class Dispatcher:
     """Takes a batch from the stream only once its step is under way, so a bad one loses nothing.
 
-    Args:
-        steps_per_call: `None` to choose. The program is then chosen by sizes alone, so that a run
-            compiles only one for each shape of batch, and timing decides only how full a call is.
+    By default a step's trace decides whether it runs in a loop, so a run compiles only one program
+    for each shape of batch. Timing decides only how full a call is.
     """
 
     def __init__(
-        self, run: Run, stepper: Stepper, stream: DataStream, team: Team, steps_per_call: int | None
+        self,
+        run: Run,
+        stepper: Stepper,
+        stream: DataStream,
+        team: Team,
+        hooks: Hooks,
+        options: FitOptions,
     ) -> None:
         self._run, self._stepper, self._stream, self._team = run, stepper, stream, team
-        self._several = jax.process_count() > 1
-        # Unless a Trainer pins its layout, a loop may shard a state otherwise, and round otherwise.
-        is_loose = stepper.mesh is None and _spans_devices(run.state)
-        is_single = self._several or is_loose or _nbytes(run.state) > _SMALL_STATE
-        self._capacity = steps_per_call or (1 if is_single else None)
+        self._last, self._several = options.steps, jax.process_count() > 1
+        self._pauses = options.pauses(at_rows="on_log" in hooks.events)
+        self._capacity = options.steps_per_call  # The places in a call's stack; `None` to choose.
+        if self._capacity is None and not self._may_batch(hooks, options):
+            self._capacity = 1
+        self._capacities: dict[Hashable, int] = {}  # Those chosen for each kind of batch.
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
         self._next: Any = None  # With several processes, the next batch, already on its way.
         self._halt: Halt | None = None
         self._vote: jax.Array | None = None
 
-    def send(self, limit: int, pace: int, last: int | None) -> Sent:
+    def send(self, stops: Sequence[int], pace: int) -> Sent:
         """Start at least one step. Call `confirm` once they are recorded.
 
         Args:
-            limit: The most steps to start.
-            pace: The most to start if the choice is ours.
-            last: The step at which the run ends.
+            stops: Steps that must end a call, besides those that the options give.
+            pace: The most steps to start, if the choice is ours.
         """
         run, stream = self._run, self._stream
-        capacity = self._capacity or _capacity_for(stream.upcoming(1)[0])
-        limit = min(limit, capacity, self._capacity or pace)
+        capacity = self._capacity or self._team.alike(self._chosen_capacity)
+        limits = [every - run.step % every for every in self._pauses]
+        limits += [stop - run.step for stop in stops if stop > run.step]
+        limit = min(capacity, self._capacity or pace, *limits)
         if self._several:
-            batches, first = self._agreed(limit, last)
+            batches, first = self._agreed(limit)
         else:
             batches = stream.upcoming(limit)
             first = batches[0]
         stepped = self._team.alike(lambda: self._call(batches, first, capacity))
         if stepped is None:
-            return self.send(limit, pace, last)
+            return self.send(stops, pace)
         run.state, metrics = stepped
         stream.advance(len(batches))
         start, run.step = run.step, run.step + len(batches)
@@ -85,6 +97,32 @@ class Dispatcher:
     def confirm(self) -> None:
         """Raise `Halt` if any process has failed to read the batch after these."""
         self._team.count(self._vote, self._halt)
+
+    def _may_batch(self, hooks: Hooks, options: FitOptions) -> bool:
+        """Whether nobody could tell several steps to a call from single ones, and they may pay."""
+        stepper, state = self._stepper, self._run.state
+        if self._several or not stepper.is_compiled or jax.config.jax_disable_jit:
+            return False
+        # Through a callback a loader can reach the run, and would find its state some steps old.
+        if not (self._stream.in_memory or hooks.are_built_in):
+            return False
+        # Unless a Trainer pins the layout, a loop may choose another one, and so round differently.
+        if stepper.mesh is None and _spans_devices(state):
+            return False
+        last = options.last_step(self._run.step, self._stream)
+        is_long = last is None or last > _SHORT_RUN
+        return is_long and 1 not in self._pauses and _nbytes(state) <= _SMALL_STATE
+
+    def _chosen_capacity(self) -> int:
+        """How many batches like the next may share a call."""
+        (batch,), step, state = self._stream.upcoming(1), self._stepper.step, self._run.state
+        if not are_arrays(jax.tree.leaves(batch)) or _spans_devices(batch):
+            return 1
+        if (kind := kind_of(batch)) not in self._capacities:
+            fitting = min(_STACK_BYTES // max(_nbytes(batch), 1), _MOST_STEPS)
+            gains = fitting >= _FEWEST_STEPS and stacks.is_short(lambda: step(state, batch))
+            self._capacities[kind] = fitting if gains else 1
+        return self._capacities[kind]
 
     def _call(self, batches: list[PyTree], first: Any, capacity: int) -> Any:
         """The new state and the metrics, or `None` if these steps must be taken one at a time."""
@@ -101,7 +139,7 @@ class Dispatcher:
             self._capacity = 1
             return None
 
-    def _agreed(self, limit: int, last: int | None) -> tuple[list[PyTree], Any]:
+    def _agreed(self, limit: int) -> tuple[list[PyTree], Any]:
         """The batches that all processes will train on, and the first of them on the devices.
 
         The next batch is read now, and the exchanges about it enter the devices' queues before this
@@ -117,7 +155,7 @@ class Dispatcher:
             batches = batches[: min(processes.announced("fit's calls", started, mesh))]
         if announces := self._capacity == 1 and isinstance(first, Part):
             first = team.alike(lambda: first.measured("Trainer.step", mesh))
-        is_last = self._run.step + len(batches) == last
+        is_last = self._run.step + len(batches) == self._last
         try:
             batch = None if is_last and stream.one_shot else stream.peek(len(batches))
             if batch is not None and not is_last and self._capacity == 1:
@@ -130,14 +168,6 @@ class Dispatcher:
             processes.announce("Trainer.step", None, processes.FINISHED, mesh)
         self._vote = team.vote(self._halt)
         return batches, first
-
-
-def _capacity_for(batch: PyTree) -> int:
-    """How many batches like this one may share a call."""
-    if not are_arrays(jax.tree.leaves(batch)) or _spans_devices(batch):
-        return 1
-    fitting = _STACK_BYTES // max(_nbytes(batch), 1)
-    return min(fitting, _MOST_STEPS) if fitting >= _FEWEST_STEPS else 1
 
 
 def _nbytes(tree: PyTree) -> int:

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import sys
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
@@ -39,9 +38,6 @@ from jaxopt_suite.step.state import TrainState
 
 _Task = Literal["log", "on_log", "eval", "epoch_end"]
 """The tasks that may follow a step. `"log"` also finds out whether the step ended an epoch."""
-
-_SHORT_RUN = 100
-"""Up to so many steps, a run gains too little from a program of its own for several steps."""
 
 
 class _Moment(NamedTuple):
@@ -77,7 +73,6 @@ class Loop:
         self._team = Team(stepper.mesh, interrupts, resumable=options.checkpoint_dir is not None)
         self._recorder = Recorder(self._run, stepper, options)
         self._profiler = Profiler(hooks.profiles, self._recorder.wait)
-        self._pauses = options.pauses(at_rows="on_log" in hooks.events)
         self._save_due = False
         self._due: list[_Task] = []
         self._checkpoints: RunCheckpoints | None = None
@@ -138,16 +133,9 @@ class Loop:
             self._recorder.progress.say(f"resumed from step {run.step} in {options.checkpoint_dir}")
         self._call("on_start")
         self._reading(self._stream.catch_up)  # Only now: a callback may have set the data's order.
-        steps_per_call = options.steps_per_call or (None if self._may_batch(total) else 1)
-        self._dispatcher = Dispatcher(run, self._stepper, self._stream, self._team, steps_per_call)
+        parts = self._stepper, self._stream, self._team, self._hooks
+        self._dispatcher = Dispatcher(run, *parts, options)
         self._recorder.start_clock()
-
-    def _may_batch(self, last_step: int | None) -> bool:
-        """Whether nobody could tell several steps to a call from single ones, and they may pay."""
-        # Through a callback a loader can reach the run, and would find its state some steps old.
-        can_tell = not (self._stream.in_memory or self._hooks.are_built_in)
-        is_short = last_step is not None and last_step <= _SHORT_RUN
-        return self._stepper.is_compiled and not (can_tell or is_short or 1 in self._pauses)
 
     def _open_logs(self, directory: Store, name: str, stack: contextlib.ExitStack) -> None:
         self._recorder.logs = Logs(directory, name, self._run.step, self._mark)
@@ -289,20 +277,13 @@ class Loop:
             if self._hooks.stopped:
                 return
         with self._team.alike(lambda: self._profiler.around(run.step)):
-            limit, pace = self._steps_to_a_pause(), self._recorder.pace
-            self._recorder.add(self._dispatcher.send(limit, pace, self._options.steps))
+            # A save that is overdue waits for the first finite step.
+            stops = [run.step + 1] if self._save_due else self._profiler.pauses
+            self._recorder.add(self._dispatcher.send(stops, self._recorder.pace))
         self._due = ["log"]
         self._interrupts.poll()
         self._dispatcher.confirm()
         self._do_what_is_due()
-
-    def _steps_to_a_pause(self) -> int:
-        if self._save_due:  # That waits for the first finite step.
-            return 1
-        step = self._run.step
-        regular = (every - step % every for every in self._pauses)
-        profiled = (pause - step for pause in self._profiler.pauses if pause > step)
-        return min([*regular, *profiled], default=sys.maxsize)
 
     def _do_what_is_due(self) -> None:
         """Run the tasks that follow a step. Those that a failure prevents stay in `_due`."""

@@ -317,6 +317,7 @@ class OnMesh:
 
 def _named_like(fn: Program, one: Callable[..., Any]) -> Callable[..., Any]:
     """`one` for a batch or a stack of them, under the name that profiles are to show."""
+    one = jax.jit(one, inline=True)  # Both use the same trace.
 
     def program(*args: Any) -> Any:
         return stacks.run(one, *args)

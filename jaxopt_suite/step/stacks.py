@@ -1,5 +1,6 @@
 """Several steps in one program, which takes a stack of batches."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,10 @@ from jax import lax
 
 from jaxopt_suite.arrays.host import aligned_empty, snapshot
 from jaxopt_suite.arrays.platforms import by_platform
+from jaxopt_suite.autodiff.jaxprs import Body, bodies, body_of
 from jaxopt_suite.core.tree import PyTree
+
+_SHORT_STEP = 2e7  # Operations, which take a CPU about a millisecond.
 
 
 class Stack(NamedTuple):
@@ -46,6 +50,30 @@ def is_on_host(batch: PyTree) -> bool:
 @jax.jit
 def _on_devices(batches: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
+
+
+def is_short(step: Callable[[], object]) -> bool:
+    """Whether a jitted step gains from running in a loop. This traces it, which `jit` remembers."""
+
+    def traced() -> None:
+        step()
+
+    return _operations(body_of(jax.make_jaxpr(traced)())) < _SHORT_STEP
+
+
+def _operations(body: Body) -> float:
+    """A rough count: one for each element of a result, and for each product in a matrix product."""
+    total = 0.0
+    for eqn in body.jaxpr.eqns:
+        if eqn.primitive is lax.conv_general_dilated_p:
+            return math.inf  # In a loop, XLA:CPU's take ten times as long, and round otherwise.
+        count = sum(getattr(x.aval, "size", 0) for x in eqn.outvars)
+        if eqn.primitive is lax.dot_general_p:
+            (contracted, _), _ = eqn.params["dimension_numbers"]
+            count *= math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+        repeats = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
+        total += count + repeats * sum(map(_operations, bodies(eqn)))
+    return total
 
 
 def run(step: Callable[..., Any], state: PyTree, stack: PyTree, *args: Any) -> Any:

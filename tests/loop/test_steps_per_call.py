@@ -154,14 +154,26 @@ def test_by_default_short_steps_share_calls(arguments, tmp_path, monkeypatch, cl
     assert sum(lengths) / len(lengths) > 8
 
 
-def test_by_default_an_iterator_is_not_overread_and_one_program_serves(monkeypatch, clock):
-    lengths, trainer = calls_of(TRAINER, monkeypatch), js.Trainer(loss_fn, js.sgd(0.01))
+def test_by_default_an_iterator_is_not_overread(monkeypatch, clock):
+    lengths = calls_of(TRAINER, monkeypatch)
     fit(data := iter(MANY), steps=120)
     assert (max(lengths) > 8, sum(lengths), len([*data])) == (True, 120, 30)
-    state = fresh(trainer)
+
+
+@pytest.mark.parametrize("on_mesh", [False, pytest.param(True, marks=pytest.mark.cpu)])
+def test_by_default_a_step_is_traced_and_compiled_once(on_mesh, monkeypatch):
+    def loss(w, batch):
+        traces.append(w)
+        return w * batch["y"].mean()
+
+    trainer = js.Trainer(loss, js.sgd(0.01), mesh=js.parallel.data_mesh() if on_mesh else None)
+    lengths, traces, state = calls_of(trainer, monkeypatch), [], trainer.init(0.0)
     with compilations() as seen:
-        js.fit(trainer, state, MANY, progress=False)
-    assert len(seen) == 1
+        state, _ = js.fit(trainer, state, MANY, progress=False)
+    assert (sum(lengths), len(seen)) == (len(MANY), 1)
+    traced = len(traces)
+    trainer.step(state, WHOLE[0])
+    assert len(traces) == traced == 1
 
 
 def test_by_default_slow_steps_or_loaders_get_a_call_each(monkeypatch, clock):
@@ -194,15 +206,29 @@ def test_by_default_no_batch_is_lost_to_an_error_or_a_signal(error, tmp_path, cl
 
 
 @pytest.mark.parametrize(
-    ("weights", "batch", "steps"),
-    [(1, 1, 100), (2**20, 1, 101), (1, 2**16, 101)],
-    ids=["a short run", "a large state", "large batches"],
+    ("weights", "batch", "steps", "work"),
+    [
+        (1, 1, 100, abs),
+        (2**20, 1, 101, abs),
+        (1, 2**16, 101, abs),
+        (1, 300, 101, lambda x: jnp.outer(x, x) @ jnp.outer(x, x)),
+        (1, 300, 101, lambda x: jax.lax.map(lambda _: jnp.outer(x, x).sum(), x)),
+        (1, 3, 101, lambda x: jnp.convolve(x, x)),
+    ],
+    ids=["a short run", "a large state", "large batches", "a product", "a scan", "a convolution"],
 )
-def test_by_default_some_runs_use_the_program_of_a_single_step(weights, batch, steps, monkeypatch):
-    trainer = js.Trainer(lambda w, x: w[0] * x[0], js.sgd(0.1))
-    lengths, state = calls_of(trainer, monkeypatch), trainer.init(np.ones(weights, "f"))
-    state, _ = js.fit(trainer, state, [np.ones(batch, "f")], steps=steps, progress=False)
-    assert (lengths, state.batches_seen) == ([], steps)
+def test_by_default_some_runs_take_single_steps(weights, batch, steps, work, monkeypatch):
+    def loss(w, x):
+        traces.append(work(x))
+        return w[0] * x[0]
+
+    trainer, traces, data = js.Trainer(loss, js.sgd(0.1)), [], [np.ones(batch, "f")]
+    lengths = calls_of(trainer, monkeypatch)
+    state, _ = trainer.step(trainer.init(np.ones(weights, "f")), data[0])
+    traces.clear()
+    with compilations() as seen:
+        state, _ = js.fit(trainer, state, data, steps=steps, progress=False)
+    assert (lengths, traces, seen, state.batches_seen) == ([], [], [], steps)
 
 
 def test_steps_is_step_repeated():
