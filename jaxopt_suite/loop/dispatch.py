@@ -101,7 +101,7 @@ class Dispatcher:
     def _may_batch(self, hooks: Hooks, options: FitOptions) -> bool:
         """Whether nobody could tell several steps to a call from single ones, and they may pay."""
         stepper, state = self._stepper, self._run.state
-        if self._several or not stepper.is_compiled or jax.config.jax_disable_jit:
+        if self._several or not stepper.is_compiled or jax.config.values["jax_disable_jit"]:
             return False
         # Through a callback a loader can reach the run, and would find its state some steps old.
         if not (self._stream.in_memory or hooks.are_built_in):

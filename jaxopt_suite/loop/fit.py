@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jaxopt_suite.arrays.host import has_data
 from jaxopt_suite.checkpoint.stores import Location, open_store
@@ -108,6 +109,8 @@ def fit(
     else:
         _check_for_function(trainer, eval_fn, eval_data, eval_averaged)
         stepper = FunctionStepper(trainer, eval_fn, checks_state=max_nonfinite is not None)
+        if stepper.is_compiled:  # Callbacks size their memory by the state, as the steps leave it.
+            state = jax.tree.map(_as_jit_takes_it, state)
     if not all(map(has_data, jax.tree.leaves(state))):
         raise ValueError(
             "fit: this state has no data. If it was passed to fit or to a step, it was donated: "
@@ -182,6 +185,10 @@ def _check_for_function(step: Any, eval_fn: Any, eval_data: Any, eval_averaged: 
         raise ValueError("fit: without a Trainer, eval_data needs eval_fn(state, batch) -> metrics")
     if eval_data is None and eval_fn is not None:
         raise ValueError("fit: eval_fn needs eval_data; if it takes no batch, pass [None]")
+
+
+def _as_jit_takes_it(x: Any) -> Any:
+    return np.asarray(x, jax.typeof(x).dtype) if isinstance(x, np.ndarray) else x
 
 
 def _best(given: Any) -> Watched:

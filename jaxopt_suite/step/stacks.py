@@ -70,7 +70,8 @@ def _operations(body: Body) -> float:
         count = sum(getattr(x.aval, "size", 0) for x in eqn.outvars)
         if eqn.primitive is lax.dot_general_p:
             (contracted, _), _ = eqn.params["dimension_numbers"]
-            count *= math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+            left: Any = eqn.invars[0].aval
+            count *= math.prod(left.shape[axis] for axis in contracted)
         repeats = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
         total += count + repeats * sum(map(_operations, bodies(eqn)))
     return total

@@ -179,7 +179,7 @@ def test_evaluation_serves_keep_best_and_early_stopping(tmp_path):
     options = dict(eval_fn=eval_fn, eval_data=sets, keep_best="valid/loss", callbacks=[stopper])
     step = jax.jit(adding, donate_argnums=0)
     for steps in (3, 9):
-        state, history = fit(step, jnp.zeros(()), steps=steps, checkpoint_dir=tmp_path, **options)
+        state, history = fit(step, np.zeros(()), steps=steps, checkpoint_dir=tmp_path, **options)
     assert history["eval"]["valid/loss"] == [1, 0, 1, 2]
     assert history["eval"]["valid/mean"] == [2] * 4
     assert state == js.checkpoint.restore(tmp_path, jnp.zeros(()), step="best") == 2
