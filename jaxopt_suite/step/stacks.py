@@ -1,6 +1,7 @@
 """Several steps in one program, which takes a stack of batches."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxopt_suite.autodiff.jaxprs import Body, bodies, body_of
 from jaxopt_suite.core.tree import PyTree
 
 _SHORT_STEP = 2e7  # Operations, which take a CPU about a millisecond.
+_COUNTED: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
 class Stack(NamedTuple):
@@ -63,6 +65,8 @@ def is_short(step: Callable[[], object]) -> bool:
 
 def _operations(body: Body) -> float:
     """A rough count: one for each element of a result, and for each product in a matrix product."""
+    if body.jaxpr in _COUNTED:
+        return _COUNTED[body.jaxpr]
     total = 0.0
     for eqn in body.jaxpr.eqns:
         if eqn.primitive is lax.conv_general_dilated_p:
@@ -74,7 +78,7 @@ def _operations(body: Body) -> float:
             count *= math.prod(left.shape[axis] for axis in contracted)
         repeats = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
         total += count + repeats * sum(map(_operations, bodies(eqn)))
-    return total
+    return _COUNTED.setdefault(body.jaxpr, total)
 
 
 def run(step: Callable[..., Any], state: PyTree, stack: PyTree, *args: Any) -> Any:
