@@ -13,7 +13,10 @@ import numpy as np
 import jaxopt_suite
 
 PAGE = Path(__file__).with_name("api.md")
-MADE_BY_THE_LIBRARY = ("js.Context", "js.Optimizer", "js.callbacks.Run", "js.schedules.Schedule")
+MADE_BY_THE_LIBRARY = (
+    *("js.Context", "js.Optimizer", "js.callbacks.Run", "js.schedules.Schedule"),
+    *("js.extend.Call", "js.extend.Stage", "js.extend.Wrapper"),
+)
 SECTIONS = {
     "optimizers": "Rules",
     "wrappers": "Wrappers",
@@ -38,9 +41,17 @@ def public(owner: Any = jaxopt_suite, prefix: str = "js") -> Iterator[tuple[str,
         names = [name for name in own if not hasattr(owner.__base__, name)]
     for name in names:
         value = getattr(owner, name)
+        if owner is jaxopt_suite.extend and not _is_only_in_extend(name, value):
+            continue
         yield f"{prefix}.{name}", value
         if inspect.ismodule(value) or inspect.isclass(value):
             yield from public(value, f"{prefix}.{name}")
+
+
+def _is_only_in_extend(name: str, value: Any) -> bool:
+    """False for its type aliases, and for what the package exports too."""
+    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+    return home.startswith("jaxopt_suite") and name not in jaxopt_suite.__all__
 
 
 def _is_method(member: Any) -> bool:
@@ -68,6 +79,7 @@ def promises() -> list[str]:
         lines += [f"{name}.{field}" for field in fields]
         if hasattr(value, "from_config"):
             lines.append(call_form(f"{name}.from_config", value.from_config))
+    lines += [f"js.extend.{x}" for x in jaxopt_suite.extend.__all__ if x in jaxopt_suite.__all__]
     return [*lines, call_form("js.batches(...).epoch", jaxopt_suite.batches(np.ones(1), 1).epoch)]
 
 

@@ -1,6 +1,6 @@
 """Fast, composable, optax-compatible optimizers for JAX."""
 
-from jaxopt_suite import checkpoint, compat, parallel, schedules
+from jaxopt_suite import checkpoint, compat, extend, parallel, schedules
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.autodiff import value_and_grad
 from jaxopt_suite.config import from_config, to_config
@@ -9,6 +9,7 @@ from jaxopt_suite.core.accessors import (
     set_hyperparams,
     set_slots,
     set_step_count,
+    skipped_count,
     slots,
     step_count,
 )
@@ -53,7 +54,7 @@ from jaxopt_suite.wrappers.freeze import freeze
 from jaxopt_suite.wrappers.larc import larc
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale, loss_scale, scale_loss
 from jaxopt_suite.wrappers.partition import partition
-from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite, skipped_count
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
 from jaxopt_suite.wrappers.skip_spikes import skip_spikes
 
 __all__ = [
@@ -89,6 +90,7 @@ __all__ = [
     "current_loss_scale",
     "describe",
     "eval_params",
+    "extend",
     "fit",
     "freeze",
     "from_config",

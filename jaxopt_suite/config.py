@@ -20,9 +20,22 @@ import optax
 from jaxopt_suite import schedules
 from jaxopt_suite.core import checks
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import CONFIG_TYPES, Optimizer, Stage, own_stage
-from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.core.optimizer import Optimizer, own_stage
+from jaxopt_suite.core.stage import Stage
+from jaxopt_suite.engine.from_rule import BUILT_IN_RULES, RuleOptions
+from jaxopt_suite.engine.rule import Rule, is_built_in
 from jaxopt_suite.schedules import Schedule
+from jaxopt_suite.wrappers.accumulate import accumulate
+from jaxopt_suite.wrappers.all_reduce import all_reduce
+from jaxopt_suite.wrappers.average_weights import average_weights
+from jaxopt_suite.wrappers.clip import clip
+from jaxopt_suite.wrappers.constrain import constrain
+from jaxopt_suite.wrappers.freeze import freeze
+from jaxopt_suite.wrappers.larc import larc
+from jaxopt_suite.wrappers.loss_scale import loss_scale
+from jaxopt_suite.wrappers.partition import partition
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
+from jaxopt_suite.wrappers.skip_spikes import skip_spikes
 
 Constructor = Callable[..., Any]
 
@@ -164,7 +177,8 @@ def _encode(value: Any, path: str, literal: bool = False) -> Any:
 def _encode_stage(stage: Stage, path: str) -> dict[str, Any]:
     if not stage.name:
         raise _unstorable(path, "an optax transformation", "; only js rules and wrappers can")
-    name = stage.name if stage.is_built_in() else f"custom.{stage.name}"
+    code = stage.rule if isinstance(stage, Rule) else type(stage)
+    name = stage.name if is_built_in(code) else f"custom.{stage.name}"
     return _encode_call(name, stage.arguments(), path)
 
 
@@ -184,6 +198,23 @@ def _unstorable(path: str, what: str, advice: str = "") -> TypeError:
     return TypeError(f"to_config: {path} is {what}, so it cannot be stored{advice}")
 
 
+def _partition(groups: list[dict[str, Any]]) -> Optimizer:
+    keys = ("name", "selector", "opt")
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        raise TypeError(f"partition: groups must be a list of dicts with the keys {keys}")
+    named = {}
+    for i, group in enumerate(groups):
+        checks.keys(f"groups[{i}]", group, keys, required=keys)
+        if not isinstance(group["name"], str) or group["name"] in named:
+            raise ValueError(f"groups[{i}].name must be a unique string, got {group['name']!r}")
+        named[group["name"]] = (group["selector"], group["opt"])
+    return partition(named)
+
+
+_WRAPPERS = (
+    *(accumulate, all_reduce, average_weights, clip, constrain),
+    *(freeze, larc, loss_scale, skip_nonfinite, skip_spikes),
+)
 _CONTAINERS: dict[str, Constructor] = {
     "dict": lambda items: dict(items),
     "regex": lambda pattern, flags=0: re.compile(pattern, checks.count("regex", "flags", flags, 0)),
@@ -219,9 +250,10 @@ def _decode(node: Any, path: str, custom: Mapping[str, Constructor], literal: bo
         if name.startswith("custom."):
             own = name.removeprefix("custom.")
             raise ValueError(f"{own!r} is a custom rule: pass custom={{{own!r}: its_constructor}}")
-        built_in = CONFIG_TYPES | _SCHEDULES
+        wrappers = {make.__name__: make for make in _WRAPPERS} | {"partition": _partition}
+        built_in = BUILT_IN_RULES | wrappers | _SCHEDULES
         if name not in built_in:
-            known = ", ".join([*custom, *sorted(CONFIG_TYPES), *_SCHEDULES])
+            known = ", ".join([*custom, *sorted(BUILT_IN_RULES | wrappers), *_SCHEDULES])
             raise ValueError(f"unknown type {reprlib.repr(name)}; the types are {known}")
         return _call(name, built_in[name], arguments)
 

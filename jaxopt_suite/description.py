@@ -8,10 +8,11 @@ import numpy as np
 import optax
 
 from jaxopt_suite.arrays.dtypes import is_inexact
-from jaxopt_suite.checkpoint.names import Leaf, named_leaves
+from jaxopt_suite.checkpoint.names import NamedLeaf, named_leaves
 from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Stage, optimizer_of
+from jaxopt_suite.core.optimizer import optimizer_of
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays
 from jaxopt_suite.engine.rule import Rule, Variant
 from jaxopt_suite.modules import models, variables
@@ -92,7 +93,7 @@ def describe(opt: optax.GradientTransformation, params: PyTree) -> Description:
         for x in named_leaves(jax.eval_shape(optimizer_of(stage).init, params))
         if x.value is not None
     ]
-    held: dict[str, list[Leaf]] = {name: [] for name in tree.names}
+    held: dict[str, list[NamedLeaf]] = {name: [] for name in tree.names}
     for leaf in state:
         held.get(_weight_of(leaf), []).append(leaf)
     rows, copies = {}, variables.copies(params)
@@ -144,16 +145,16 @@ def _path(rule: Rule, tree: Tree, leaf: int, variant: Variant) -> str:
     return found[-1]
 
 
-def _weight_of(leaf: Leaf) -> Any:
+def _weight_of(leaf: NamedLeaf) -> Any:
     """The path of the weight that an array of state belongs to, if it belongs to one."""
     if leaf.kind in ("slots", "scales"):
-        return leaf.within.partition("/")[2]
+        return leaf.weight
     is_setting = leaf.kind == "overridden" or "hyperparams" in leaf.path
     is_counter = not leaf.within and not leaf.value.ndim
     return None if is_setting or is_counter else leaf.within
 
 
-def _bytes(leaves: list[Leaf]) -> int:
+def _bytes(leaves: list[NamedLeaf]) -> int:
     return sum(x.value.size * x.value.dtype.itemsize for x in leaves)
 
 

@@ -13,11 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.host import has_data
 from jaxopt_suite.arrays.specs import axes_of, size_of
-from jaxopt_suite.core import states
-from jaxopt_suite.core.accessors import may_read_the_step
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Stage, State, optimizer_of
+from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.stage import Stage, State
 from jaxopt_suite.core.tree import (
     Path,
     PyTree,
@@ -80,16 +79,13 @@ def _resized(stage: Stage, init: Callable[[PyTree], State], state: State, params
     like = jax.eval_shape(init, layout.shapes_of(params))
     if type(state) is not type(like) and isinstance(state, _ADDED_BY_TRAINER):
         return state._replace(inner=_resized(stage, init, state.inner, params))
-    counted = [may_read_the_step(rule) for rule, _ in states.find(state, RuleState)]
     structure: Any = None
 
     def changes(state: State, params: PyTree) -> dict[int, jax.Array]:
         """The arrays that differ, by position. The others need not be copied."""
         nonlocal structure
         same = {id(x) for x in jax.tree.leaves(state)}
-        leaves, structure = jax.tree.flatten(
-            growth.grown(stage, state, init(params), params, counted)
-        )
+        leaves, structure = jax.tree.flatten(growth.grown(stage, state, init(params), params))
         return {i: x for i, x in enumerate(leaves) if id(x) not in same}
 
     shapes = jax.eval_shape(changes, *layout.shapes_of((state, params)))

@@ -22,7 +22,6 @@ from jaxopt_suite.checkpoint.reading import opened
 from jaxopt_suite.checkpoint.stores import Store, checksums, folders
 from jaxopt_suite.checkpoint.stores.parts import Record
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.states import DECLARED
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.modules import variables
 
@@ -78,12 +77,11 @@ def frozen_paths(
 
 def keys_of(leaves: list[NamedLeaf], paths: Collection[str]) -> dict[str, str]:
     """By name, a key for each leaf that is one of those weights, or a wrapper's copy of one."""
-    copying = {x.name for x in DECLARED.values() if x.starts_from == "weights"}
 
     def is_frozen(leaf: NamedLeaf) -> bool:
         if leaf.kind == "plain":
             return leaf.path[:1] == ("params",) and leaf.name.removeprefix("params/") in paths
-        return leaf.kind in copying and leaf.within in paths
+        return leaf.within in paths and leaf.copies_a_weight()
 
     arrays = {x.name: x.value for x in leaves if is_frozen(x) and _has_checksum(x.value)}
     sums = jax.device_get({name: _checksum(x, _SEEDS) for name, x in arrays.items()})

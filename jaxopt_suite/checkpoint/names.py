@@ -51,13 +51,28 @@ class NamedLeaf(NamedTuple):
         is_by_slot = self.kind in ("slots", "scales", "missed")
         return self.within.partition("/")[2] if is_by_slot else self.within
 
+    @property
+    def slot(self) -> str:
+        """The name of the slot that it is part of, or `""`."""
+        return self.within.partition("/")[0] if self.kind == "slots" else ""
+
+    @property
+    def field(self) -> str:
+        """The field of its rule's or wrapper's state that it lies in."""
+        return self.role.removesuffix(self.within).rstrip("/").rpartition("/")[2]
+
+    def wrapper(self) -> states.WrapperState:
+        """What the wrapper that owns it declares, or the defaults if no known wrapper does."""
+        known = (x for x in states.DECLARED.values() if x.name == self.kind)
+        return next(known, states.WrapperState(self.kind))
+
+    def copies_a_weight(self) -> bool:
+        return self.field in self.wrapper().weight_fields()
+
     def sibling(self, field: str, within: str | None = None) -> str:
         """The name of a leaf in another field of the same state; by default the matching one."""
         parts = self.owner, field, self.within if within is None else within
         return show(tuple(part for part in parts if part))
-
-
-Leaf = NamedLeaf
 
 
 class _Place(NamedTuple):

@@ -11,7 +11,7 @@ from jaxopt_suite.core import accessors, hyperparams
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.selectors import is_function, select
 from jaxopt_suite.core.tree import Tree
-from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.engine.rule import Rule, is_built_in
 
 _HYPERPARAMS = {"lr": "learning_rate", "alpha": "decay"}
 # A state dict does not name its class, nor a state its rule. The first entry that fits tells.
@@ -139,7 +139,7 @@ def _check_class(state: RuleState, parameter: Parameter) -> None:
 def _check_options(rule: Rule, parameter: Parameter) -> None:
     """Compare the switches that do not show in a state."""
     group, kind = parameter.group, _their_class(parameter.group)
-    if not rule.is_built_in():
+    if not is_built_in(rule.rule):
         return
     theirs = {"nesterov": bool(group["nesterov"])} if "nesterov" in group else {}
     if kind is not None:

@@ -12,9 +12,10 @@ from jaxopt_suite.compat import _torch_settings
 from jaxopt_suite.compat._torch_parameters import Parameter, Rename, error, read, slashed, to_numpy
 from jaxopt_suite.core import accessors, states
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Groups, Optimizer, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, optimizer_of
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.selectors import Selector, check_selector, select
+from jaxopt_suite.core.stage import Groups
 from jaxopt_suite.core.tree import Tree, some
 from jaxopt_suite.engine.rule import Rule
 

@@ -16,16 +16,16 @@ from jax.typing import ArrayLike
 from jaxopt_suite.arrays import storage
 from jaxopt_suite.arrays.counts import saturated
 from jaxopt_suite.arrays.dtypes import is_inexact, wide_dtype
-from jaxopt_suite.arrays.host import has_data, snapshot
+from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core import hyperparams as hyper
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Groups, Optimizer, State
-from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.optimizer import Optimizer
+from jaxopt_suite.core.rule import BaseRule, RuleState
+from jaxopt_suite.core.stage import Groups, Stage, State
 from jaxopt_suite.core.states import ForeignState
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf, some
-from jaxopt_suite.engine.rule import Rule
 
 S = TypeVar("S")
 
@@ -35,7 +35,7 @@ def step_count(state: State, *, group: str | None = None) -> jax.Array:
 
     Schedules are evaluated at this count. If the groups' counts differ, it is the largest.
     """
-    counts = in_group("step_count", state, states.counts(state), group)
+    counts = _in_group("step_count", state, states.counts(state), group)
     if not counts:
         raise _no_rule_error("step_count")
     return largest([saturated(unboxed(count)) for count in counts])
@@ -55,7 +55,7 @@ def set_step_count(
     elif n.shape not in ((), step_count(state, group=group).shape):
         raise ValueError(f"set_step_count: n must be a scalar, got shape {n.shape}")
     step_count(state, group=group)
-    rule = None if opt is None else states.sole_rule(stage_of("set_step_count", opt))
+    rule = None if opt is None else sole_rule(stage_of("set_step_count", opt))
 
     def set_count(node: RuleState | ForeignState, groups: Groups) -> RuleState | ForeignState:
         if not _matches(groups, group):
@@ -72,16 +72,14 @@ def set_step_count(
     return states.rewrite(state, (RuleState, ForeignState), set_count)
 
 
-def _with_count(node: RuleState, n: ArrayLike, rule: Rule | None) -> RuleState:
+def _with_count(node: RuleState, n: ArrayLike, rule: BaseRule | None) -> RuleState:
     held = node.hyperparams
     known = {} if rule is None else hyper.resolve(rule.hyperparams, held, jnp.asarray(n))
     values = {
         name: old if name in held.overridden else _overwrite(old, known.get(name, hyper.unknown()))
         for name, old in held.values.items()
     }
-    if MISSED in node.slots:
-        missed = jax.tree.map(jnp.zeros_like, node.slots[MISSED])
-        node = node._replace(slots={**node.slots, MISSED: missed})
+    node = node.with_missed(jax.tree.map(jnp.zeros_like, node.missed))
     return node._replace(count=_overwrite(node.count, n), hyperparams=held._replace(values=values))
 
 
@@ -91,11 +89,16 @@ def hyperparams(state: State, *, group: str | None = None) -> dict[str, jax.Arra
     return {name: unboxed(value) for name, value in values.items()}
 
 
-def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLike) -> S:
+def set_hyperparams(
+    state: S, /, *, group: str | None = None, opt: Optimizer | None = None, **values: ArrayLike
+) -> S:
     """A state in which these values override the optimizer's own. Nothing is recompiled.
 
     A scheduled learning rate cannot be set, but `learning_rate_scale=` multiplies it from now on.
     That adds an array to the state, so the first time the step compiles again.
+
+    A state does not name its rule, so a value must lie in the range that the built-in rules give
+    its name, such as [0, 1] for `momentum`. If your own rule differs, pass the optimizer as `opt`.
 
     Example:
         >>> state = js.set_hyperparams(js.sgd(0.1).init(jnp.ones(2)), learning_rate=0.5)
@@ -120,8 +123,7 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
                 f"optimizer with a number instead, or change the schedule.{other}"
             )
         if jnp.shape(value) == () or jnp.shape(value) != jnp.shape(unboxed(held[name])):
-            ranges = hyper.ranges_of(held, rule.slot_names)
-            value = hyper.check_number("set_hyperparams", name, value, ranges)
+            value = _checked(name, value, unboxed(held[name]), opt, group)
         held[name] = _overwrite(held[name], value)
         overridden[name] = _overwrite(overridden[name], True)
     if rescales:
@@ -129,6 +131,56 @@ def set_hyperparams(state: S, /, *, group: str | None = None, **values: ArrayLik
         held["learning_rate"] = jax.tree.map(lambda x: x * ratio, held["learning_rate"])
     new = rule._replace(hyperparams=hyper.Hyperparams(held, overridden))
     return _map_rules(state, group, lambda _: new)
+
+
+def _checked(
+    name: str, value: ArrayLike, held: jax.Array, opt: Optimizer | None, group: str | None
+) -> ArrayLike:
+    """A hyperparameter's new value, if it is in its range."""
+    ranges = hyper.COMMON_RANGES
+    if opt is not None:
+        stages = stage_of("set_hyperparams", opt).walk()
+        rules = (x for at, x in stages if isinstance(x, BaseRule) and _matches(at, group))
+        ranges = next((rule.ranges() for rule in rules), ranges)
+    elif name not in ranges and not isinstance(held, jax.core.Tracer):
+        usual = hyper.BUILT_IN_RANGES.get(name, checks.FINITE)
+        if float(np.ravel(held)[0]) in usual:  # Otherwise no built-in rule made this state.
+            ranges = {name: usual}
+    try:
+        return hyper.check_number("set_hyperparams", name, value, ranges)
+    except ValueError as error:
+        if opt is None and name not in hyper.COMMON_RANGES:
+            error.add_note("If a rule of your own allows this value, pass its optimizer as opt=.")
+        raise
+
+
+def sole_rule(stage: Stage) -> BaseRule | None:
+    """The innermost stage, if there is just one and it is a rule rather than optax's."""
+    first, *others = stage.innermost()
+    return first if isinstance(first, BaseRule) and not others else None
+
+
+def next_learning_rate(stage: Stage, state: State) -> jax.Array | None:
+    """The learning rate of the next update, or `None` unless `stage` has exactly one rule."""
+    if (rule := sole_rule(stage)) is None:
+        return None
+    ((rule_state, _),) = states.find(state, RuleState)
+    held, count = hyper.with_writes(rule_state).hyperparams, saturated(rule_state.count)
+    return hyper.resolve(rule.hyperparams, held, count)["learning_rate"]
+
+
+def skipped_count(state: State, *, group: str | None = None) -> jax.Array:
+    """How many gradients were dropped for holding an inf or a NaN, or for being a spike."""
+    guards = (kind for kind in states.DECLARED if hasattr(kind, "skipped"))
+    found = states.find(state, *guards, nested=True)
+    # An inner guard also counts what an outer one dropped, so the largest count is the total.
+    counts = [guard.skipped for guard in _in_group("skipped_count", state, found, group)]
+    return largest(counts) if counts else jnp.zeros((), jnp.int32)
+
+
+def find_states(who: str, state: State, kind: type[S], group: str | None = None) -> list[S]:
+    """The outermost states of the class `kind` in any pytree, for an accessor called `who`."""
+    return _in_group(who, state, states.find(state, kind), group)
 
 
 def is_scheduled(state: State, group: str | None) -> bool:
@@ -144,7 +196,7 @@ def slots(state: State, *, group: str | None = None) -> dict[str, PyTree]:
             tree, stored = _stored(rule, name)
             decoded = (None if s.data is None else storage.decode(s) for s in stored)
             trees.setdefault(name, []).append(tree.unflatten(decoded))
-    return {name: merge(parts) for name, parts in trees.items()}
+    return {name: _merge(parts) for name, parts in trees.items()}
 
 
 def set_slots(state: S, /, *, group: str | None = None, **trees: PyTree) -> S:
@@ -192,16 +244,6 @@ def _overwrite(old: jax.Array, new: ArrayLike) -> jax.Array:
     )
 
 
-def may_read_the_step(rule: RuleState) -> bool:
-    """False for the built-in rules that never do, whose states need no count of missed updates."""
-    names, values = set(rule.slot_names), rule.hyperparams.values
-    if not names or hyper.is_a_users(values, names):
-        return bool(names)
-    if (dampening := values.get("dampening")) is not None:  # It spares SGD's first step.
-        return not has_data(unboxed(dampening)) or bool(np.any(unboxed(dampening)))
-    return names != {"momentum"} and not names & {"sum_of_squares", "update_second_moment"}
-
-
 def unboxed(x: Any) -> jax.Array:
     """An array, without the variable in which `nnx.Optimizer` holds it."""
     return jax.tree.leaves(x)[0]
@@ -211,7 +253,7 @@ def largest(counts: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.maximum, map(unboxed, counts))
 
 
-def merge(trees: Sequence[PyTree]) -> PyTree:
+def _merge(trees: Sequence[PyTree]) -> PyTree:
     """For each leaf, the first value that is not `None`."""
     return jax.tree.map(
         lambda *xs: next((x for x in xs if x is not None), None), *trees, is_leaf=is_leaf
@@ -223,7 +265,7 @@ def _matches(groups: Groups, group: str | None) -> bool:
     return group is None or not groups or group in (*groups, "/".join(groups))
 
 
-def in_group(
+def _in_group(
     who: str, state: State, found: Sequence[tuple[Any, Groups]], group: str | None
 ) -> list[Any]:
     """The nodes among `found` that belong to `group`, which must be one that `state` has."""
@@ -236,7 +278,7 @@ def in_group(
 
 
 def _rules(who: str, state: State, group: str | None) -> list[RuleState]:
-    if rules := in_group(who, state, states.find(state, RuleState), group):
+    if rules := find_states(who, state, RuleState, group):
         return rules
     raise _no_rule_error(who)
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.dtypes import is_inexact, times, wide_dtype
 from jaxopt_suite.arrays.platforms import by_platform
-from jaxopt_suite.arrays.sparse import Gradient, SparseRows, coalesce, map_values, values_of
+from jaxopt_suite.arrays.sparse import Gradient, SparseRows, coalesce, dense, map_values, values_of
 from jaxopt_suite.arrays.varying import vary_like
 from jaxopt_suite.core.tree import PyTree, Tree
 
@@ -47,7 +48,7 @@ class Call:
         calls: How many calls' gradients it is the mean of.
         flush: Whether accumulation windows must close now.
         extra: The other keyword arguments, for wrapped optax transformations.
-        spare: More of those, which a transformation gets only if it asks for them.
+        batch_extra: More of those, from `Trainer`, which hold only for this call's own batch.
         specs: Each leaf's `PartitionSpec`, if the caller knows what a traced array does not show.
     """
 
@@ -64,35 +65,21 @@ class Call:
     calls: jax.Array | int = 1
     flush: Flag = np.False_
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    spare: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    batch_extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     specs: Sequence[jax.P] | None = None
 
-    @classmethod
-    def begin(
-        cls, grads: PyTree, params: PyTree | None, extra: Mapping[str, Any], *, applying: bool
-    ) -> Self:
-        """Check the caller's arguments, and bring the gradient into its internal form."""
-        if params is None:
-            tree, weights = Tree(grads, "the gradients"), None
-            leaves = trainable_leaves(tree)
-        else:
-            tree = Tree(params)
-            weights, given = trainable_leaves(tree), tree.flatten(grads, "the gradients")
-            tree.check_shapes(given, "the gradients")
-            leaves = [_gradient_for(tree, i, g) for i, g in enumerate(given)]
-        leaves = [coalesce(g) if isinstance(g, SparseRows) else g for g in leaves]
-        call = cls(tree, leaves, weights, applying, extra=extra)
-        if extra.get("weight") is not None:
-            weight = _scalar("weight", extra["weight"], float)
-            call = call.replace(weight=weight, live=(weight > 0) & (weight < jnp.inf))
-        if extra.get("flush") is not None:
-            call = call.replace(flush=_scalar("flush", extra["flush"], bool))
-        return call
+    @property
+    def loss(self) -> jax.Array | None:
+        """The extra argument `value`, if it is a scalar."""
+        value = self.extra.get("value")
+        return value.astype(float) if isinstance(value, jax.Array) and not value.ndim else None
 
     def replace(self, **changes: Any) -> Self:
+        """This call with other values for some attributes."""
         return dataclasses.replace(self, **changes)
 
     def require_params(self, who: str) -> Sequence[jax.Array | None]:
+        """`params`, or an error that says that `who` needs them."""
         if self.params is None:
             raise missing_params(who)
         return self.params
@@ -111,16 +98,29 @@ class Call:
         """This call with another gradient, and without the old one's factor and cached norms."""
         return self.replace(grads=grads, factor=None, raw_norms=None)
 
-    def scaled(self, factor: jax.Array) -> Self:
+    def scaled(self, factor: ArrayLike) -> Self:
         """This call with its gradient multiplied by a scalar, or by one value per leaf."""
+        factor = jnp.asarray(factor)
+        if not is_inexact(factor):
+            factor = factor.astype(float)
         if self.factor is not None:
             factor = self.factor * factor.astype(self.factor.dtype)
         return self.replace(factor=factor)
 
+    def combining(self, loss: jax.Array | None) -> Self:
+        """This call, whose gradient combines several, with `value` and `grad` to match it."""
+        extra = {**self.extra} if loss is None else {**self.extra, "value": loss}
+        if "grad" in extra:
+            grads = (g if g is None else dense(g) for g in self.gradients())
+            extra["grad"] = self.tree.unflatten(grads)
+        return self.replace(extra=extra, batch_extra={}, unclipped=None)
+
     def to_be_clipped(self) -> Self:
+        """This call, remembered as `unclipped` unless an outer wrapper has done so."""
         return self.replace(unclipped=self.unclipped or self)
 
     def factor_of(self, leaf: int) -> jax.Array | None:
+        """The `factor` of the leaf at this position."""
         return self.factor if self.factor is None or self.factor.ndim == 0 else self.factor[leaf]
 
     def gradients(self) -> list[Gradient | None]:
@@ -143,6 +143,7 @@ class Call:
         return call.dropped_unless(jnp.isfinite(times(leaf_norms, gain)).all())
 
     def dropped_unless(self, finite: jax.Array) -> Self:
+        """This call, dropped and counted as a skip unless `finite` holds."""
         return self.replace(live=self.live & finite, overflow=self.overflow | (self.live & ~finite))
 
     def when(self, condition: Flag, run: Callable[[], Result], state: Any) -> Result:
@@ -177,6 +178,28 @@ class Call:
         else:
             outputs = jax.tree.map(jnp.zeros_like, outputs)
         return jax.tree.map(vary_like, (outputs, state), like)
+
+
+def begin(
+    grads: PyTree, params: PyTree | None, extra: Mapping[str, Any], *, applying: bool
+) -> Call:
+    """Check the caller's arguments, and bring the gradient into its internal form."""
+    if params is None:
+        tree, weights = Tree(grads, "the gradients"), None
+        leaves = trainable_leaves(tree)
+    else:
+        tree = Tree(params)
+        weights, given = trainable_leaves(tree), tree.flatten(grads, "the gradients")
+        tree.check_shapes(given, "the gradients")
+        leaves = [_gradient_for(tree, i, g) for i, g in enumerate(given)]
+    leaves = [coalesce(g) if isinstance(g, SparseRows) else g for g in leaves]
+    call = Call(tree, leaves, weights, applying, extra=extra)
+    if extra.get("weight") is not None:
+        weight = _scalar("weight", extra["weight"], float)
+        call = call.replace(weight=weight, live=(weight > 0) & (weight < jnp.inf))
+    if extra.get("flush") is not None:
+        call = call.replace(flush=_scalar("flush", extra["flush"], bool))
+    return call
 
 
 def where(live: Flag, new: PyTree, old: PyTree) -> PyTree:

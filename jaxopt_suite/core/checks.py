@@ -1,15 +1,31 @@
-"""Checks of constructor arguments, with errors that name the argument and its value."""
+"""Checks of constructor arguments, with errors that name the argument and its value.
+
+`owner` is the constructor's name. The intervals `FINITE`, `NON_NEGATIVE`, `POSITIVE`, `DECAY`,
+which is [0, 1), and `FRACTION`, which is [0, 1], are ready-made.
+"""
 
 import dataclasses
+import inspect
 import math
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+__all__ = [
+    "Interval",
+    "choice",
+    "count",
+    "dtype_name",
+    "flag",
+    "number",
+    "schedule",
+    "static_number",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +74,21 @@ def static_number(owner: str, name: str, value: Any, interval: Interval = FINITE
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{owner}: {name} is static, so it cannot be a traced value")
     return number(owner, name, value, interval)
+
+
+def schedule(owner: str, name: str, value: Callable[..., Any]) -> Callable[..., Any]:
+    """`value`, if it can be called with the step count."""
+    try:
+        inspect.signature(value).bind(0)
+    except ValueError:  # Some built-in callables have no signature.
+        pass
+    except TypeError:
+        raise TypeError(
+            f"{owner}: {name} is a function that does not take the step count as its one "
+            "argument. jit would freeze a function of no arguments at its first value; to change "
+            f"it by hand, pass a number and call js.set_hyperparams(state, {name}=...)."
+        ) from None
+    return value
 
 
 def count(owner: str, name: str, value: Any, minimum: int = 1) -> int:

@@ -12,8 +12,8 @@ from jaxopt_suite.arrays.dtypes import widen
 from jaxopt_suite.arrays.explicit import on_auto_axes
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import states
-from jaxopt_suite.core.optimizer import State
 from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.stage import State
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 from jaxopt_suite.modules import variables
 

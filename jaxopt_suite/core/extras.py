@@ -5,7 +5,7 @@ which compute those for other weights.
 """
 
 import functools
-import re
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,34 +15,38 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxopt_suite.arrays.dtypes import widen
-from jaxopt_suite.arrays.sparse import dense
-from jaxopt_suite.core.call import Call, only
+from jaxopt_suite.core.call import only
 from jaxopt_suite.core.tree import PyTree, Tree
 
-_UNASKED = {"value", "weight", "flush"}  # `Trainer` passes these to every optimizer.
+_CONVENTIONAL = {"value", "grad", "value_fn", "obj_fn", "grad_fn", "weight", "flush"}
+
+# These break optax's convention that a transformation ignores the arguments that it has no use for.
+_TAKES_ONLY = {
+    optax.ScaleByBacktrackingLinesearchState: {"value", "grad", "value_fn"},
+    optax.ScaleByZoomLinesearchState: {"value", "grad", "value_fn"},
+    optax.contrib.SAMState: {"grad_fn"},
+}
 
 
 def update_with(
     transformation: optax.GradientTransformation,
-    args: Sequence[Any],
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
     extra: Mapping[str, Any],
-    spare: Mapping[str, Any],
 ) -> tuple[PyTree, Any]:
-    """`update(*args, **extra)`, less what it refuses of ours and plus what it asks for of `spare`.
-
-    `optax.chain` hides its members' signatures, so only an error tells what they take.
-    """
-    try:
-        return optax.with_extra_args_support(transformation).update(*args, **extra)
-    except (TypeError, ValueError) as error:
-        words = set(re.findall(r"\w+", str(error).lower()))
-        if "unexpected" in words and (refused := words & _UNASKED & extra.keys()):
-            extra = {name: x for name, x in extra.items() if name not in refused}
-        elif asked := words & spare.keys() - extra.keys():
-            extra = {**extra, **{name: spare[name] for name in asked}}
-        else:
-            raise
-    return update_with(transformation, args, extra, spare)
+    """Its `update`, with `extra` less any conventional argument that it is known not to take."""
+    update = optax.with_extra_args_support(transformation).update
+    parameters = inspect.signature(update).parameters
+    taken = set(_CONVENTIONAL)
+    if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        taken &= parameters.keys()
+    for node in jax.tree.leaves(state, lambda x: type(x) in _TAKES_ONLY):  # A chain hides them.
+        taken &= _TAKES_ONLY.get(type(node), taken)
+    if "value_fn" in taken and callable(extra.get("value_fn")):  # A line search passes these on.
+        taken |= inspect.signature(extra["value_fn"]).parameters.keys()
+    refused = _CONVENTIONAL - taken
+    return update(grads, state, params, **{k: x for k, x in extra.items() if k not in refused})
 
 
 def restricted(extra: Mapping[str, Any], tree: Tree, seen: Sequence[bool]) -> dict[str, Any]:
@@ -70,36 +74,16 @@ def restricted(extra: Mapping[str, Any], tree: Tree, seen: Sequence[bool]) -> di
     return {k: convert[k](x) if k in convert and x is not None else x for k, x in extra.items()}
 
 
-def loss_of(call: Call) -> jax.Array | None:
-    """The call's `value`, if it is a scalar."""
-    value = call.extra.get("value")
-    return value.astype(float) if isinstance(value, jax.Array) and not value.ndim else None
-
-
-def combined(call: Call, loss: jax.Array | None) -> Call:
-    """A call whose gradient combines those of several, with `value` and `grad` to match."""
-    extra = {**call.extra} if loss is None else {**call.extra, "value": loss}
-    if "grad" in extra:
-        extra["grad"] = call.tree.unflatten(g if g is None else dense(g) for g in call.gradients())
-    return call.replace(extra=extra, spare={}, unclipped=None)
-
-
 def reads_loss(transformation: optax.GradientTransformation, params: PyTree) -> bool:
     """Whether the update or the new state may depend on `value`."""
 
     def update(value: jax.Array, params: PyTree) -> Any:
         params = jax.tree.map(widen, params)
-        spare: dict[str, Any] = {
-            "grad": params,
-            "value_fn": lambda *_, **__: value,
-            "grad_fn": lambda p, *_: p,
-        }
-        args = (params, transformation.init(params), params)
-        try:
-            return update_with(transformation, args, {"value": value}, spare)
-        except TypeError as error:  # It may name required arguments of its own.
-            spare = dict.fromkeys(re.findall(r"'(\w+)'", str(error)), 1.0) | spare
-            return update_with(transformation, args, {"value": value}, spare)
+        parameters = inspect.signature(transformation.update).parameters.values()
+        extra: dict[str, Any] = {x.name: 1.0 for x in parameters if x.kind is x.KEYWORD_ONLY}
+        extra |= {"value": value, "grad": params}
+        extra |= {"value_fn": lambda *_, **__: value, "grad_fn": lambda weights, *_: weights}
+        return update_with(transformation, params, transformation.init(params), params, extra)
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
     try:

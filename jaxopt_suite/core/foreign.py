@@ -15,7 +15,8 @@ from jaxopt_suite.arrays.platforms import ones_unless
 from jaxopt_suite.arrays.sparse import dense
 from jaxopt_suite.core import extras
 from jaxopt_suite.core.call import Call, Flag, Result, only, where
-from jaxopt_suite.core.optimizer import CANNOT_WRAP, Stage, add_update, own_stage
+from jaxopt_suite.core.optimizer import CANNOT_WRAP, add_update, own_stage
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.states import DECLARED, ForeignState, find
 from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 
@@ -68,11 +69,11 @@ class Foreign(Stage):
         weights = None if params is None else tree.unflatten(params)
         # The wrappers outside may have summed the weights of several calls or devices.
         extra = {k: call.weight if k == "weight" else x for k, x in call.extra.items()}
-        seen = [g is not None for g in grads]
+        extra = extras.restricted(
+            {**call.batch_extra, **extra}, tree, [g is not None for g in grads]
+        )
         updates, inner = extras.update_with(
-            self.transformation,
-            (tree.unflatten(grads), state.inner, weights),
-            *(extras.restricted(x, tree, seen) for x in (extra, call.spare)),
+            self.transformation, tree.unflatten(grads), state.inner, weights, extra
         )
         inner = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), state.inner, inner)
         outputs = jax.tree.map(widen, only(tree.flatten(updates, "the updates"), present))
@@ -98,7 +99,7 @@ class Foreign(Stage):
 
 
 def stage_of(owner: str, opt: optax.GradientTransformation) -> Stage:
-    """The stage for an optimizer that `owner` was given, ours or optax's."""
+    """The stage for an optimizer that `owner` was given, ours or optax's, or else an error."""
     if (stage := own_stage(opt)) is not None:
         return stage
     if not (callable(getattr(opt, "init", None)) and callable(getattr(opt, "update", None))):

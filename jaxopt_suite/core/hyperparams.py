@@ -1,7 +1,6 @@
 """Hyperparameters: numbers, traced scalars or schedules, which the state may override."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -40,8 +39,6 @@ BUILT_IN_RANGES: Ranges = {
     "threshold": checks.Interval(4, float("inf")),
 }
 
-_USERS_RULES: set[tuple[frozenset[str], frozenset[str]]] = set()
-
 
 class Hyperparams(NamedTuple):
     """The hyperparameters as stored in a rule's state.
@@ -67,37 +64,11 @@ def check_number(owner: str, name: str, value: Any, ranges: Ranges) -> Any:
     return value
 
 
-def declare(names: Iterable[str], slots: Iterable[str], *, built_in: bool) -> Ranges:
-    """The ranges for a rule. A user's is remembered, since a state does not name its rule."""
-    if not built_in:
-        _USERS_RULES.add((frozenset(names), frozenset(slots)))
-    return BUILT_IN_RANGES if built_in else COMMON_RANGES
-
-
-def is_a_users(names: Iterable[str], slots: Iterable[str]) -> bool:
-    """Whether a state with these hyperparameters and slots is that of a user's rule."""
-    return (frozenset(names) - {SCALE}, frozenset(slots)) in _USERS_RULES
-
-
-def ranges_of(names: Iterable[str], slots: Iterable[str]) -> Ranges:
-    return COMMON_RANGES if is_a_users(names, slots) else BUILT_IN_RANGES
-
-
 def check_hyperparam(owner: str, name: str, value: Any, ranges: Ranges) -> Hyperparam:
     """`value` as a float in its range, a tracer or a schedule."""
-    if not callable(value):
-        return check_number(owner, name, value, ranges)
-    try:
-        inspect.signature(value).bind(0)
-    except ValueError:  # Some built-in callables have no signature.
-        pass
-    except TypeError:
-        raise TypeError(
-            f"{owner}: {name} is a function that does not take the step count as its one "
-            "argument. jit would freeze a function of no arguments at its first value; to change "
-            f"it by hand, pass a number and call js.set_hyperparams(state, {name}=...)."
-        ) from None
-    return value
+    if callable(value):
+        return checks.schedule(owner, name, value)
+    return check_number(owner, name, value, ranges)
 
 
 def unknown() -> float:

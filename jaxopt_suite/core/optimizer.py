@@ -1,11 +1,10 @@
-"""`Optimizer`, and the nested stages (wrappers around rules) that implement it."""
+"""`Optimizer`: the optax transformation that runs a stage."""
 
-import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +15,11 @@ from jaxopt_suite.arrays.dtypes import is_inexact, is_key, wide_dtype, widen
 from jaxopt_suite.arrays.explicit import keeping_types
 from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.core import checks
-from jaxopt_suite.core.call import Call, Result, trainable_leaves
+from jaxopt_suite.core.call import Call, begin, trainable_leaves
 from jaxopt_suite.core.hyperparams import Hyperparams, with_writes
+from jaxopt_suite.core.stage import Stage, State
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf
-from jaxopt_suite.core.values import ByValue
 from jaxopt_suite.modules import models
-
-State = Any
-Groups = tuple[str, ...]
-"""The names of the partition groups, ours or optax's, that enclose a stage, outermost first."""
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-CONFIG_TYPES: dict[str, Callable[..., Any]] = {}
 
 _OWN_EXTRAS = {"weight", "flush", "value"}
 
@@ -37,137 +28,6 @@ CANNOT_WRAP = (
     "wrap optax.lookahead, or a transformation of per-example gradients such as "
     "optax.contrib.dpsgd. Put ours inside the former, or after the latter in an optax.chain."
 )
-
-
-def config_type(name: str) -> Callable[[F], F]:
-    """A decorator for the function that `from_config` calls to make a built-in stage."""
-
-    def register(constructor: F) -> F:
-        CONFIG_TYPES[name] = constructor
-        return constructor
-
-    return register
-
-
-def is_built_in(name: str, code: Any) -> bool:
-    """Whether `code` implements the library's stage `name`. A user's may have the same name."""
-    module = getattr(code, "__module__", None)
-    return name in CONFIG_TYPES and CONFIG_TYPES[name].__module__ == module
-
-
-class Stage(ByValue, abc.ABC):
-    """A rule or a wrapper: a frozen dataclass of its arguments, with two pure methods.
-
-    Its other methods declare what configs, checkpoints and `Trainer` need to know of it.
-
-    Attributes:
-        name: Its constructor's name, or `""` if it cannot be stored in a config.
-        guards: Whether it drops non-finite gradients.
-    """
-
-    name: str
-    guards = False
-
-    @abc.abstractmethod
-    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
-        """The state for those leaves of `tree` that are not `None` in `params`."""
-
-    @abc.abstractmethod
-    def step(self, call: Call, state: State) -> Result:
-        """Handle one call of `update` or `apply`."""
-
-    def arguments(self) -> dict[str, Any]:
-        """The keyword arguments from which its constructor would rebuild it."""
-        return {}
-
-    def settings(self) -> Iterator[tuple[Groups, str, Any]]:
-        """The `(groups, name, value)` of each setting that a restore reports if it has changed."""
-        return (((), f"{self.name}.{k}", x) for k, x in self.arguments().items() if k != "opt")
-
-    def fixed_state(self) -> dict[str, Any]:
-        """The state fields whose values come from its arguments, and never from a checkpoint."""
-        return {}
-
-    def reads(self, tree: Tree) -> list[bool]:
-        """Which leaves' gradients it reads. The others need not be computed."""
-        return [True] * len(tree.leaves)
-
-    def trained_by(self, tree: Tree) -> list["Stage | None"]:
-        """For each leaf, the innermost stage that may change it, if any does."""
-        return [self] * len(tree.leaves)
-
-    def gain(self, call: Call) -> jax.Array | None:
-        """The most by which a sum within it can exceed the gradient, or `None` if there is no sum.
-
-        A guard outside it drops a gradient that is finite, but might overflow that sum.
-        """
-        gains = [x for _, child in self.children() if (x := child.gain(call)) is not None]
-        return functools.reduce(jnp.maximum, gains) if gains else None
-
-    def reads_loss(self, tree: Tree, params: Sequence[jax.Array | None]) -> bool:
-        """Whether it uses the extra argument `value`."""
-        return any(child.reads_loss(tree, params) for _, child in self.children())
-
-    def is_built_in(self) -> bool:
-        return is_built_in(self.name, type(self))
-
-    def children(self) -> Sequence[tuple[Groups, "Stage"]]:
-        """The stages just inside it, each with the name of its group if it has one."""
-        return ()
-
-    def walk(self, within: Groups = ()) -> Iterator[tuple[Groups, "Stage"]]:
-        """This stage and all those inside it, outermost first, each with its enclosing groups."""
-        yield within, self
-        for groups, child in self.children():
-            yield from child.walk(within + groups)
-
-    def innermost(self) -> list["Stage"]:
-        """The stages that wrap no other: the rules and optax transformations."""
-        return [stage for _, stage in self.walk() if not stage.children()]
-
-    def contains(self, kind: type) -> bool:
-        return any(isinstance(stage, kind) for _, stage in self.walk())
-
-    def expect(self, state: State, kind: type) -> None:
-        """Raise if it was handed a state of another kind than its own."""
-        if not isinstance(state, kind):
-            raise TypeError(
-                f"{self.name or 'an optax transformation'}: expected its own state, a "
-                f"{kind.__name__}, got a {type(state).__name__}. The order is (grads, state, "
-                "params), with a state from this optimizer's init."
-            )
-
-    def wraps_optax(self) -> bool:
-        return not all(stage.name for stage in self.innermost())
-
-    def is_guarded(self) -> bool:
-        return any(stage.guards for _, stage in self.walk())
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Wrapper(Stage):
-    """A stage that wraps one other stage. Unless it overrides `init`, it adds no state.
-
-    Its constructor takes `opt` in place of `inner`, and the other fields by their names.
-    """
-
-    inner: Stage
-
-    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
-        return self.inner.init(tree, params)
-
-    def arguments(self) -> dict[str, Any]:
-        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
-        return {**own, "opt": optimizer_of(self.inner)}
-
-    def reads(self, tree: Tree) -> list[bool]:
-        return self.inner.reads(tree)
-
-    def trained_by(self, tree: Tree) -> list[Stage | None]:
-        return self.inner.trained_by(tree)
-
-    def children(self) -> Sequence[tuple[Groups, Stage]]:
-        return [((), self.inner)]
 
 
 # The stage lives in these two callables, not in an attribute of the tuple, because `==`,
@@ -236,6 +96,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
 
 def optimizer_of(stage: Stage) -> Optimizer:
+    """The optimizer that runs `stage`."""
     return Optimizer(_Init(stage), _Update(stage))
 
 
@@ -308,7 +169,7 @@ def _step(
 ) -> tuple[PyTree, State]:
     def step(tracers: Any, grads: PyTree, state: State, params: PyTree, extra: Any) -> Any:
         try:
-            call = Call.begin(grads, params, extra | dict(static), applying=applying)
+            call = begin(grads, params, extra | dict(static), applying=applying)
         except ValueError as error:
             if not stage.wraps_optax():
                 raise

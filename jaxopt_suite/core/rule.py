@@ -1,13 +1,26 @@
-"""A rule's state. Pickles look for it in this module; the rule itself is in `engine`."""
+"""A rule as the accessors see it, and its state, which pickles look for in this module."""
 
+import abc
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import jax
 
-from jaxopt_suite.core.hyperparams import Hyperparams
+from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams, Ranges
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree
 
 MISSED = "__missed__"
+
+
+class BaseRule(Stage):
+    """The part of `engine.rule.Rule` that `core` needs."""
+
+    hyperparams: Mapping[str, Hyperparam]
+
+    @abc.abstractmethod
+    def ranges(self) -> Ranges:
+        """The values that its hyperparameters may take. Any other name takes any finite number."""
 
 
 class RuleState(NamedTuple):

@@ -21,7 +21,7 @@ def is_function(selector: Selector) -> bool:
 
 
 def check_selector(owner: str, name: str, selector: Selector) -> Selector:
-    """Check what can be checked without a model, and copy a mask so that it cannot change."""
+    """`selector`, checked as far as it can be without a model, in the form that `select` takes."""
     if variables.is_filter(selector):
         return variables.Filter(selector)
     if isinstance(selector, str):

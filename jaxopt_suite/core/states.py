@@ -7,15 +7,13 @@ import dataclasses
 import importlib
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jaxopt_suite.arrays.counts import saturated
-from jaxopt_suite.core.hyperparams import resolve, with_writes
-from jaxopt_suite.core.optimizer import Groups, Stage, State
+from jaxopt_suite.core import checks
 from jaxopt_suite.core.rule import RuleState
-from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.core.stage import Groups, State
 
 T = TypeVar("T", bound=type)
 
@@ -36,10 +34,10 @@ class WrapperState:
 
     Attributes:
         name: The wrapper's name, under which a checkpoint stores the fields.
-        starts_from: How to fill an array that a checkpoint lacks: with what `init` gives, with
-            zeros, or with the restored weight at the same path.
+        from_weights: The field, or the fields, that hold a copy of the weights. If a checkpoint
+            lacks them they start from the restored weights, and other fields from `init`.
         window_weight: The name of the field that is nonzero while the state holds unapplied
-            gradients. Only then does a restore report that it added or dropped arrays.
+            gradients. Such a state starts from zeros if a checkpoint lacks it.
         not_inside_optax: The error message to raise if the wrapper is found inside an optax
             transformation that one of ours wraps, or `None` if it works there.
         resizable: Whether the wrapper's arguments set its arrays' shapes. If those have changed,
@@ -47,12 +45,23 @@ class WrapperState:
     """
 
     name: str
-    starts_from: Literal["init", "zeros", "weights"] = "init"
+    from_weights: str | tuple[str, ...] = ()
     window_weight: str | None = None
     not_inside_optax: str | None = None
     resizable: bool = False
 
+    def weight_fields(self) -> tuple[str, ...]:
+        """`from_weights` as a tuple."""
+        return (self.from_weights,) if isinstance(self.from_weights, str) else self.from_weights
+
     def __call__(self, state_class: T) -> T:
+        fields = getattr(state_class, "_fields", ())
+        if not {"inner", "groups"} & {*fields}:
+            raise TypeError(
+                f"{self.name}: the state must be a NamedTuple with a field called inner"
+            )
+        for field in self.weight_fields():
+            checks.choice(self.name, "from_weights", field, fields)
         others = (
             x.name for kind, x in DECLARED.items() if kind.__module__ != state_class.__module__
         )
@@ -113,21 +122,6 @@ def counts(state: State) -> list[tuple[jax.Array, Groups]]:
     """The stored count of updates of each rule and optax transformation, and its groups."""
     nodes = find(state, RuleState, ForeignState)
     return [(s.count if isinstance(s, RuleState) else s.updates, groups) for s, groups in nodes]
-
-
-def sole_rule(stage: Stage) -> Rule | None:
-    """The innermost stage, if there is just one and it is a rule rather than optax's."""
-    innermost = stage.innermost()
-    return innermost[0] if len(innermost) == 1 and isinstance(innermost[0], Rule) else None
-
-
-def learning_rate(stage: Stage, state: State) -> jax.Array | None:
-    """The learning rate of the next update, if the optimizer has exactly one rule."""
-    if (rule := sole_rule(stage)) is None:
-        return None
-    ((rule_state, _),) = find(state, RuleState)
-    held, count = with_writes(rule_state).hyperparams, saturated(rule_state.count)
-    return resolve(rule.hyperparams, held, count)["learning_rate"]
 
 
 def __getattr__(name: str) -> type:

@@ -100,7 +100,7 @@ class Tree:
 
     Attributes:
         example: The pytree that this describes.
-        leaves: Its leaves, `None`s included.
+        leaves: Its leaves, `None`s included. Sparse rows count as one.
     """
 
     def __init__(self, example: PyTree, what: str = "the parameters") -> None:
@@ -111,10 +111,12 @@ class Tree:
 
     @functools.cached_property
     def paths(self) -> list[Path]:
+        """Each leaf's path, as a tuple of strings."""
         return [path for path, _ in leaves_with_paths(self.example)]
 
     @functools.cached_property
     def names(self) -> list[str]:
+        """Each leaf's path as selectors spell it, as in `encoder/0/kernel`."""
         return [show(path) for path in self.paths]
 
     @functools.cached_property
@@ -124,6 +126,7 @@ class Tree:
         return bool(nodes) and not any(isinstance(x, optax.MaskedNode) for x in nodes)
 
     def unflatten(self, leaves: Iterable[Any]) -> PyTree:
+        """A pytree of this structure, with these leaves."""
         return self._structure.unflatten(leaves)
 
     def unflatten_state(self, leaves: Iterable[Any]) -> PyTree:
@@ -163,6 +166,7 @@ class Tree:
             self.check_shape(i, theirs, what)
 
     def check_shape(self, i: int, theirs: Any, what: str) -> None:
+        """Like `check_shapes`, for the leaf at position `i`."""
         ours = self.leaves[i]
         if ours is not None and theirs is not None and np.shape(ours) != np.shape(theirs):
             raise ValueError(

@@ -68,7 +68,7 @@ class Context:
     @property
     def leaf_step(self) -> jax.Array:
         """`step` for the leaf's oldest rows, which is always a scalar."""
-        return self._arguments.get("leaf_step", self._leaf_step)
+        return self._leaf_step
 
     @property
     def key(self) -> jax.Array:
@@ -91,6 +91,22 @@ def rms(x: jax.Array, h: Context) -> jax.Array:
 RuleFn = Callable[[jax.Array, Slots, Context], tuple[jax.Array, Slots]]
 
 
+def for_each_matrix(
+    rule: RuleFn, grads: jax.Array, slots: Slots, h: Context, stack: Callable[..., jax.Array]
+) -> tuple[jax.Array, Slots]:
+    """`rule` on each of a stack of matrices, with its own weight and key. `stack` makes one."""
+
+    def one(i: jax.Array, grad: jax.Array, slots: Slots, param: Any) -> tuple[jax.Array, Slots]:
+        def key() -> jax.Array:
+            return jax.random.fold_in(h.key, i)
+
+        step = h.leaf_step  # A matrix rule mixes old rows with any new ones.
+        return rule(grad, slots, Context(h._rule, h._arguments, step, step, param, None, key))
+
+    params = None if h._param is None else stack(h._param)
+    return jax.vmap(one)(jnp.arange(len(grads)), grads, slots, params)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafSpec(ByValue):
     """The static arguments of a leaf's update. Leaves with equal specs and shapes share a trace."""
@@ -104,6 +120,8 @@ class LeafSpec(ByValue):
     lazy: bool
     rounding: str
     applying: bool
+    needs_scratch: bool
+    costly: bool
     owners: tuple[Hashable, ...] = ()  # The mesh axes whose devices each update their own rows.
     fused: bool | str = False
     layout: jax.P | None = None  # How a fused leaf is split, if its traced arrays may not show it.
@@ -231,23 +249,21 @@ def _run_with_decay(
         arguments["weight_decay"] = 0.0  # The rule must not apply it again.
     h = context(arguments=arguments, param=weight)
     if mode in ("inner", None):
-        return _run_checked(spec, grad, slots, h)
+        return run_checked(spec.rule, grad, slots, h)
     if mode == "coupled":
-        return _run_checked(spec, grad + times(h.param, hyperparams["weight_decay"]), slots, h)
+        return run_checked(spec.rule, grad + times(h.param, hyperparams["weight_decay"]), slots, h)
     shrinkage = times(h.param, h.learning_rate * hyperparams["weight_decay"])
     if mode == "before":
         h = context(arguments=arguments, param=h.param - shrinkage)
-    update, slots = _run_checked(spec, grad, slots, h)
+    update, slots = run_checked(spec.rule, grad, slots, h)
     return update - shrinkage, slots
 
 
-def _run_checked(
-    spec: LeafSpec, grad: jax.Array, slots: Slots, h: Context
-) -> tuple[jax.Array, Slots]:
-    result = spec.rule(grad, dict(slots), h)
+def run_checked(rule: RuleFn, grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
+    result = rule(grad, dict(slots), h)
     expected, got = jax.tree.map(jnp.shape, ((grad, slots), result))
     if got != expected:
-        raise ValueError(f"{spec.name} must return (update, slots) of shapes {expected}, got {got}")
+        raise ValueError(f"{h._rule} must return (update, slots) of shapes {expected}, got {got}")
     return result
 
 

@@ -1,19 +1,22 @@
 """`from_rule`: how every rule, built in or a user's own, becomes an optimizer."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 from jax.typing import DTypeLike
 
 from jaxopt_suite.core import checks
-from jaxopt_suite.core import hyperparams as hyper
 from jaxopt_suite.core.hyperparams import Hyperparam, check_hyperparam
-from jaxopt_suite.core.optimizer import Optimizer, is_built_in, optimizer_of
+from jaxopt_suite.core.optimizer import Optimizer, optimizer_of, own_stage
 from jaxopt_suite.core.rule import MISSED
 from jaxopt_suite.core.selectors import Selector, check_selector
 from jaxopt_suite.engine.block import RuleFn
-from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.engine.rule import Rule, ranges_for
 from jaxopt_suite.engine.slot import Slot
+
+BUILT_IN_RULES: dict[str, Callable[..., Optimizer]] = {}
+"""The constructors that a config may name."""
 
 
 class CommonOptions(TypedDict, total=False):
@@ -48,6 +51,8 @@ def from_rule(
     selectors: Mapping[str, Selector] | None = None,
     inner_decay: bool = False,
     reach: Literal["element", "row", "leaf"] | None = None,
+    needs_scratch: bool = False,
+    uses_step: bool = True,
     weight_decay: Hyperparam | None = None,
     mask: Selector | None = None,
     decay_mode: str | None = None,
@@ -76,6 +81,10 @@ def from_rule(
         reach: How much of the leaf the rule needs at once: an `"element"`, a `"row"`, or the whole
             `"leaf"`. Only with `"leaf"` does it see the rows that a sparse gradient lacks. The
             default is `"row"`, with a warning if the rule is seen to combine a sparse table's rows.
+        needs_scratch: Whether the update reads a slot's old value or takes a norm, so that XLA
+            cannot work in place. A CPU then takes large leaves in turn, to reuse that memory.
+        uses_step: Whether the rule reads `h.step`. If not, a leaf or a row that joins in mid-run
+            needs no step count of its own.
         weight_decay: The strength λ of weight decay, or `None` for none.
         mask: A selector of the leaves that decay; by default all.
         decay_mode: `"decoupled"` subtracts ηλw from the update, `"coupled"` adds λw to the
@@ -85,8 +94,8 @@ def from_rule(
         state_dtype: `"bfloat16"` or `"int8"` stores large slots in 2 or about 1 byte per value.
         rounding: How 16-bit weights are rounded. `"compensated"` keeps the dropped bits in 2 more
             bytes, `"stochastic"` rounds without bias, and `"nearest"` loses small updates.
-        fused: Whether to run an elementwise rule as a one-pass kernel, on a CPU (which needs the
-            extra `fused`) or a TPU. `"auto"` does so only on a CPU, and if the extra is installed.
+        fused: Whether to run an elementwise rule as a one-pass kernel, on a CPU. That needs the
+            extra `fused`; without it, `True` warns and `"auto"` does not.
 
     Example:
         >>> def _signum(grad, slots, h):
@@ -108,7 +117,7 @@ def from_rule(
         raise TypeError(f"{name}: the rule must be a function (grad, slots, h), got {rule!r}")
     if not isinstance(fused, bool) and fused != "auto":
         raise TypeError(f"{name}: fused must be True, False or 'auto', got {fused!r}")
-    _check_names(name, [*hyperparams, *(options or {}), *(selectors or {})], fused=bool(fused))
+    _check_names(name, [*hyperparams, *(options or {}), *(selectors or {})])
     if "learning_rate" not in hyperparams:
         raise ValueError(f"{name}: hyperparams must include 'learning_rate', got {[*hyperparams]}")
     for slot_name, slot in (slots or {}).items():
@@ -119,7 +128,7 @@ def from_rule(
     if weight_decay is not None:
         hyperparams = {**hyperparams, "weight_decay": weight_decay}
     modes = ("inner",) * inner_decay + ("decoupled", "coupled", "before")
-    ranges = hyper.declare(hyperparams, slots or {}, built_in=is_built_in(name, rule))
+    ranges = ranges_for(rule)
     stage = Rule(
         name=name,
         rule=rule,
@@ -136,8 +145,17 @@ def from_rule(
         ),
         reach=checks.choice(name, "reach", reach, ("element", "row", "leaf", None)),
         fused=fused,
+        needs_scratch=checks.flag(name, "needs_scratch", needs_scratch),
+        uses_step=checks.flag(name, "uses_step", uses_step) and bool(slots),
     )
     return optimizer_of(stage)
+
+
+def specialised(kind: type[Rule], opt: Optimizer, **more: Any) -> Optimizer:
+    """An optimizer from `from_rule`, run by a subclass of `Rule` that may have `more` fields."""
+    stage = own_stage(opt)
+    fields = {field.name: getattr(stage, field.name) for field in dataclasses.fields(Rule)}
+    return optimizer_of(kind(**fields, **more))
 
 
 def stored_as(rule: str, state_dtype: DTypeLike | None) -> str | None:
@@ -146,11 +164,10 @@ def stored_as(rule: str, state_dtype: DTypeLike | None) -> str | None:
     return None if name == "float32" else name
 
 
-def _check_names(rule: str, names: list[str], *, fused: bool) -> None:
+def _check_names(rule: str, names: list[str]) -> None:
     """Names must be unique, since the rule reads them all as attributes of one `Context`."""
-    taken = {"step", "param", "key", "norm", "group", *RuleOptions.__annotations__}
-    if not fused:  # A rule from before this option may have an argument of that name.
-        taken.remove("fused")
+    taken = {"step", "leaf_step", "param", "key", "norm", "group", "opt"}
+    taken |= RuleOptions.__annotations__.keys()
     for name in names:
         if name in taken:
             raise ValueError(f"{rule}: the name {name!r} is taken; give this argument another name")

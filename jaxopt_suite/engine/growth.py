@@ -14,8 +14,8 @@ from jaxopt_suite.arrays.counts import saturated
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import states
 from jaxopt_suite.core.accessors import unboxed
-from jaxopt_suite.core.optimizer import Groups, Stage, State
-from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.stage import Groups, Stage, State
 from jaxopt_suite.core.tree import Path, PyTree, Tree, is_leaf, leaves_with_paths, refilled, show
 from jaxopt_suite.engine.rule import Rule
 from jaxopt_suite.engine.slot import Shape, Slot, followed_axes
@@ -26,26 +26,23 @@ _ANOTHER_STATE = (
 )
 
 
-def grown(stage: Stage, old: State, fresh: State, params: PyTree, counted: list[bool]) -> State:
+def grown(stage: Stage, old: State, fresh: State, params: PyTree) -> State:
     """`old`, with each array extended to the shape that it has in `fresh`, by the values there.
 
-    An array that has not grown is returned as the same object.
-
-    Args:
-        fresh: What `init` makes for `params`.
-        counted: For each rule in `old`, whether new rows need a step count of their own.
+    `fresh` is what `init` makes for `params`. An array that has not grown stays the same object.
     """
     rules = {groups: s for groups, s in stage.walk() if isinstance(s, Rule)}
     olds, news = states.find(old, RuleState), states.find(fresh, RuleState)
     if [({*x.slot_names}, at) for x, at in olds] != [({*x.slot_names}, at) for x, at in news]:
         raise ValueError(f"resize_state: this state has the slots of other rules. {_ANOTHER_STATE}")
-    pairs = zip(news, counted, strict=True)
+    remaining = iter(news)
 
     def grown_rule(node: RuleState, groups: Groups) -> RuleState:
-        (new, _), is_counted = next(pairs)
-        result = _grown_rule(node, new)
-        missed = _missed(node, new, rules.get(groups), params) if is_counted else None
-        return result if missed is None else result._replace(slots={**result.slots, MISSED: missed})
+        new, _ = next(remaining)
+        result, rule = _grown_rule(node, new), rules.get(groups)
+        uses_step = bool(node.slot_names) if rule is None else rule.uses_step
+        missed = _missed(node, new, rule, params) if uses_step else None
+        return result if missed is None else result.with_missed(missed)
 
     def without_rules(state: State) -> State:
         return states.rewrite(state, (RuleState,), lambda *_: ())
@@ -139,7 +136,7 @@ def _missed(old: RuleState, fresh: RuleState, rule: Rule | None, params: PyTree)
         slots = {tree.paths[i]: x.slots for i, x in rule.variants_of(tree, fresh).items()}
     weights = dict(zip(tree.paths, tree.leaves, strict=True))
     arrays = {name: dict(leaves_with_paths(old.slots[name])) for name in old.slot_names}
-    before, changed = dict(leaves_with_paths(old.slots.get(MISSED, ()))), False
+    before, changed = dict(leaves_with_paths(old.missed)), False
 
     def missed(path: Path) -> jax.Array | None:
         nonlocal changed

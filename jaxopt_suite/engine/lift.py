@@ -18,7 +18,7 @@ from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.engine import fusing
-from jaxopt_suite.engine.block import Block, LeafInputs, LeafSpec, LeafState, RuleFn, update_block
+from jaxopt_suite.engine.block import Block, LeafInputs, LeafSpec, LeafState, update_block
 from jaxopt_suite.engine.rows import Gathered, Masked, Rows
 
 _LARGE_LEAF = 2**16
@@ -88,7 +88,7 @@ def _through_xla(
     cpu = accelerator = functools.partial(_run, spec)
     if _has_large_temporaries(spec, inputs.grad, state):
         cpu = functools.partial(_in_turn, spec)
-    if coded and not gathers(spec, inputs.grad, state) and not hasattr(spec.rule, "costly"):
+    if coded and not gathers(spec, inputs.grad, state) and not spec.costly:
         accelerator = functools.partial(_scales_first, spec)
     return by_platform(inputs, param, state, cpu=cpu, accelerator=accelerator)
 
@@ -160,21 +160,9 @@ def _has_large_temporaries(spec: LeafSpec, grad: Gradient, state: LeafState) -> 
     if their buffers are donated, which cannot be known here; otherwise it costs a copy of each.
     """
     narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(state))
-    marked = spec.applying and getattr(spec.rule, "needs_scratch", False)
+    marked = spec.applying and spec.needs_scratch
     large = math.prod(grad.shape) >= _LARGE_LEAF and not gathers(spec, grad, state)
     return large and (narrow or marked)
-
-
-def needs_scratch(rule: RuleFn) -> RuleFn:
-    """Mark a rule that XLA cannot run in place: its update reads an old slot, or takes a norm."""
-    vars(rule)["needs_scratch"] = True
-    return rule
-
-
-def costly(rule: RuleFn) -> RuleFn:
-    """Mark a rule whose arithmetic costs more than its memory traffic, so it must not run twice."""
-    vars(rule)["costly"] = True
-    return rule
 
 
 def _run(

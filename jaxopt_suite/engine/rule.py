@@ -15,10 +15,11 @@ from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.arrays.storage import Stored
 from jaxopt_suite.core import hyperparams
 from jaxopt_suite.core.call import Call, Flag, Result, where
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Groups, Stage, is_built_in
-from jaxopt_suite.core.rule import MISSED, RuleState
+from jaxopt_suite.core.evaluation import OFFSET
+from jaxopt_suite.core.hyperparams import Hyperparam, Ranges
+from jaxopt_suite.core.rule import BaseRule, RuleState
 from jaxopt_suite.core.selectors import Selector, select
+from jaxopt_suite.core.stage import Groups
 from jaxopt_suite.core.tree import PyTree, Tree, refilled
 from jaxopt_suite.core.values import ByValue
 from jaxopt_suite.engine.block import LeafInputs, LeafSpec, LeafState, RuleFn, name_hash
@@ -37,6 +38,7 @@ class Variant(ByValue):
         slots: Those of the rule's slots that the leaf has.
         reach: As in `from_rule`.
         options: Static values that `rule` sees, besides the rule's own.
+        costly: Whether its arithmetic costs more than its memory traffic, so it must not run twice.
     """
 
     name: str
@@ -44,10 +46,11 @@ class Variant(ByValue):
     slots: Mapping[str, Slot]
     reach: str | None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    costly: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Rule(Stage):
+class Rule(BaseRule):
     """The arguments of `from_rule`, checked.
 
     A subclass may treat leaves differently, by `variants`, or together, by `update_leaves`.
@@ -66,19 +69,27 @@ class Rule(Stage):
     rounding: str
     reach: str | None = "row"
     fused: bool | str = False
+    needs_scratch: bool = False
+    uses_step: bool = True
 
     def arguments(self) -> dict[str, Any]:
         common = ("mask", "decay_mode", "lazy", "state_dtype", "rounding")
         own = {"weight_decay": None, **self.hyperparams, **self.options, **self.selectors}
-        fused = {"fused": self.fused} if self.fused else {}  # Older releases know no such key.
+        fused = {"fused": self.fused} if self.fused else {}
         return own | {name: getattr(self, name) for name in common} | fused
 
     def settings(self) -> Iterator[tuple[Groups, str, Any]]:
         arguments = dataclasses.replace(self, fused=False).arguments()  # A run may switch it.
         return (((), k, x) for k, x in {"type": self.name, **arguments}.items())
 
-    def is_built_in(self) -> bool:
-        return is_built_in(self.name, self.rule)
+    def ranges(self) -> Ranges:
+        return ranges_for(self.rule)
+
+    def is_lazy(self) -> bool:
+        return self.lazy
+
+    def has_eval_params(self) -> bool:
+        return OFFSET in self.slots
 
     def __repr__(self) -> str:
         given = (f"{k}={v!r}" for k, v in self.arguments().items() if v is not None)
@@ -153,9 +164,10 @@ class Rule(Stage):
         tree, count = call.tree, counts.advanced(state.count)
         before, step = counts.saturated(state.count), counts.saturated(count)
         values = hyperparams.resolve(self.hyperparams, state.hyperparams, before, live)
-        leaves, missed = self._unpack(call, state), _flatten(tree, state.slots.get(MISSED))
-        trained = {i: x for i, x in enumerate(leaves) if x and call.grads[i] is not None}
-        variants, flags = self.variants(tree, trained), self._flags(tree)
+        variants = self.variants(tree, [i for i, g in enumerate(call.grads) if g is not None])
+        leaves, missed = self._unpack(call, state, variants), _flatten(tree, state.missed)
+        trained = {i: x for i, x in enumerate(leaves) if x and i in variants}
+        flags = self._flags(tree)
         spec = functools.cache(functools.partial(self._spec, call.applying))
         guard = live if isinstance(live, jax.Array) else None
         jobs = {}
@@ -208,6 +220,8 @@ class Rule(Stage):
             lazy=self.lazy,
             rounding=self.rounding,
             applying=applying,
+            needs_scratch=self.needs_scratch,
+            costly=variant.costly,
             fused=self.fused,
         )
 
@@ -226,8 +240,10 @@ class Rule(Stage):
     def _compensates(self, param: jax.Array) -> bool:
         return self.rounding == "compensated" and is_narrow(param.dtype)
 
-    def _unpack(self, call: Call, state: RuleState) -> list[LeafState | None]:
-        """Each leaf's share of the state; `None` for a leaf that `init` gave no slots."""
+    def _unpack(
+        self, call: Call, state: RuleState, variants: Mapping[int, Variant]
+    ) -> list[LeafState | None]:
+        """Each leaf's share of the state; `None` for a leaf that `init` left out."""
         tree = call.tree
         flatten = functools.partial(_flatten, tree)
         columns = {
@@ -237,7 +253,8 @@ class Rule(Stage):
         leaves: list[LeafState | None] = []
         for i, residual in enumerate(flatten(state.residual)):
             slots = {name: x[i] for name, x in columns.items() if x[i].data is not None}
-            stateless = bool(columns) and not slots
+            needed = variants[i].slots if i in variants else self.slots
+            stateless = bool(needed) and not slots
             if stateless and call.params is not None and call.grads[i] is not None:
                 raise ValueError(f"{self.name}: init made no state for the leaf {tree.names[i]!r}")
             param = None if call.params is None else call.params[i]
@@ -274,6 +291,15 @@ class Rule(Stage):
             f"{param.dtype}, or another rounding than {self.rounding!r}.{cause} To change either, "
             "call init on the weights as they are now; js.set_slots carries slots over."
         )
+
+
+def is_built_in(code: Any) -> bool:
+    """Whether a function or a class is the library's. A user's may have the same name."""
+    return getattr(code, "__module__", "").startswith("jaxopt_suite.")
+
+
+def ranges_for(rule: RuleFn) -> Ranges:
+    return hyperparams.BUILT_IN_RANGES if is_built_in(rule) else hyperparams.COMMON_RANGES
 
 
 def _own_step(step: jax.Array, missed: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:

@@ -21,6 +21,7 @@ from jaxopt_suite.loop.history import History
 from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.step.evaluation import weights_to_evaluate
 from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.wrappers.average_weights import with_average_restarted
 
 __all__ = ["Callback", "EarlyStopping", "Profile", "ReduceOnPlateau", "Run"]
 
@@ -172,6 +173,8 @@ class EarlyStopping(_Monitor):
             if isinstance(run.state, TrainState):
                 best = {name: run.memory[name] for name in ("params", "model_state")}
                 run.state = without_offsets(run.state)._replace(**_copy(best))
+                if run.eval_averaged:  # So that the model to evaluate is the best one too.
+                    run.state = with_average_restarted(run.state)
             else:
                 run.state = _copy(run.memory["state"])
 
@@ -236,7 +239,7 @@ class ReduceOnPlateau(_Monitor):
             lower = min(rate, max(rate * self.factor, self.minimum))
             if is_scheduled(state, group):
                 scale = float(values.get(SCALE, 1)) * (lower / rate if rate > 0 else self.factor)
-                state = set_hyperparams(state, group=group, **{SCALE: max(scale, _TINY)})
+                state = set_hyperparams(state, group=group, learning_rate_scale=max(scale, _TINY))
             else:
                 state = set_hyperparams(state, group=group, learning_rate=lower)
         return state

@@ -1,6 +1,5 @@
 """Argument handling that the rules' constructors share."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,11 +8,8 @@ from typing import Any, ParamSpec
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.optimizer import Optimizer, config_type, optimizer_of, own_stage
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.engine.from_rule import BUILT_IN_RULES, RuleOptions
+from jaxopt_suite.extend import Optimizer, Selector, checks, from_rule
 
 P = ParamSpec("P")
 
@@ -39,13 +35,8 @@ def with_common_options(constructor: Callable[P, Optimizer]) -> Callable[P, Opti
         return constructor(*args, **kwargs)
 
     vars(checked)["__signature__"] = signature
-    return config_type(constructor.__name__)(checked)
-
-
-def specialised(kind: type[Rule], opt: Optimizer) -> Optimizer:
-    """An optimizer from `from_rule`, run by a subclass of `Rule`."""
-    stage = own_stage(opt)
-    return optimizer_of(kind(**{x.name: getattr(stage, x.name) for x in dataclasses.fields(kind)}))
+    BUILT_IN_RULES[constructor.__name__] = checked
+    return checked
 
 
 def flags(owner: str, **values: bool) -> dict[str, bool]:

@@ -6,26 +6,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import MaskOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
-from jaxopt_suite.optimizers._arguments import flags, with_common_options, with_decay_mask
-from jaxopt_suite.optimizers._arithmetic import (
+from jaxopt_suite.engine.arithmetic import (
     corrected,
     corrected_momentum,
     ema,
     limited,
     nan_if_infinite,
 )
+from jaxopt_suite.engine.from_rule import MaskOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
+from jaxopt_suite.optimizers._arguments import flags, with_common_options, with_decay_mask
 
 
-@needs_scratch
 def _adabelief(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    grad = limited(grad, room=1) + nan_if_infinite(grad)
+    grad = limited(grad, headroom=1) + nan_if_infinite(grad)
     m = ema(slots["momentum"], grad, h.b1)
     s = ema(slots["variance"], abs_square(grad - m), h.b2) + h.eps_root
     direction = corrected_momentum(m, grad, h) / (jnp.sqrt(corrected(s, h.b2, h.step)) + h.eps)
@@ -59,6 +53,7 @@ def adabelief(
         _adabelief,
         name="adabelief",
         reach="element",
+        needs_scratch=True,
         hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root),
         slots={"momentum": Slot(), "variance": Slot(kind="magnitude")},
         options=flags("adabelief", nesterov=nesterov),

@@ -6,18 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import MaskOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import ema, squares_gradient
+from jaxopt_suite.engine.from_rule import MaskOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import coupled_by_default, with_common_options
-from jaxopt_suite.optimizers._arithmetic import ema, squares_gradient
 
 
-@needs_scratch
 @squares_gradient
 def _adadelta(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     v = ema(slots["second_moment"], abs_square(grad), h.rho)
@@ -62,6 +56,8 @@ def adadelta(
         _adadelta,
         name="adadelta",
         reach="element",
+        uses_step=False,
+        needs_scratch=True,
         hyperparams=dict(learning_rate=learning_rate, rho=rho, eps=eps),
         slots=dict.fromkeys(["second_moment", "update_second_moment"], Slot(kind="magnitude")),
         weight_decay=weight_decay,

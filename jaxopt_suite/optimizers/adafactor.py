@@ -10,23 +10,28 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector, select
-from jaxopt_suite.core.tree import Tree
-from jaxopt_suite.engine.block import Context, Slots, rms
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
+from jaxopt_suite.engine.arithmetic import ema, sums_squares
+from jaxopt_suite.engine.block import rms
+from jaxopt_suite.engine.from_rule import RuleOptions, specialised
 from jaxopt_suite.engine.rule import Rule, Variant
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.extend import (
+    Context,
+    Hyperparam,
+    Optimizer,
+    Selector,
+    Slot,
+    Slots,
+    Tree,
+    checks,
+    from_rule,
+    select,
+)
 from jaxopt_suite.optimizers._arguments import (
     flags,
     slot_dtype,
-    specialised,
     with_common_options,
     with_decay_mask,
 )
-from jaxopt_suite.optimizers._arithmetic import ema, sums_squares
 
 _FACTORS = ("row_second_moment", "column_second_moment")
 _LEAST_SCALE = 1e-3

@@ -8,14 +8,11 @@ import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.arrays.sparse import per_row
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Axes, Shape, Slot
+from jaxopt_suite.engine.arithmetic import over_root, sums_squares
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.engine.slot import Axes, Shape
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, checks, from_rule
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import over_root, sums_squares
 
 
 @sums_squares
@@ -73,6 +70,7 @@ def adagrad(
         _rowwise_adagrad if rowwise else _adagrad,
         name="adagrad",
         reach="row" if rowwise else "element",
+        uses_step=False,
         hyperparams=dict(learning_rate=learning_rate, eps=eps),
         slots={"sum_of_squares": Slot(initial, "magnitude", axes=_rows if rowwise else None)},
         options={"initial_accumulator_value": initial, **switches},

@@ -6,15 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, RuleFn, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, RuleOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
-from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import (
+from jaxopt_suite.engine.arithmetic import (
     bias,
     corrected,
     corrected_momentum,
@@ -22,6 +14,10 @@ from jaxopt_suite.optimizers._arithmetic import (
     moments,
     trust_ratio,
 )
+from jaxopt_suite.engine.block import RuleFn
+from jaxopt_suite.engine.from_rule import CommonOptions, RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
+from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
 
 
 def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
@@ -30,13 +26,13 @@ def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
 
 
 def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
+    m, v = moments(grad, slots, h.b1, h.b2)
     m_hat = corrected_momentum(m, grad, h)
     return -h.learning_rate * _direction(m_hat, corrected(v, h.b2, h.step), h), slots
 
 
 def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
+    m, v = moments(grad, slots, h.b1, h.b2)
     m_hat = corrected(m, h.b1, h.step) if h.bias_correction_mu else m
     if h.bias_correction_nu and not h.max_uncorrected:
         v = corrected(v, h.b2, h.step)
@@ -47,7 +43,7 @@ def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slot
 
 
 def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
+    m, v = moments(grad, slots, h.b1, h.b2)
 
     def scheduled(step: jax.Array) -> jax.Array:
         return h.b1 * (1 - 0.96 ** (h.momentum_decay * step) / 2)
@@ -60,9 +56,8 @@ def _scheduled_nadam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Arr
     return -h.learning_rate * _direction(m_hat, corrected(v, h.b2, h.step), h), slots
 
 
-@needs_scratch
 def _lamb(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
+    m, v = moments(grad, slots, h.b1, h.b2)
     direction = _direction(corrected(m, h.b1, h.step), corrected(v, h.b2, h.step), h)
     direction += h.weight_decay * h.param
     return -h.learning_rate * trust_ratio(direction, h) * direction, slots
@@ -84,6 +79,7 @@ def _family(
         rule,
         name=name,
         reach="row" if rule is _lamb else "element",
+        needs_scratch=rule is _lamb,
         hyperparams=hyperparams,
         slots=slots | (more_slots or {}),
         options={"mu_dtype": dtype, **flags(name, **switches)},

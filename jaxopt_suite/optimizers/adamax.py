@@ -5,14 +5,10 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import bias, ema
+from jaxopt_suite.engine.from_rule import CommonOptions, RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, ema
 
 
 def _adamax(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:

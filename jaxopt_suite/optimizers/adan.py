@@ -6,20 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import corrected, ema, limited, nan_if_infinite
+from jaxopt_suite.engine.from_rule import CommonOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import corrected, ema, limited, nan_if_infinite
 
 
-@needs_scratch
 def _adan(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    grad = limited(grad, room=2) + nan_if_infinite(grad)
+    grad = limited(grad, headroom=2) + nan_if_infinite(grad)
     change = jnp.where(h.step == 1, 0, grad - slots["last_gradient"])
     m = ema(slots["momentum"], grad, h.b1)
     d = ema(slots["mean_change"], change, h.b2)
@@ -60,6 +54,7 @@ def adan(
         _adan,
         name="adan",
         reach="element",
+        needs_scratch=True,
         hyperparams=hyperparams,
         slots=signed | {"second_moment": Slot(kind="magnitude")},
         weight_decay=weight_decay,

@@ -6,18 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, from_rule, stored_as
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import corrected, ema, limited, moments
+from jaxopt_suite.engine.from_rule import CommonOptions, stored_as
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import corrected, ema, limited, moments
 
 
 def _ademamix(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
+    m, v = moments(grad, slots, h.b1, h.b2)
     slow = slots["slow_momentum"] = ema(slots["slow_momentum"], limited(grad), h.b3)
     mixed = corrected(m, h.b1, h.step) + h.alpha * slow
     divisor = jnp.sqrt(corrected(v, h.b2, h.step) + h.eps_root) + h.eps

@@ -7,14 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import sums_squares
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, checks, from_rule
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import sums_squares
 
 
 @sums_squares
@@ -71,6 +67,7 @@ def ftrl(
         _ftrl,
         name="ftrl",
         reach="element",
+        uses_step=False,
         hyperparams=dict(**rates, l1=l1, l2=l2, l2_shrinkage=l2_shrinkage, beta=beta),
         slots={"sum_of_squares": Slot(initial, "magnitude", "wide"), "linear": Slot(dtype="wide")},
         options={"initial_accumulator_value": initial},

@@ -4,18 +4,12 @@ from typing import Unpack
 
 import jax
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import MaskOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import trust_ratio, with_momentum
+from jaxopt_suite.engine.from_rule import MaskOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import coupled_by_default, flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import trust_ratio, with_momentum
 
 
-@needs_scratch
 def _lars(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     if h.trust_ratio_mask:
         grad *= trust_ratio(grad, h, h.trust_coefficient, h.eps)
@@ -59,6 +53,8 @@ def lars(
         _lars,
         name="lars",
         reach="row",
+        uses_step=False,
+        needs_scratch=True,
         hyperparams=dict(
             learning_rate=learning_rate,
             trust_coefficient=trust_coefficient,

@@ -6,18 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import ema
+from jaxopt_suite.engine.from_rule import CommonOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import ema
 
 
-@needs_scratch
 def _lion(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     update = -h.learning_rate * jnp.sign(ema(slots["momentum"], grad, h.b1))
     return update, {"momentum": ema(slots["momentum"], grad, h.b2)}
@@ -54,6 +48,8 @@ def lion(
         _lion,
         name="lion",
         reach="element",
+        uses_step=False,
+        needs_scratch=True,
         hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2),
         slots={"momentum": Slot(dtype=dtype)},
         options={"mu_dtype": dtype},

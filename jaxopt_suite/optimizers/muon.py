@@ -7,25 +7,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxopt_suite.arrays.polar import MatrixLeaf, orthogonalised
 from jaxopt_suite.arrays.reading import Reading
-from jaxopt_suite.core import checks
 from jaxopt_suite.core.call import Call
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, LeafState, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
+from jaxopt_suite.engine.arithmetic import ADAM_SLOTS, ema, plain_adam
+from jaxopt_suite.engine.block import LeafState
+from jaxopt_suite.engine.from_rule import CommonOptions, specialised
 from jaxopt_suite.engine.lift import Job, lift
 from jaxopt_suite.engine.matrices import MatrixRule, matrix_options
 from jaxopt_suite.engine.rule import Variant
-from jaxopt_suite.engine.slot import Slot
-from jaxopt_suite.optimizers._arguments import flags, specialised, with_common_options
-from jaxopt_suite.optimizers._arithmetic import corrected, ema, moments
+from jaxopt_suite.extend import (
+    Context,
+    Hyperparam,
+    Optimizer,
+    Selector,
+    Slots,
+    checks,
+    from_rule,
+)
+from jaxopt_suite.optimizers._arguments import flags, with_common_options
 
 
 def _direction(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -39,9 +42,7 @@ def _descend(orthogonal: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array
 
 
 def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
-    direction = corrected(m, h.b1, h.step) / (jnp.sqrt(corrected(v, h.b2, h.step)) + h.eps)
-    return -h.learning_rate * direction, slots
+    return plain_adam(grad, slots, h, h.b1, h.b2, h.eps)
 
 
 class Muon(MatrixRule):
@@ -167,7 +168,7 @@ def muon(
         name="muon",
         reach="leaf",
         hyperparams=dict(learning_rate=learning_rate, momentum=momentum, b1=b1, b2=b2, eps=eps),
-        slots={"momentum": Slot(), "second_moment": Slot(kind="magnitude")},
+        slots=ADAM_SLOTS,
         options=dict(
             **matrix_options("muon", matrices, stacked, axes),
             **flags("muon", nesterov=nesterov),

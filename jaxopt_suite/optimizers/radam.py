@@ -5,17 +5,14 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import bias, corrected, corrected_momentum, moments
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, corrected, corrected_momentum, moments
 
 
 def _radam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    m, v = moments(grad, slots, h)
+    m, v = moments(grad, slots, h.b1, h.b2)
     limit, length = 2 / (1 - h.b2) - 1, _effective_length(h.b2, h.step)
     adaptive = length >= h.threshold
     variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)

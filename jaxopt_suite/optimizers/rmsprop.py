@@ -6,20 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import bias, ema, over_root, squares_gradient, with_momentum
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, checks, from_rule
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
-from jaxopt_suite.optimizers._arithmetic import (
-    bias,
-    ema,
-    over_root,
-    squares_gradient,
-    with_momentum,
-)
 
 
 @squares_gradient

@@ -6,20 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core import checks
 from jaxopt_suite.core.evaluation import OFFSET
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
-from jaxopt_suite.engine.lift import needs_scratch
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import corrected, ema, squares_gradient
+from jaxopt_suite.engine.from_rule import CommonOptions
+from jaxopt_suite.extend import (
+    Context,
+    Hyperparam,
+    Optimizer,
+    Selector,
+    Slot,
+    Slots,
+    checks,
+    from_rule,
+)
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import corrected, ema, squares_gradient
 
 
-@needs_scratch
 @squares_gradient
 def _schedule_free_adamw(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     """The weight is y and the slot is x − y, which together fix z."""
@@ -91,6 +93,7 @@ def schedule_free_adamw(
         _schedule_free_adamw,
         name=name,
         reach="element",
+        needs_scratch=True,
         hyperparams=dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps),
         slots={
             OFFSET: Slot(dtype="wide"),

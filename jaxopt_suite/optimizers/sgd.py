@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import with_momentum
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import flags, slot_dtype, with_common_options
-from jaxopt_suite.optimizers._arithmetic import with_momentum
 
 
 def _sgd(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
@@ -58,6 +55,7 @@ def sgd(
         _sgd,
         name="sgd",
         reach="element",
+        uses_step=not (isinstance(dampening, int | float) and dampening == 0),
         hyperparams=hyperparams,
         slots={} if momentum is None else {"momentum": Slot(dtype=dtype)},
         options={

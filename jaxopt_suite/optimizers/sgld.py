@@ -6,14 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square, is_key
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import ema, squares_gradient
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, checks, from_rule
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import ema, squares_gradient
 
 
 @squares_gradient

@@ -11,18 +11,21 @@ from jax import lax
 from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.arrays.norms import root
 from jaxopt_suite.arrays.reading import Reading
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.core.selectors import Selector
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import CommonOptions, from_rule
-from jaxopt_suite.engine.lift import costly
+from jaxopt_suite.engine.arithmetic import bias, ema, limited, nan_if_infinite
+from jaxopt_suite.engine.from_rule import CommonOptions, specialised
 from jaxopt_suite.engine.matrices import MatrixRule, matrix_options
 from jaxopt_suite.engine.rule import Variant
-from jaxopt_suite.engine.slot import Slot
-from jaxopt_suite.optimizers._arguments import specialised, with_common_options
-from jaxopt_suite.optimizers._arithmetic import bias, ema, limited, nan_if_infinite
+from jaxopt_suite.extend import (
+    Context,
+    Hyperparam,
+    Optimizer,
+    Selector,
+    Slot,
+    Slots,
+    checks,
+    from_rule,
+)
+from jaxopt_suite.optimizers._arguments import with_common_options
 
 _SIDES = {"input": 1, "output": 2}  # Each side's axis in a stack of matrices.
 _MOMENTS = ("momentum", "second_moment")
@@ -33,10 +36,9 @@ def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     return _update(_adam_step(grad, slots, h), h), slots
 
 
-@costly
 def _soap(grad: jax.Array, stored: Slots, h: Context) -> tuple[jax.Array, Slots]:
     h.step = h.leaf_step  # In the rotated basis, old and new rows are mixed.
-    grad = h.reading.matrices(limited(grad, room=16) + nan_if_infinite(grad))
+    grad = h.reading.matrices(limited(grad, headroom=16) + nan_if_infinite(grad))
     slots = {
         name: h.reading.matrices(x) if name in _MOMENTS else x.reshape(len(grad), *x.shape[-2:])
         for name, x in stored.items()
@@ -137,7 +139,8 @@ class Soap(MatrixRule):
                     initial = functools.partial(_identities, shape, times)
                     slots[f"{side}_{part}"] = Slot(initial, dtype="wide", axes=(*stack, None, None))
         one_sided = ", one-sided" * (max(reading.sizes[1:]) > limit)
-        return Variant(f"soap {reading}{one_sided}", _soap, slots, "leaf", {"reading": reading})
+        label = f"soap {reading}{one_sided}"
+        return Variant(label, _soap, slots, "leaf", {"reading": reading}, costly=True)
 
 
 @with_common_options

@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square
-from jaxopt_suite.core.hyperparams import Hyperparam
-from jaxopt_suite.core.optimizer import Optimizer
-from jaxopt_suite.engine.block import Context, Slots
-from jaxopt_suite.engine.from_rule import RuleOptions, from_rule
-from jaxopt_suite.engine.slot import Slot
+from jaxopt_suite.engine.arithmetic import corrected, ema, limited, nan_if_infinite
+from jaxopt_suite.engine.from_rule import RuleOptions
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import with_common_options
-from jaxopt_suite.optimizers._arithmetic import corrected, ema, limited, nan_if_infinite
 
 
 def _yogi(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:

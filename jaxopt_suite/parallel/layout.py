@@ -13,8 +13,8 @@ from jaxopt_suite.arrays.specs import axes_of, restricted, size_of
 from jaxopt_suite.autodiff.jaxprs import body_of, equations
 from jaxopt_suite.core import states
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Groups, Stage
 from jaxopt_suite.core.rule import RuleState
+from jaxopt_suite.core.stage import Groups, Stage
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf, is_nnx_variable, refilled
 from jaxopt_suite.engine.rule import Rule
 from jaxopt_suite.engine.slot import Slot, followed_axes

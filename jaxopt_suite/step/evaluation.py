@@ -19,7 +19,7 @@ from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.batches import are_named_sets, batch_size, is_one_batch, is_regular
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches
-from jaxopt_suite.step.objective import Inputs, Objective
+from jaxopt_suite.step.objective import Objective, SharedInputs
 from jaxopt_suite.step.per_device import alone
 from jaxopt_suite.step.placement import Placement, StepLayout
 from jaxopt_suite.step.state import TrainState
@@ -109,7 +109,7 @@ class Evaluator:
         fn: Objective,
         number: jax.Array,
     ) -> tuple[jax.Array, PyTree, PyTree]:
-        inputs = Inputs(state.params, settings, number=number)
+        inputs = SharedInputs(state.params, settings, number=number)
         totals = layout.sum_over(functools.partial(self._run, fn), inputs, batch, Carried.of(state))
         return totals.weight, totals.means(), totals.tallies
 
@@ -122,7 +122,7 @@ class Evaluator:
         fn: Objective,
         number: jax.Array,
     ) -> PyTree:
-        inputs, carried = Inputs(state.params, settings, number=number), Carried.of(state)
+        inputs, carried = SharedInputs(state.params, settings, number=number), Carried.of(state)
 
         def predict(examples: PyTree, index: jax.Array) -> PyTree:
             run = functools.partial(self._run, fn.outputs, inputs, examples, carried, index)
@@ -138,7 +138,7 @@ class Evaluator:
             parts.append(predict(batch.remainder, jnp.int32(count)))
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
-    def _run(self, fn: Any, inputs: Inputs, *rest: Any) -> Any:
+    def _run(self, fn: Any, inputs: SharedInputs, *rest: Any) -> Any:
         return evaluate(lambda x: fn(inputs._replace(params=x), *rest), inputs.params, self._sparse)
 
 

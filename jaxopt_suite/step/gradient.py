@@ -12,14 +12,14 @@ from jax import lax
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import dense, map_values
 from jaxopt_suite.autodiff.gradient import DenseUseError, value_and_grad
-from jaxopt_suite.core.call import Call, only
-from jaxopt_suite.core.optimizer import Stage
+from jaxopt_suite.core.call import Call, begin, only
 from jaxopt_suite.core.selectors import Selector, select
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, MicrobatchResult, Totals, weighted
-from jaxopt_suite.step.objective import Inputs, Objective, step_key
+from jaxopt_suite.step.objective import Objective, SharedInputs, step_key
 from jaxopt_suite.step.per_device import communicates
 from jaxopt_suite.step.placement import StepLayout
 from jaxopt_suite.step.state import TrainState
@@ -39,7 +39,7 @@ class BatchLoss:
 
     def totals(self, state: TrainState) -> Totals:
         """The result of the forward pass alone."""
-        inputs = Inputs(state.params, self.settings, key=step_key(state))
+        inputs = SharedInputs(state.params, self.settings, key=step_key(state))
         return self.layout.sum_over(self.objective, inputs, self.batch, Carried.of(state))
 
     def gradient(self, state: TrainState, extra: dict[str, Any]) -> tuple[Call, Totals]:
@@ -47,19 +47,19 @@ class BatchLoss:
         if "weight" in extra:
             raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
         scale = current_loss_scale(state.opt_state)
-        inputs = Inputs(state.params, self.settings, scale, step_key(state))
+        inputs = SharedInputs(state.params, self.settings, scale, step_key(state))
         totals = self.layout.sum_over(self._differentiate, inputs, self.batch, Carried.of(state))
         sums, grads = totals.sums
         totals = totals._replace(sums=sums)
         grads, params = self.layout.for_update(grads, state.params)
         extra = {"value": totals.means()["loss"], **extra, "weight": totals.weight}
-        call = Call.begin(grads, params, extra, applying=True)
+        call = begin(grads, params, extra, applying=True)
         call = call.replace(specs=self.layout.specs(grads))
         # A negative or non-finite weight is a fault to report, not a batch of padding.
         call = call.replace(overflow=~call.live & (totals.weight != 0)).scaled(totals.factor)
         return call, totals
 
-    def spare(self, state: TrainState, call: Call) -> dict[str, Any]:
+    def batch_extra(self, state: TrainState, call: Call) -> dict[str, Any]:
         """What line searches and `optax.contrib.sam` ask for. None of it is scaled."""
         if not self.stage.wraps_optax():
             return {}
@@ -79,7 +79,7 @@ class BatchLoss:
         return {"grad": grad, "value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
 
     def _differentiate(
-        self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array
+        self, inputs: SharedInputs, batch: PyTree, carried: Carried, index: jax.Array
     ) -> MicrobatchResult:
         """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
         model = Tree(inputs.params)

@@ -74,7 +74,7 @@ class Microbatches(NamedTuple):
     remainder: PyTree
 
 
-PieceFn = Callable[[PyTree, PyTree, Carried, jax.Array], MicrobatchResult]
+MicrobatchFn = Callable[[PyTree, PyTree, Carried, jax.Array], MicrobatchResult]
 """A function of `(shared, micro_batch, carried, index)`, where `shared` is the same for all."""
 
 
@@ -91,13 +91,13 @@ def cut(batch: PyTree, count: int) -> Microbatches:
     return Microbatches(stacked, jax.tree.map(lambda x: x[used:], batch) if used < total else None)
 
 
-def sum_over(fn: PieceFn, shared: PyTree, batch: Microbatches, carried: Carried) -> Totals:
+def sum_over(fn: MicrobatchFn, shared: PyTree, batch: Microbatches, carried: Carried) -> Totals:
     """Run `fn` on each micro-batch in turn, and then on the remainder."""
     totals = None if batch.stacked is None else scan_over(fn, shared, batch.stacked, carried)
     return with_remainder(totals, fn, shared, batch, carried)
 
 
-def scan_over(fn: PieceFn, shared: PyTree, stacked: PyTree, carried: Carried) -> Totals:
+def scan_over(fn: MicrobatchFn, shared: PyTree, stacked: PyTree, carried: Carried) -> Totals:
     """Run `fn` on each of the stacked micro-batches, in a `lax.scan` if there are several."""
     indices = jnp.arange(batch_size(stacked), dtype=jnp.int32)
     first = (shared, jax.tree.map(lambda x: x[0], stacked), carried, indices[0])
@@ -114,7 +114,7 @@ def scan_over(fn: PieceFn, shared: PyTree, stacked: PyTree, carried: Carried) ->
 
 
 def with_remainder(
-    totals: Totals | None, fn: PieceFn, shared: PyTree, batch: Microbatches, carried: Carried
+    totals: Totals | None, fn: MicrobatchFn, shared: PyTree, batch: Microbatches, carried: Carried
 ) -> Totals:
     """Add the remainder to the `totals` of the stacked micro-batches, if there were any."""
     if totals is None:
@@ -161,7 +161,7 @@ def joined(*parts: SparseRows) -> SparseRows:
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
 
 
-def _adder(fn: PieceFn, shared: PyTree, *example: PyTree) -> tuple[MicrobatchResult, Any]:
+def _adder(fn: MicrobatchFn, shared: PyTree, *example: PyTree) -> tuple[MicrobatchResult, Any]:
     """The shapes of `fn`'s result, and `add_next`, which runs a micro-batch like `example`.
 
     `add_next` takes a result that holds the dense sums so far, and returns one with the new sums,

@@ -29,7 +29,7 @@ LossFn = Callable[..., ArrayLike | Loss]
 _OWN_METRICS = ("loss", "grad_norm", "learning_rate", "loss_scale", "skipped", "empty")
 
 
-class Inputs(NamedTuple):
+class SharedInputs(NamedTuple):
     """What all the micro-batches of a step share: the model, the loss scale and a key.
 
     In an evaluation, which keeps no random streams, `number` counts the batches instead.
@@ -87,7 +87,7 @@ class Objective:
         return True
 
     def __call__(
-        self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array
+        self, inputs: SharedInputs, batch: PyTree, carried: Carried, index: jax.Array
     ) -> MicrobatchResult:
         given = self._arrays(inputs, carried, index)
         model = self._model(given, inputs.settings)
@@ -108,7 +108,9 @@ class Objective:
             carried = carried.collected(given, model, self._model_state(loss, carried.model_state))
         return MicrobatchResult(weight, metrics, carried, sums)
 
-    def outputs(self, inputs: Inputs, batch: PyTree, carried: Carried, index: jax.Array) -> PyTree:
+    def outputs(
+        self, inputs: SharedInputs, batch: PyTree, carried: Carried, index: jax.Array
+    ) -> PyTree:
         """What `fn` returns, unchecked."""
         model = self._model(self._arrays(inputs, carried, index), inputs.settings)
         return self.fn(model, batch, **self._keywords(inputs, carried, index))
@@ -134,7 +136,7 @@ class Objective:
             return grad.astype(jnp.float16)
         return jnp.where(jnp.abs(grad) > 2.0**16, jnp.inf, grad)
 
-    def _arrays(self, inputs: Inputs, carried: Carried, index: jax.Array) -> Tree:
+    def _arrays(self, inputs: SharedInputs, carried: Carried, index: jax.Array) -> Tree:
         """The model's arrays, as `fn` is to see them."""
         tree = Tree(carried.into(inputs.params))
         pairs = zip(tree.leaves, self.casts(tree), strict=True)
@@ -154,7 +156,7 @@ class Objective:
         model = variables.tied(settings.into(arrays.unflatten(arrays.leaves)), share=True)
         return model if self.training else models.for_evaluation(model)
 
-    def _keywords(self, inputs: Inputs, carried: Carried, index: jax.Array) -> dict[str, Any]:
+    def _keywords(self, inputs: SharedInputs, carried: Carried, index: jax.Array) -> dict[str, Any]:
         keywords: dict[str, Any] = {}
         if self.training and inputs.key is not None:
             keywords["key"] = jax.random.fold_in(inputs.key, index)

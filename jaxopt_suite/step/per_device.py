@@ -18,14 +18,14 @@ from jaxopt_suite.core.tree import PyTree, is_leaf
 from jaxopt_suite.parallel.meshes import Axes, axes_in
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
-from jaxopt_suite.step.microbatches import Microbatches, MicrobatchResult, PieceFn, Totals
+from jaxopt_suite.step.microbatches import Microbatches, MicrobatchFn, MicrobatchResult, Totals
 
 DeviceFn = Callable[[PyTree, PyTree], PyTree]
 """`(replicated inputs, one device's micro-batches) -> that device's results`."""
 
 
 def sum_over(
-    fn: PieceFn,
+    fn: MicrobatchFn,
     shared: PyTree,
     batch: Microbatches,
     carried: Carried,

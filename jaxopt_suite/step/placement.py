@@ -16,16 +16,16 @@ from jaxopt_suite.arrays.host import snapshot
 from jaxopt_suite.arrays.platforms import stored_on_gpu
 from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.arrays.specs import restricted, size_of
-from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import Selector, is_function, select
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes, DataAxes
 from jaxopt_suite.step import microbatches, per_device, stacks
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
-from jaxopt_suite.step.microbatches import Microbatches, PieceFn, Totals
-from jaxopt_suite.step.objective import Inputs
+from jaxopt_suite.step.microbatches import Microbatches, MicrobatchFn, Totals
+from jaxopt_suite.step.objective import SharedInputs
 from jaxopt_suite.step.stacks import Stack
 from jaxopt_suite.step.state import TrainState
 
@@ -60,7 +60,9 @@ class Placement(Protocol):
 class StepLayout:
     """The sharding constraints inside a step. This base class, for one device, adds none."""
 
-    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: Carried) -> Totals:
+    def sum_over(
+        self, fn: MicrobatchFn, inputs: SharedInputs, batch: Microbatches, state: Carried
+    ) -> Totals:
         """The totals of `fn` over the whole batch."""
         return microbatches.sum_over(fn, inputs, batch, state)
 
@@ -135,7 +137,9 @@ class MeshLayout(StepLayout):
     device_axes: Axes
     whole_weights: bool
 
-    def sum_over(self, fn: PieceFn, inputs: Inputs, batch: Microbatches, state: Carried) -> Totals:
+    def sum_over(
+        self, fn: MicrobatchFn, inputs: SharedInputs, batch: Microbatches, state: Carried
+    ) -> Totals:
         if not self.device_axes:
             return super().sum_over(fn, inputs, batch, state)
         inputs = inputs._replace(params=lax.with_sharding_constraint(inputs.params, self.gathered))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from jaxopt_suite.core.optimizer import State
+from jaxopt_suite.core.stage import State
 from jaxopt_suite.core.tree import PyTree
 
 

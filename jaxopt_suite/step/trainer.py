@@ -14,12 +14,14 @@ from jax.typing import DTypeLike
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.dtypes import FLOAT_NAMES, is_inexact, is_key, times
 from jaxopt_suite.autodiff.scanned import scanned_leaves
-from jaxopt_suite.core import checks, states
+from jaxopt_suite.core import checks
+from jaxopt_suite.core.accessors import next_learning_rate, skipped_count
 from jaxopt_suite.core.call import Call, only
 from jaxopt_suite.core.evaluation import without_offsets
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Stage, optimizer_of, run
+from jaxopt_suite.core.optimizer import Optimizer, optimizer_of, run
 from jaxopt_suite.core.selectors import Selector, check_selector, is_function, select
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, leaves_with_paths, show
 from jaxopt_suite.modules import models, variables
 from jaxopt_suite.modules.models import Settings
@@ -35,7 +37,7 @@ from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.freeze import OnlyWeights
 from jaxopt_suite.wrappers.loss_scale import LossScale, current_loss_scale, loss_scale
-from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite, skipped_count
+from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
 from jaxopt_suite.wrappers.skip_spikes import SkipSpikes
 
 Metrics = dict[str, jax.Array]
@@ -333,7 +335,7 @@ class Trainer:
         gain = self._stage.gain(call)
         call = call.checked(None if gain is None else jnp.maximum(times(gain, 1 / scale), 1))
         finite = jnp.isfinite(metrics["loss"]) & totals.carried.stays_finite(before)
-        call = call.dropped_unless(finite).replace(spare=loss.spare(state, call))
+        call = call.dropped_unless(finite).replace(batch_extra=loss.batch_extra(state, call))
         with jax.named_scope("optimizer"):
             params, opt_state = run(self._stage, call, state.opt_state)
         live, skipped = call.live, jnp.asarray(call.overflow)
@@ -342,7 +344,7 @@ class Trainer:
             live, skipped = live & ~spike, skipped | spike
             own |= self._noted("sum", {"spike": spike})
         own |= {"loss_scale": scale, "skipped": skipped, "empty": jnp.asarray(call.weight == 0)}
-        if (rate := states.learning_rate(self._stage, state.opt_state)) is not None:
+        if (rate := next_learning_rate(self._stage, state.opt_state)) is not None:
             own["learning_rate"] = rate
         if self._diagnostics:
             own |= self._noted("max", self._leaf_norms(loss, state, call.scaled(1 / scale), params))

@@ -1,8 +1,7 @@
 """Gradient accumulation across calls."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +11,11 @@ from jaxopt_suite.arrays import scatter, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.core import checks, extras
-from jaxopt_suite.core.call import Call, Flag, Result, only
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import PyTree, Tree, refilled
+from jaxopt_suite.extend import Call, Optimizer, PyTree, Tree, Wrapper, WrapperState, checks, only
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale
 
 
-@WrapperState("accumulate", starts_from="zeros", window_weight="weight")
+@WrapperState("accumulate", window_weight="weight")
 class AccumulateState(NamedTuple):
     """The state of an accumulation window: the calls whose gradients make up one update.
 
@@ -38,12 +32,15 @@ class AccumulateState(NamedTuple):
     weight: jax.Array
     total: PyTree
     touched: PyTree
-    inner: State
+    inner: Any
+
+    def weight_and_loss(self) -> tuple[jax.Array, jax.Array | None]:
+        """The window's weight so far, and its mean loss if that is kept."""
+        return (self.weight[0], self.weight[1]) if self.weight.ndim else (self.weight, None)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Accumulate(Wrapper):
-    name = "accumulate"
+class Accumulate(Wrapper, name="accumulate"):
+    defers = True
 
     steps: int
 
@@ -61,7 +58,7 @@ class Accumulate(Wrapper):
             inner=self.inner.init(tree, params),
         )
 
-    def step(self, call: Call, state: AccumulateState) -> Result:
+    def step(self, call: Call, state: AccumulateState) -> tuple[list[Any], AccumulateState]:
         self.expect(state, AccumulateState)
         tree, call = call.tree, call.reading(self.reads(call.tree))
         totals, touched = (tree.flatten(x, "the state") for x in (state.total, state.touched))
@@ -71,7 +68,10 @@ class Accumulate(Wrapper):
         scale = current_loss_scale(state.inner).astype(float)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
         weighted = call.scaled(weight / scale)
-        before, loss = self._weight_and_loss(call, state, totals)
+        before, loss = state.weight_and_loss()
+        if loss is None and call.loss is not None and self.reads_loss(tree, totals):
+            # A state from the first release has no loss, so this call's stands in for it.
+            loss = zero_unless(call.live, call.loss).astype(before.dtype)
         started, counts = before > 0, weight > 0
         sums: list[Gradient | None] = [None] * len(totals)
         for i, grad in enumerate(call.grads):
@@ -83,9 +83,9 @@ class Accumulate(Wrapper):
             elif grad is not None and call.params is not None:
                 raise ValueError(f"accumulate: init made no state for the leaf {tree.names[i]!r}")
 
-        if loss is not None and (latest := extras.loss_of(call)) is not None:
+        if loss is not None and call.loss is not None:
             share = weight / jnp.where(counts, before + weight, 1)
-            loss += zero_unless(counts, share * (latest - loss)).astype(loss.dtype)
+            loss += zero_unless(counts, share * (call.loss - loss)).astype(loss.dtype)
         weight = (before + weight).astype(before.dtype)
         calls = state.calls + (~call.overflow).astype(jnp.int32)
         closing = (calls >= self.steps) | call.flush
@@ -93,7 +93,7 @@ class Accumulate(Wrapper):
         window = window.replace(
             live=closing & (weight > 0), weight=weight, calls=jnp.maximum(calls, 1) * call.calls
         )
-        window = extras.combined(window, loss if "value" in call.extra else None)
+        window = window.combining(loss if "value" in call.extra else None)
         # The branch must not depend on the weight, which may differ between devices. It is also
         # taken on an overflow, so that inner wrappers count the skip and back off at once.
         outputs, inner = call.when(
@@ -107,7 +107,7 @@ class Accumulate(Wrapper):
             calls=jnp.where(closing, 0, calls),
             weight=jnp.where(closing, 0, weight if loss is None else jnp.stack([weight, loss])),
             total=tree.unflatten(totals),
-            touched=refilled(state.touched, touched),
+            touched=Tree(state.touched).unflatten(touched),
             inner=inner,
         )
 
@@ -115,18 +115,6 @@ class Accumulate(Wrapper):
         weight = 1.0 if call.weight is None else call.weight
         inner = self.inner.gain(call)
         return float(self.steps) * jnp.maximum(weight, 1.0 if inner is None else inner)
-
-    def _weight_and_loss(
-        self, call: Call, state: AccumulateState, totals: Sequence[jax.Array | None]
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """The window's weight so far, and its mean loss if the wrapped optimizer needs that."""
-        if state.weight.ndim:
-            return state.weight[0], state.weight[1]
-        loss = extras.loss_of(call)
-        if loss is None or not self.reads_loss(call.tree, totals):
-            return state.weight, None
-        # A state from the first release has no loss, so this call's stands in for the earlier ones.
-        return state.weight, zero_unless(call.live, loss).astype(state.weight.dtype)
 
 
 def _as_gradient(total: jax.Array, touched: jax.Array | None, last: Gradient | None) -> Gradient:
@@ -140,10 +128,10 @@ def _as_gradient(total: jax.Array, touched: jax.Array | None, last: Gradient | N
 def _add(
     total: jax.Array,
     touched: jax.Array | None,
-    started: Flag,
+    started: jax.Array,
     grad: Gradient | None,
     factor: jax.Array,
-    counts: Flag,
+    counts: jax.Array,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Add one leaf's gradient to its sum, if `counts` is true.
 
@@ -161,7 +149,6 @@ def _add(
     return total, None if touched is None else touched | (sparse.touched_rows(grad) & counts)
 
 
-@config_type(Accumulate.name)
 def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
     """Run `opt` once every `steps` calls, on the mean of their gradients.
 
@@ -181,5 +168,4 @@ def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
         >>> opt.apply(jnp.array([5.0]), state, w, weight=1)[0].tolist()
         [-2.0]
     """
-    inner = stage_of("accumulate", opt)
-    return optimizer_of(Accumulate(inner, checks.count("accumulate", "steps", steps)))
+    return Accumulate.wrap(opt, checks.count("accumulate", "steps", steps))

@@ -1,6 +1,5 @@
 """Combining gradients across devices, for hand-written `pmap` and `shard_map` steps."""
 
-import dataclasses
 from collections.abc import Hashable
 from typing import Any, Literal
 
@@ -16,21 +15,15 @@ from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.arrays.varying import vary_like, varying_axes
-from jaxopt_suite.core import checks, extras
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
+from jaxopt_suite.extend import Call, Optimizer, Wrapper, checks
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class AllReduce(Wrapper):
-    name = "all_reduce"
-
+class AllReduce(Wrapper, name="all_reduce"):
     axis_name: Hashable
     reduce: str
     dtype: str | None
 
-    def step(self, call: Call, state: State) -> Result:
+    def step(self, call: Call, state: Any) -> tuple[list[Any], Any]:
         device = self._device()
         self._check_local(call, device)
         weight = jnp.where(call.live, 1.0 if call.weight is None else call.weight, 0.0)
@@ -43,11 +36,11 @@ class AllReduce(Wrapper):
             None if g is None else self._sum(g, weight > 0, device)
             for g in call.scaled(share).gradients()
         ]
-        loss = extras.loss_of(call) if self.reduce == "mean" else None
+        loss = call.loss if self.reduce == "mean" else None
         if loss is not None:
             own = zero_unless(weight > 0, times(loss, share))
             loss = lax.psum(vary_like(own, device), self.axis_name)
-        call = extras.combined(call.with_grads(grads), loss)
+        call = call.with_grads(grads).combining(loss)
         if call.weight is not None:
             # A sum already includes the weights, so an inner `accumulate` gives each call weight 1.
             passed = total if self.reduce == "mean" else jnp.where(total > 0, call.calls, 0.0)
@@ -99,7 +92,6 @@ class AllReduce(Wrapper):
                 )
 
 
-@config_type(AllReduce.name)
 def all_reduce(
     opt: optax.GradientTransformation,
     axis_name: Hashable,
@@ -128,10 +120,9 @@ def all_reduce(
         >>> jax.pmap(step, "i")(jnp.array([1.0, 5.0]), jnp.array([3, 1])).tolist()
         [-2.0, -2.0]
     """
-    inner = stage_of("all_reduce", opt)
     reduce = checks.choice("all_reduce", "reduce", reduce, ("mean", "sum"))
     sent_as = checks.dtype_name("all_reduce", "dtype", dtype, ("bfloat16", "float16", "float32"))
-    return optimizer_of(AllReduce(inner, _checked_axes(axis_name), reduce, sent_as))
+    return AllReduce.wrap(opt, _checked_axes(axis_name), reduce, sent_as)
 
 
 def _checked_axes(axis_name: Any) -> Hashable:

@@ -1,7 +1,5 @@
 """A moving average of the weights."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,36 +7,31 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_suite.arrays.dtypes import is_inexact, times, wide_dtype, widen
+from jaxopt_suite.arrays.dtypes import is_inexact, times, wide_dtype
 from jaxopt_suite.arrays.rounding import dithered
-from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.accessors import in_group, merge, step_count
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.hyperparams import check_hyperparam
-from jaxopt_suite.core.optimizer import (
+from jaxopt_suite.extend import (
+    Call,
     Optimizer,
-    State,
+    PyTree,
+    Tree,
     Wrapper,
-    add_update,
-    config_type,
-    optimizer_of,
+    WrapperState,
+    checks,
+    find_states,
+    step_count,
 )
-from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.modules import variables
-from jaxopt_suite.wrappers._updates import if_updated
 
 # Up to this decay, rounding leaves the average within 50 last places of the truth.
 _STALLING_DECAY = 0.99
 
 
-@WrapperState("average_weights", starts_from="weights")
+@WrapperState("average_weights", from_weights="average")
 class AverageState(NamedTuple):
     """A moving average of the weights. With `debias`, `inner` is a `DebiasState`."""
 
     average: PyTree
-    inner: State
+    inner: Any
 
 
 @WrapperState("debias")
@@ -46,13 +39,10 @@ class DebiasState(NamedTuple):
     """What an average that began at zero would be by now, if all the weights had been 1."""
 
     mass: jax.Array
-    inner: State
+    inner: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class AverageWeights(Wrapper):
-    name = "average_weights"
-
+class AverageWeights(Wrapper, name="average_weights"):
     decay: float | optax.Schedule
     debias: bool
 
@@ -67,40 +57,40 @@ class AverageWeights(Wrapper):
         inner = DebiasState(jnp.zeros((), float), inner) if self.debias else inner
         return AverageState(tree.unflatten(map(start, tree.leaves, params)), inner)
 
-    def step(self, call: Call, state: AverageState) -> Result:
+    def step(self, call: Call, state: AverageState) -> tuple[list[Any], AverageState]:
         self.expect(state, AverageState)
         if self.debias != isinstance(state.inner, DebiasState):
             raise ValueError(f"average_weights: this state was made with debias={not self.debias}")
         mass, before = state.inner if self.debias else (None, state.inner)
-        params = call.require_params("average_weights")
-        outputs, after = self.inner.step(call, before)
-        old = call.tree.flatten(state.average, "the state")
-        call.tree.check_shapes(old, "the state")
+        tree = call.tree
+        averages = tree.flatten(state.average, "the state")
+        tree.check_shapes(averages, "the state")
 
-        def follow(rate: Any, average: Any, param: jax.Array | None, output: Any) -> Any:
-            if param is None or output is None:
-                return average
-            new = output if call.applying else add_update(param, output)
-            change = times(widen(new) - average, rate)
-            if callable(self.decay) or self.decay > _STALLING_DECAY:
-                change = dithered(change, average, sum(count for count, _ in states.counts(after)))
-            return average + change
-
-        def moved() -> tuple[list[Any], jax.Array | None]:
-            rate, new_mass = self._rate(before), None
+        def follow(weights: PyTree, own: Any, after: Any) -> tuple[None, Any]:
+            averages, mass = own
+            rate = self._rate(before)
             if mass is not None:
-                new_mass = (mass + rate * (1 - mass)).astype(mass.dtype)
-                rate = rate / jnp.where(new_mass > 0, new_mass, 1)
-            return list(map(functools.partial(follow, rate), old, params, outputs)), new_mass
+                mass = (mass + rate * (1 - mass)).astype(mass.dtype)
+                rate = rate / jnp.where(mass > 0, mass, 1)
+            pairs = zip(averages, Tree(weights).leaves, strict=True)
+            return None, ([self._moved(*pair, rate, after) for pair in pairs], mass)
 
-        average, mass = if_updated(self.inner, before, after, moved, (old, mass))
+        outputs, (averages, mass), after = self.after_update(call, before, follow, (averages, mass))
         inner = after if mass is None else DebiasState(mass, after)
-        return outputs, AverageState(call.tree.unflatten(average), inner)
+        return outputs, AverageState(tree.unflatten(averages), inner)
+
+    def _moved(self, average: Any, weight: jax.Array | None, rate: Any, inner: Any) -> Any:
+        if weight is None:
+            return average
+        change = times(weight - average, rate)
+        if callable(self.decay) or self.decay > _STALLING_DECAY:
+            change = dithered(change, average, sum(self.stored_counts(inner)))
+        return average + change
 
     def arguments(self) -> dict[str, Any]:
         return {k: x for k, x in super().arguments().items() if k != "debias" or x}
 
-    def _rate(self, before: State) -> Any:
+    def _rate(self, before: Any) -> Any:
         """1 − decay, for the update that follows the wrapped state `before`."""
         if not callable(self.decay):
             return 1 - self.decay
@@ -110,7 +100,6 @@ class AverageWeights(Wrapper):
         return 1 - jnp.clip(decay, 0, 1)
 
 
-@config_type(AverageWeights.name)
 def average_weights(
     opt: optax.GradientTransformation, decay: float | optax.Schedule, *, debias: bool = False
 ) -> Optimizer:
@@ -134,23 +123,39 @@ def average_weights(
         ([-4.0], [-1.0])
     """
     if callable(decay):
-        check_hyperparam("average_weights", "decay", decay, {})
+        checks.schedule("average_weights", "decay", decay)
     else:
         decay = checks.static_number("average_weights", "decay", decay, checks.DECAY)
     debias = checks.flag("average_weights", "debias", debias)
-    return optimizer_of(AverageWeights(stage_of("average_weights", opt), decay, debias))
+    return AverageWeights.wrap(opt, decay, debias)
 
 
-def averaged_params(state: State, *, group: str | None = None) -> PyTree:
+def averaged_params(state: Any, *, group: str | None = None) -> PyTree:
     """The average that `average_weights` tracks, in float32 or wider.
 
     A leaf that is frozen outside `average_weights` has no average. It comes from `state.params` if
     `state` is a `TrainState`, and is otherwise `None`.
     """
-    found = in_group("averaged_params", state, states.find(state, AverageState), group)
+    found = find_states("averaged_params", state, AverageState, group)
     if not found:
         raise ValueError("averaged_params: wrap the optimizer in js.average_weights first")
     fallback = [state.params] if hasattr(state, "params") else []
     *_, last = trees = [node.average for node in found] + fallback
     tree = Tree(last)  # After `model.eval()`, an NNX module's structure differs from its average's.
-    return variables.tied(tree.unflatten(merge([tree.flatten(x, "the average") for x in trees])))
+    by_leaf = zip(*(tree.flatten(x, "the average") for x in trees), strict=True)
+    first = (next((x for x in values if x is not None), None) for values in by_leaf)
+    return variables.tied(tree.unflatten(first))
+
+
+def with_average_restarted(state: Any) -> Any:
+    """A `TrainState` whose average is its weights."""
+
+    def restart(node: Any) -> Any:
+        if not isinstance(node, AverageState):
+            return node
+        tree = Tree(node.average)
+        pairs = zip(tree.leaves, tree.flatten(state.params, "the weights"), strict=True)
+        leaves = (None if old is None else jnp.array(new, old.dtype) for old, new in pairs)
+        return node._replace(average=tree.unflatten(leaves))
+
+    return jax.tree.map(restart, state, is_leaf=lambda x: isinstance(x, AverageState))

@@ -1,9 +1,9 @@
 """Gradient clipping."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +13,20 @@ from jax import lax
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import map_values
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, checks, optimizer_of, stage_of
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 _SMALLEST_UNIT_NORM = 1e-3  # So that adaptive clipping lets zero-initialised weights move.
 _HARMLESS_LIMIT = 1e12  # No weighted sum of gradients that are this small overflows.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Clip(Wrapper):
-    name = "clip"
-
+class Clip(Wrapper, name="clip"):
     value: float | None
     norm: float | None
     global_norm: float | None
     adaptive: float | None
 
-    def step(self, call: Call, state: State) -> Result:
+    def step(self, call: Call, state: Any) -> tuple[list[Any], Any]:
         by_norm = self.value is None and (self.norm or self.global_norm)
         call = (call.measured()[0] if by_norm else call).to_be_clipped()
         if self.value is not None:
@@ -90,7 +83,6 @@ def _clip_units(ratio: float, param: jax.Array, grad: jax.Array) -> jax.Array:
     return times(grad, _clip_factor(norms.norm(grad, axes), limit))
 
 
-@config_type(Clip.name)
 def clip(
     opt: optax.GradientTransformation,
     *,

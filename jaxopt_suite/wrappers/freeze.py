@@ -1,29 +1,32 @@
 """Leaving some leaves untrained."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import optax
 
-from jaxopt_suite.core.call import Call, Result, only
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.selectors import Selector, check_selector, select
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.extend import (
+    Call,
+    Optimizer,
+    Selector,
+    Stage,
+    Tree,
+    Wrapper,
+    check_selector,
+    only,
+    select,
+)
 from jaxopt_suite.modules import models, variables
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Freeze(Wrapper):
-    name = "freeze"
-
+class Freeze(Wrapper, name="freeze"):
     selector: Selector
 
-    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:
+    def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> Any:
         return self.inner.init(tree, only(params, self.trained(tree)))
 
-    def step(self, call: Call, state: State) -> Result:
+    def step(self, call: Call, state: Any) -> tuple[list[Any], Any]:
         return self.inner.step(call.restricted(self.trained(call.tree)), state)
 
     def reads(self, tree: Tree) -> list[bool]:
@@ -43,8 +46,7 @@ class Freeze(Wrapper):
         return [not x for x in frozen]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class OnlyWeights(Freeze):
+class OnlyWeights(Freeze, name="freeze"):
     """Freezes what a module's framework does not train, such as its batch statistics."""
 
     selector: Selector = None
@@ -53,7 +55,6 @@ class OnlyWeights(Freeze):
         return models.weights(tree.example)
 
 
-@config_type(Freeze.name)
 def freeze(opt: optax.GradientTransformation, selector: Selector) -> Optimizer:
     """Give the selected leaves no update, no decay and no state, and leave their gradients unread.
 
@@ -67,4 +68,4 @@ def freeze(opt: optax.GradientTransformation, selector: Selector) -> Optimizer:
         {'encoder': 1.0, 'head': 0.5}
     """
     selector = check_selector("freeze", "selector", selector)
-    return optimizer_of(Freeze(stage_of("freeze", opt), selector))
+    return Freeze.wrap(opt, selector)

@@ -1,7 +1,6 @@
 """Layer-wise adaptive rate control."""
 
-import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,31 +8,32 @@ import optax
 
 from jaxopt_suite.arrays import norms, scatter, sparse
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.engine.rule import Rule
+from jaxopt_suite.extend import (
+    Call,
+    Optimizer,
+    Wrapper,
+    checks,
+    next_learning_rate,
+    optimizer_of,
+    stage_of,
+)
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Larc(Wrapper):
-    name = "larc"
-
+class Larc(Wrapper, name="larc"):
     eta: float
     mode: str
     eps: float
     minimum: float
 
-    def step(self, call: Call, state: State) -> Result:
+    def step(self, call: Call, state: Any) -> tuple[list[Any], Any]:
         pairs = zip(call.require_params("larc"), call.grads, strict=True)
-        lazy = all(isinstance(s, Rule) and s.lazy for s in self.innermost())
+        lazy = self.is_lazy()
         weight_norms = norms.norms([_touched_weights(g, p) if lazy else p for p, g in pairs])
         call, grad_norms = call.measured()
         ratio = self.eta * weight_norms / (grad_norms + self.eps)
         if self.mode == "clip":
-            rate = states.learning_rate(self.inner, state)
+            rate = next_learning_rate(self.inner, state)
             assert rate is not None
             ratio = jnp.where(ratio < rate, ratio / rate, 1)  # This form allows a rate of 0.
         return self.inner.step(call.to_be_clipped().scaled(jnp.maximum(ratio, self.minimum)), state)
@@ -50,7 +50,6 @@ def _touched_weights(grad: Gradient | None, param: jax.Array | None) -> jax.Arra
     return param
 
 
-@config_type(Larc.name)
 def larc(
     opt: optax.GradientTransformation,
     *,
@@ -76,7 +75,7 @@ def larc(
     inner = stage_of("larc", opt)
     check_unscaled("larc", inner)
     mode = checks.choice("larc", "mode", mode, ("clip", "scale"))
-    if mode == "clip" and states.sole_rule(inner) is None:
+    if mode == "clip" and (len(inner.innermost()) > 1 or inner.wraps_optax()):
         raise ValueError(
             "larc: mode='clip' reads the learning rate, so it needs a single jaxopt_suite rule. "
             "Use mode='scale', or put larc inside each group of a partition."

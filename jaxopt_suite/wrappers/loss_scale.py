@@ -1,6 +1,5 @@
 """Loss scaling, which keeps float16 gradients from underflowing."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,12 +12,17 @@ from jax.typing import ArrayLike
 from jaxopt_suite.arrays.counts import plus
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import values_of
-from jaxopt_suite.core import checks, states
-from jaxopt_suite.core.accessors import in_group, unboxed
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.extend import (
+    Call,
+    Optimizer,
+    Stage,
+    Tree,
+    Wrapper,
+    WrapperState,
+    checks,
+    find_states,
+    optimizer_of,
+)
 from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
 
 _FLOAT32 = jnp.finfo(jnp.float32)
@@ -48,12 +52,10 @@ class LossScaleState(NamedTuple):
     streak: jax.Array
     skipped: jax.Array
     statistics: LogMaxStatistics | None
-    inner: State
+    inner: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class LossScale(Wrapper):
-    name = "loss_scale"
+class LossScale(Wrapper, name="loss_scale"):
     guards = True
 
     mode: str
@@ -74,7 +76,7 @@ class LossScale(Wrapper):
             inner=self.inner.init(tree, params),
         )
 
-    def step(self, call: Call, state: LossScaleState) -> Result:
+    def step(self, call: Call, state: LossScaleState) -> tuple[list[Any], LossScaleState]:
         self.expect(state, LossScaleState)
         call = call.scaled(1 / state.scale.astype(float)).checked(self.gain(call))
         outputs, inner = self.inner.step(call, state.inner)
@@ -138,7 +140,6 @@ def check_unscaled(owner: str, inner: Stage) -> None:
         )
 
 
-@config_type(LossScale.name)
 def loss_scale(
     opt: optax.GradientTransformation,
     *,
@@ -200,16 +201,17 @@ def loss_scale(
     return optimizer_of(stage)
 
 
-def current_loss_scale(state: State, *, group: str | None = None) -> jax.Array:
+def current_loss_scale(state: Any, *, group: str | None = None) -> jax.Array:
     """The loss scale, or 1 if the state has none."""
     if isinstance(state, optax.GradientTransformation):
         raise TypeError("the loss scale is in the optimizer's state: pass that, not the optimizer")
-    found = in_group("current_loss_scale", state, states.find(state, LossScaleState), group)
+    found = find_states("current_loss_scale", state, LossScaleState, group)
     if len(found) > 1:
         raise ValueError("this state holds several loss scales: pass one optimizer's state")
-    return unboxed(found[0].scale) if found else jnp.ones((), jnp.float32)
+    scales = jax.tree.leaves([x.scale for x in found])  # It may lie in an NNX variable.
+    return scales[0] if scales else jnp.ones((), jnp.float32)
 
 
-def scale_loss(loss: ArrayLike, state: State) -> jax.Array:
+def scale_loss(loss: ArrayLike, state: Any) -> jax.Array:
     """The loss times the state's loss scale, in float32 or wider. Differentiate this."""
     return times(jnp.asarray(loss), current_loss_scale(state))

@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jaxopt_suite.core import checks
-from jaxopt_suite.core.call import Call, Result, only
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Groups, Optimizer, Stage, State, config_type, optimizer_of
-from jaxopt_suite.core.selectors import Selector, check_selector, select
-from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import Tree, some
+from jaxopt_suite.extend import (
+    Call,
+    Optimizer,
+    Selector,
+    Stage,
+    Tree,
+    WrapperState,
+    check_selector,
+    only,
+    optimizer_of,
+    select,
+    stage_of,
+)
 from jaxopt_suite.wrappers.loss_scale import LossScale
 
 
@@ -27,7 +33,7 @@ class Group(NamedTuple):
 class PartitionState(NamedTuple):
     """The state of each group's optimizer."""
 
-    groups: dict[str, State]
+    groups: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +42,7 @@ class Partition(Stage):
 
     groups: tuple[Group, ...]
 
-    def children(self) -> Sequence[tuple[Groups, Stage]]:
+    def children(self) -> Sequence[tuple[tuple[str, ...], Stage]]:
         return [((group.name,), group.stage) for group in self.groups]
 
     def arguments(self) -> dict[str, Any]:
@@ -44,7 +50,7 @@ class Partition(Stage):
         groups = [dict(name=n, selector=s, opt=optimizer_of(inner)) for n, s, inner in self.groups]
         return {"groups": groups}
 
-    def settings(self) -> Iterator[tuple[Groups, str, Any]]:
+    def settings(self) -> Iterator[tuple[tuple[str, ...], str, Any]]:
         return (((group.name,), "partition.selector", group.selector) for group in self.groups)
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> PartitionState:
@@ -55,9 +61,10 @@ class Partition(Stage):
             if params[i] is not None and not any(owned[i] for owned in members.values())
         ]
         if orphans:
+            others = f" and {len(orphans) - 1} more" * (len(orphans) > 1)
             raise ValueError(
-                f"partition: no group takes {some(orphans)}. End with a group whose selector is "
-                "True to take the rest, or wrap the partition in freeze."
+                f"partition: no group takes {orphans[0]!r}{others}. End with a group whose "
+                "selector is True to take the rest, or wrap the partition in freeze."
             )
         for name, selector, _ in self.groups:
             wanted = selector is not True and any(select(selector, tree, name))
@@ -70,7 +77,7 @@ class Partition(Stage):
             {name: stage.init(tree, only(params, members[name])) for name, _, stage in self.groups}
         )
 
-    def step(self, call: Call, state: PartitionState) -> Result:
+    def step(self, call: Call, state: PartitionState) -> tuple[list[Any], PartitionState]:
         self.expect(state, PartitionState)
         members = self._members(call.tree)
         if members.keys() != state.groups.keys():
@@ -137,17 +144,3 @@ def partition(groups: Mapping[str, tuple[Selector, optax.GradientTransformation]
             "Write loss_scale(partition({...}))."
         )
     return optimizer_of(stage)
-
-
-@config_type(Partition.name)
-def _from_config(groups: list[dict[str, Any]]) -> Optimizer:
-    keys = ("name", "selector", "opt")
-    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
-        raise TypeError(f"partition: groups must be a list of dicts with the keys {keys}")
-    named = {}
-    for i, group in enumerate(groups):
-        checks.keys(f"groups[{i}]", group, keys, required=keys)
-        if not isinstance(group["name"], str) or group["name"] in named:
-            raise ValueError(f"groups[{i}].name must be a unique string, got {group['name']!r}")
-        named[group["name"]] = (group["selector"], group["opt"])
-    return partition(named)

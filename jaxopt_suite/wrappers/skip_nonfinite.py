@@ -1,21 +1,23 @@
 """Dropping gradients that hold an inf or a NaN."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.counts import plus
-from jaxopt_suite.core import states
-from jaxopt_suite.core.accessors import in_group, largest
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Optimizer, Stage, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.extend import (
+    Call,
+    Optimizer,
+    Stage,
+    Tree,
+    Wrapper,
+    WrapperState,
+    optimizer_of,
+    stage_of,
+)
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 
 
@@ -24,18 +26,16 @@ class SkipState(NamedTuple):
     """How many non-finite gradients were dropped, by this wrapper or outside it."""
 
     skipped: jax.Array
-    inner: State
+    inner: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SkipNonfinite(Wrapper):
-    name = "skip_nonfinite"
+class SkipNonfinite(Wrapper, name="skip_nonfinite"):
     guards = True
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> SkipState:
         return SkipState(jnp.zeros((), jnp.int32), self.inner.init(tree, params))
 
-    def step(self, call: Call, state: SkipState) -> Result:
+    def step(self, call: Call, state: SkipState) -> tuple[list[Any], SkipState]:
         self.expect(state, SkipState)
         call = call.checked(self.gain(call))
         outputs, inner = self.inner.step(call, state.inner)
@@ -53,7 +53,6 @@ def guarded_stage(owner: str, opt: optax.GradientTransformation) -> Stage:
     return inner
 
 
-@config_type(SkipNonfinite.name)
 def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
     """Drop each gradient that holds an inf or a NaN, however many there are in a row.
 
@@ -67,12 +66,3 @@ def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
         ([1.0], 1)
     """
     return optimizer_of(SkipNonfinite(guarded_stage("skip_nonfinite", opt)))
-
-
-def skipped_count(state: State, *, group: str | None = None) -> jax.Array:
-    """How many gradients were dropped for holding an inf or a NaN, or for being a spike."""
-    guards = (kind for kind in states.DECLARED if hasattr(kind, "skipped"))
-    found = states.find(state, *guards, nested=True)
-    # An inner guard also counts what an outer one dropped, so the largest count is the total.
-    counts = [guard.skipped for guard in in_group("skipped_count", state, found, group)]
-    return largest(counts) if counts else jnp.zeros((), jnp.int32)

@@ -1,8 +1,7 @@
 """Dropping gradients whose norm or loss is far above the recent ones."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,7 @@ from jax import lax
 
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.counts import plus
-from jaxopt_suite.core import checks, extras
-from jaxopt_suite.core.call import Call, Result
-from jaxopt_suite.core.optimizer import Optimizer, State, Wrapper, config_type, optimizer_of
-from jaxopt_suite.core.states import WrapperState
-from jaxopt_suite.core.tree import Tree
+from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, WrapperState, checks, optimizer_of
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
 
@@ -39,12 +34,10 @@ class SpikeState(NamedTuple):
     recent: jax.Array
     kinds: jax.Array
     skipped: jax.Array
-    inner: State
+    inner: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SkipSpikes(Wrapper):
-    name = "skip_spikes"
+class SkipSpikes(Wrapper, name="skip_spikes"):
     guards = True
 
     window: int
@@ -54,12 +47,12 @@ class SkipSpikes(Wrapper):
         recent, kinds = (jnp.zeros((2, self.window), x) for x in (jnp.float32, jnp.int8))
         return SpikeState(recent, kinds, jnp.zeros((), jnp.int32), self.inner.init(tree, params))
 
-    def step(self, call: Call, state: SpikeState) -> Result:
+    def step(self, call: Call, state: SpikeState) -> tuple[list[Any], SpikeState]:
         self.expect(state, SpikeState)
         call = call.checked(self.gain(call))
         own = [grad is not None for grad in call.grads]
         _, leaf_norms = (call.unclipped or call).reading(own).measured()
-        loss = extras.loss_of(call)
+        loss = call.loss
         given = np.array([True, loss is not None])
         pair = norms.norm(leaf_norms), 0.0 if loss is None else loss
         latest = lax.stop_gradient(jnp.stack([jnp.asarray(x, jnp.float32) for x in pair]))
@@ -94,7 +87,6 @@ class SkipSpikes(Wrapper):
         return (count >= self.window // 2) & (value > limit)
 
 
-@config_type(SkipSpikes.name)
 def skip_spikes(
     opt: optax.GradientTransformation, window: int = 128, sigmas: float = 6
 ) -> Optimizer:

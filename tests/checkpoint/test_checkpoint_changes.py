@@ -1,6 +1,5 @@
 """Restoring after the optimizer has changed. Any warning that is not expected is an error."""
 
-import dataclasses
 import functools
 import re
 from typing import Any, NamedTuple
@@ -14,9 +13,10 @@ import pytest
 import jaxopt_suite as js
 from jaxopt_suite.core import states
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Wrapper, optimizer_of
+from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.states import WrapperState
+from jaxopt_suite.extend import Wrapper
 from tests.fit_support import bits
 from tests.support import assert_close, train, types
 
@@ -323,9 +323,7 @@ class GainState(NamedTuple):
     inner: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Gain(Wrapper):
-    name = "gain"
+class Gain(Wrapper, name="gain"):
     gain: float
 
     def init(self, tree, params):
@@ -343,3 +341,13 @@ def test_a_wrapper_fixes_only_the_state_of_its_own_group(carry):
     opt = split(*(optimizer_of(Gain(stage_of("gain", ADAM), gain)) for gain in (2.0, 3.0)))
     groups = carry(begun(opt), opt, old=opt).groups
     assert (groups["first"].gain, groups["rest"].gain) == (2.0, 3.0)
+
+
+def test_soaps_rotated_momentum_is_not_taken_for_muons(tmp_path):
+    params = {"w": np.ones((3, 4), np.float32), "b": np.ones(3, np.float32)}
+    soap, muon = js.soap(0.1), js.muon(0.1)
+    saved = jax.tree.map(jnp.ones_like, soap.init(params))
+    checkpoint.save(tmp_path, saved)
+    with pytest.warns(checkpoint.CheckpointWarning, match="another basis.*momentum/w"):
+        momentum = js.slots(checkpoint.restore(tmp_path, muon.init(params)))["momentum"]
+    assert_close(momentum, {"w": np.zeros((3, 4)), "b": np.ones(3)})

@@ -39,3 +39,10 @@ def test_a_shared_variable_is_scored_in_all_its_places(tmp_path):
     state = trainer.init(nnx.Dict(a=shared, b=shared))
     state, _ = js.fit(trainer, state, [np.ones(1)] * 3, checkpoint_dir=tmp_path, progress=False)
     assert_close(restore_params(tmp_path), dict.fromkeys("ab", js.eval_params(state).a[...]))
+
+
+def test_after_early_stopping_the_last_checkpoint_has_the_best_average(tmp_path):
+    stop = js.callbacks.EarlyStopping(patience=1, min_delta=1e9, restore_best=True)
+    options = {"eval_data": WHOLE, "eval_averaged": True, "checkpoint_dir": tmp_path}
+    state, _ = fit(WHOLE, js.Trainer(loss_fn, AVERAGING), epochs=9, callbacks=[stop], **options)
+    assert bits(restore_params(tmp_path)) == bits(state.params)

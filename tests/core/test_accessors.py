@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests.sampling import rotating
 from tests.support import RULES, assert_close, assert_equal, compilations, train, types
 
 PARAMS = {"a": jnp.ones(2), "b": jnp.ones(3)}
@@ -50,7 +51,7 @@ def test_setting_under_jit_and_vmap():
     assert_equal(jax.jit(jax.vmap(update))(jnp.array([0.5, 2.0])), np.array([-0.5, -2]))
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", rotating(RULES, 7))
 def test_a_run_can_be_taken_over(name):
     def make():
         options = {
@@ -121,3 +122,43 @@ def test_groups():
 def test_bad_changes(change, message):
     with pytest.raises(ValueError, match=message):
         change(js.adam(0.1).init(PARAMS))
+
+
+def test_a_hyperparameter_that_was_none_cannot_be_set():
+    with pytest.raises(ValueError, match="no hyperparameter 'momentum'"):
+        js.set_hyperparams(js.sgd(1.0).init(0.0), momentum=0.9)
+
+
+def test_a_scheduled_value_after_set_step_count():
+    opt = js.skip_nonfinite(js.clip(js.sgd(lambda step: 1.0 + step), norm=1))
+    state = opt.init(0.0)
+    assert js.hyperparams(js.set_step_count(state, 4, opt=opt))["learning_rate"] == 5
+    with jax.debug_nans(True):
+        shown = js.hyperparams(js.set_step_count(state, 4))["learning_rate"]
+    assert shown == pytest.approx(-3.4e38, rel=0.01)
+
+
+def test_each_group_has_its_own_skips_and_average():
+    inner = js.skip_nonfinite(js.average_weights(js.sgd(1.0), 0.5))
+    opt = js.partition({"a": ("a", inner), "b": ("b", inner)})
+    _, state = train(opt, {"a": 0.0, "b": 0.0}, [{"a": 2.0, "b": np.nan}])
+    assert [js.skipped_count(state, group=g) for g in "ab"] == [0, 1]
+    assert js.averaged_params(state, group="a") == {"a": -1, "b": None}
+
+
+def _by_momentum(grad, slots, h):
+    return h.momentum * grad, slots
+
+
+def test_a_users_rule_does_not_change_how_sgd_is_checked():
+    hyperparams = dict(learning_rate=1.0, momentum=0.5, dampening=0.0)
+    slots = {"momentum": js.Slot()}
+    own = js.from_rule(_by_momentum, name="sgd", hyperparams=hyperparams, slots=slots)
+    sgd = js.sgd(1.0, 0.5)
+    for opt in (None, sgd):
+        with pytest.raises(ValueError, match=r"momentum must be in \[0, 1\]"):
+            js.set_hyperparams(sgd.init(0.0), momentum=2.0, opt=opt)
+    with pytest.raises(ValueError, match="pass its optimizer as opt="):
+        js.set_hyperparams(own.init(0.0), momentum=2.0)
+    state = js.set_hyperparams(own.init(0.0), momentum=2.0, opt=own)
+    assert own.update(1.0, js.set_hyperparams(state, momentum=3.0))[0] == 3

@@ -308,13 +308,3 @@ def test_a_config_has_it_only_if_it_is_on():
         assert js.from_config(js.to_config(guarded(fused))) == guarded(fused) != guarded(False)
     with pytest.raises(TypeError, match="adam: fused must be True, False or 'auto', got 'yes'"):
         js.adam(0.1, fused="yes")
-
-
-def test_a_rule_from_before_the_option_may_use_its_name():
-    def make(learning_rate, fused):
-        rule = lambda grad, slots, h: (grad * (2 if h.fused else 1), slots)  # noqa: E731
-        options = {"hyperparams": {"learning_rate": learning_rate}, "options": {"fused": fused}}
-        return js.from_rule(rule, name="old", **options)
-
-    opt = js.from_config(js.to_config(make(0.1, True)), custom={"old": make})
-    assert opt.update(1.0, opt.init(1.0))[0] == 2

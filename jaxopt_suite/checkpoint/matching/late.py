@@ -13,7 +13,6 @@ from jaxopt_suite.arrays.counts import LAST
 from jaxopt_suite.checkpoint import arrays
 from jaxopt_suite.checkpoint.names import NamedLeaf, named_leaves
 from jaxopt_suite.core import states
-from jaxopt_suite.core.accessors import may_read_the_step
 from jaxopt_suite.core.hyperparams import SCALE, with_scale
 from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.tree import PyTree, Tree
@@ -59,7 +58,7 @@ def with_missed_updates(
         return np.asarray(total - age, np.int32)
 
     def add(rule: RuleState, count: NamedLeaf) -> RuleState:
-        if not may_read_the_step(rule):
+        if not rule.slot_names:
             return rule
         template = Tree(rule.slots[rule.slot_names[0]])
         found = [missed(count, weight) for weight in template.names]

@@ -24,7 +24,6 @@ from jaxopt_suite.checkpoint.matching.sources import match, mismatch, weights_of
 from jaxopt_suite.checkpoint.names import NamedLeaf, named_leaves, rebuild
 from jaxopt_suite.checkpoint.reading import Saved
 from jaxopt_suite.core.hyperparams import SCALE, unknown
-from jaxopt_suite.core.states import DECLARED, WrapperState
 from jaxopt_suite.core.tree import PyTree, some
 from jaxopt_suite.engine.rule import Rule
 from jaxopt_suite.modules import models
@@ -99,7 +98,7 @@ class _Restoring:
             if _is_window_weight(leaf) and {shape, leaf.value.shape} == {(), (2,)}:
                 like = jax.ShapeDtypeStruct(shape, leaf.value.dtype)
                 self._wanted[name] = leaf._replace(value=like)
-            if not (_declared(source).resizable and mismatch(leaf, source)):
+            if not (source.wrapper().resizable and mismatch(leaf, source)):
                 self._sources[name] = source
         self._uses = collections.Counter(source.name for source in self._sources.values())
         self._unused = [leaf for leaf in self._saved.values() if leaf.name not in self._uses]
@@ -159,7 +158,7 @@ class _Restoring:
                 continue
             if leaf.kind == "hyperparams":
                 self._changed(leaf.group, leaf.within, value, rivals[0] if rivals else None)
-            elif _declared(leaf).window_weight:
+            elif leaf.wrapper().window_weight:
                 if self._window_is_open(leaf):
                     self._note(leaf, "dropped from a half-full accumulation window")
             elif leaf.kind == "residual":
@@ -195,7 +194,8 @@ class _Restoring:
     def tree(self) -> PyTree:
         placed = {k: arrays.place(k, x, self._wanted[k].value) for k, x in self._values.items()}
         tree = rebuild(self._like, [placed.get(leaf.name) for leaf in self._leaves])
-        return late.with_missed_updates(tree, self._leaves, self._sources, self._saved, self._read)
+        leaves = [x for x in self._leaves if x.kind != "slots" or self._may_use_step(x)]
+        return late.with_missed_updates(tree, leaves, self._sources, self._saved, self._read)
 
     def notes(self) -> list[str]:
         notes = (f"{note}: {some(names, 3)}" for note, names in self._leaves_by_note.items())
@@ -209,7 +209,7 @@ class _Restoring:
             return self._fresh(leaf)
         for group, stage in self._stages:
             for field, fixed in stage.fixed_state().items():
-                if group == leaf.group and _is_field(leaf, stage.name, field):
+                if group == leaf.group and (leaf.kind, leaf.field) == (stage.name, field):
                     return np.full(source.value.shape, fixed, leaf.value.dtype)
         value, old, new = self._read[source.name], source.value.dtype, arrays.dtype_of(leaf.value)
         if new is None or new == old:
@@ -229,13 +229,15 @@ class _Restoring:
 
     def _fresh(self, leaf: NamedLeaf) -> Any:
         """The value of a leaf that the checkpoint has nothing for."""
-        starts_from, weight = _declared(leaf).starts_from, self._starting_weight(leaf)
-        if starts_from == "weights":
+        weight = self._starting_weight(leaf)
+        if leaf.copies_a_weight():
             if weight:
                 return self._read[weight.name].astype(leaf.value.dtype)
             self._note(leaf, "no average or weight was saved, so it starts anew")
         elif leaf.kind in _REQUIRED_KINDS:
-            self._note(leaf, "not trained before, so starting anew")
+            was_trained = leaf.kind == "slots" and leaf.role not in self._absent
+            cause = "saved in another basis" if was_trained else "not trained before"
+            self._note(leaf, f"{cause}, so starting anew")
             if leaf.kind == "foreign" and self._shares_a_count(leaf):
                 self._note(leaf, _SHARED_COUNT)
         elif leaf.kind == "residual":
@@ -247,7 +249,7 @@ class _Restoring:
         if weight:
             value = jnp.asarray(self._initial(leaf)(widen(self._read[weight.name])))
             return self._stored(leaf, storage.Stored(value))
-        if starts_from == "zeros" or leaf.kind in _START_AT_ZERO:
+        if leaf.wrapper().window_weight or leaf.kind in _START_AT_ZERO:
             return np.zeros(*arrays.describe(leaf.value))
         if not has_data(leaf.value):
             raise CheckpointError(
@@ -258,7 +260,7 @@ class _Restoring:
 
     def _starting_weight(self, leaf: NamedLeaf) -> NamedLeaf | None:
         """The saved weight from which a new average or slot starts, if there is just one."""
-        is_copy = _declared(leaf).starts_from == "weights"
+        is_copy = leaf.copies_a_weight()
         weights = weights_of(leaf, self._saved) if is_copy or callable(self._initial(leaf)) else []
         if len(weights) != 1 or (is_copy and weights[0].value.shape != leaf.value.shape):
             return None
@@ -267,12 +269,16 @@ class _Restoring:
     def _initial(self, leaf: NamedLeaf) -> Any:
         """For a slot, the number or the function of its weight that its rule starts it at."""
         rule = self._rule(leaf) if leaf.kind == "slots" else None
-        slot = rule and rule.slots.get(leaf.within.partition("/")[0])
+        slot = rule and rule.slots.get(leaf.slot)
         return slot and slot.initial
 
     def _rule(self, leaf: NamedLeaf) -> Rule | None:
         rules = (s for group, s in self._stages if group == leaf.group and isinstance(s, Rule))
         return next(rules, None)
+
+    def _may_use_step(self, leaf: NamedLeaf) -> bool:
+        rule = self._rule(leaf)
+        return rule is None or rule.uses_step
 
     def _shares_a_count(self, leaf: NamedLeaf) -> bool:
         source = self._sources.get(leaf.sibling("count", ""))
@@ -334,18 +340,8 @@ class _Restoring:
         self._changes[group, name] = f"{subject}{where} was {old!s} and is now {new!s}{but}"
 
 
-def _declared(leaf: NamedLeaf) -> WrapperState:
-    """What the wrapper that owns `leaf` declares, or the defaults if no known wrapper does."""
-    return next((x for x in DECLARED.values() if x.name == leaf.kind), WrapperState(leaf.kind))
-
-
-def _is_field(leaf: NamedLeaf, wrapper: str, field: str) -> bool:
-    return leaf.kind == wrapper and leaf.role.endswith(f"{wrapper}/{field}")
-
-
 def _is_window_weight(leaf: NamedLeaf) -> bool:
-    field = _declared(leaf).window_weight
-    return field is not None and _is_field(leaf, leaf.kind, field)
+    return leaf.field == leaf.wrapper().window_weight
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -12,8 +12,8 @@ import numpy as np
 import optax
 
 from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Stage
 from jaxopt_suite.core.selectors import is_function
+from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import leaves_with_paths, show
 from jaxopt_suite.schedules import Schedule
 

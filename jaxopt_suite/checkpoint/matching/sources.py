@@ -1,7 +1,8 @@
 """Which saved leaf each leaf of a state takes its value from."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -35,10 +36,12 @@ def match(
     # A group whose weights were all frozen starts anew, without another group's count or rate.
     new_groups = {group for group in unfrozen if group and not origins[group]}
 
+    rotated = {weight for weight, _ in _bases(saved.values()) - _bases(wanted)}
+
     sources: dict[str, NamedLeaf] = {}
     for leaf in wanted:
         same = saved.get(leaf.name)
-        if leaf.kind in _COMPANIONS:
+        if leaf.kind in _COMPANIONS or (leaf.slot and _weight_in_its_state(leaf) in rotated):
             continue
         if same is not None and (same.role == leaf.role or "plain" in (same.kind, leaf.kind)):
             sources[leaf.name] = same
@@ -54,6 +57,15 @@ def match(
             if main is not None and main.sibling(leaf.kind) in saved:
                 sources[leaf.name] = saved[main.sibling(leaf.kind)]
     return sources
+
+
+def _bases(leaves: Iterable[NamedLeaf]) -> set[tuple[Any, str]]:
+    """A weight's other slots are coordinates in these, and mean nothing without them."""
+    return {(_weight_in_its_state(x), x.slot) for x in leaves if x.slot.endswith("_basis")}
+
+
+def _weight_in_its_state(leaf: NamedLeaf) -> tuple[str, str]:
+    return leaf.role.removesuffix(leaf.within), leaf.weight
 
 
 def weights_of(leaf: NamedLeaf, saved: Mapping[str, NamedLeaf]) -> list[NamedLeaf]:

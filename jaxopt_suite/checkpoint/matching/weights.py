@@ -118,7 +118,7 @@ def _averages_or_offsets(saved: Saved, averaged: bool) -> dict[str, NamedLeaf]:
     """By a weight's name, its outermost average, or else its offset for evaluation."""
     leaves, found = saved.leaves(STATE), dict[str, NamedLeaf]()
     for leaf in leaves.values():
-        is_offset = leaf.kind == "slots" and leaf.within.partition("/")[0] == OFFSET
+        is_offset = leaf.slot == OFFSET
         if not (leaf.kind == "average_weights" if averaged else is_offset):
             continue
         names = [weight.name for weight in weights_of(leaf, leaves)]

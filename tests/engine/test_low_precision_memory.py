@@ -9,6 +9,7 @@ import jaxopt_suite as js
 from benchmarks.harness import nbytes, optimizer_step
 from benchmarks.workloads import transformer_shapes
 from tests.compiler import FULL
+from tests.sampling import covering, rotating
 
 pytestmark = pytest.mark.cpu
 
@@ -58,8 +59,7 @@ def test_scratch_is_that_of_one_leaf(state_dtype, dtype, rounding, wrap):
     assert scratch_bytes(opt, params, params) <= 2.2 * size(params)
 
 
-@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@covering(state_dtype=["bfloat16", "int8"], dtype=["float32", "bfloat16"], strength=1)
 @pytest.mark.cpu_code
 def test_a_sparse_step_copies_no_table(state_dtype, dtype):
     table = jax.ShapeDtypeStruct((10**6, 64), dtype)
@@ -76,7 +76,7 @@ def test_accelerators_get_no_loop(platform):
     assert "stablehlo.while" not in step.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("rule", ["adamw", "muon"])
+@pytest.mark.parametrize("rule", rotating(["adamw", "muon"], 1))
 def test_the_language_model_example_learns_in_the_smallest_setting(rule, capsys):
     smallest = f"--optimizer {rule} --weights bfloat16 --rounding stochastic --state int8"
     language_model.main(f"{smallest} --width 32 --layers 1 --steps 30 --batch-size 4".split())

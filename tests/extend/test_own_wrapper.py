@@ -1,6 +1,5 @@
 """A wrapper with state, written outside the package, gets all that the package's own get."""
 
-import dataclasses
 import json
 from typing import Any, NamedTuple
 
@@ -10,9 +9,7 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
-from jaxopt_suite.core.foreign import stage_of
-from jaxopt_suite.core.optimizer import Wrapper, optimizer_of
-from jaxopt_suite.core.states import WrapperState
+from jaxopt_suite.extend import Wrapper, WrapperState
 from tests.support import assert_close, assert_equal, train
 
 
@@ -22,11 +19,9 @@ class FadeState(NamedTuple):
     inner: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Fade(Wrapper):
+class Fade(Wrapper, name="fade"):
     """Multiplies the gradient of call n, from 0, by `factor` to the power of n."""
 
-    name = "fade"
     factor: float
 
     def init(self, tree, params):
@@ -37,10 +32,7 @@ class Fade(Wrapper):
         return outputs, FadeState(state.calls + call.live, inner)
 
 
-def fade(opt, factor):
-    return optimizer_of(Fade(stage_of("fade", opt), factor))
-
-
+fade = Fade.wrap
 OPT = fade(js.sgd(1.0, momentum=0.0), 0.5)
 ZEROS, ONES = np.zeros((8, 4), np.float32), np.ones((8, 4), np.float32)
 
@@ -85,3 +77,17 @@ def test_sharding():
 def test_its_state_cannot_take_a_name_that_checkpoints_use(name):
     with pytest.raises(ValueError, match=f"use the name '{name}' already"):
         WrapperState(name)(FadeState)
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda: WrapperState("other", from_weights="slow")(FadeState), "must be one of 'calls'"),
+        (lambda: WrapperState("other")(NamedTuple("State", [])), "a field called inner"),
+        (lambda: type("Nameless", (Wrapper,), {}).wrap(OPT), r"Nameless\(Wrapper, name="),
+        (lambda: Fade.wrap(js.sgd, 0.5), "fade: expected an optimizer"),
+    ],
+)
+def test_a_wrong_declaration_is_explained(declare, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        declare()

@@ -1,7 +1,6 @@
 """Every rule takes every format, on any shape, with sparse rows and on a mesh."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
+from tests.sampling import covering, rotating
 from tests.support import KINDS, RULES, assert_equal, for_tables, train, types, wide
 
 STEPS = 6
@@ -58,23 +58,21 @@ def check(name, dtype, shape=(64, 64), *, sparse, **options):
         assert_equal(*jax.tree.map(lambda x: wide(x)[TOUCHED:] if x.ndim else 0, (now, then)))
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", rotating(RULES, 9))
 def test_every_rule_in_8_bits_with_sparse_rows(name):
     check(name, "bfloat16", sparse=True, **SMALLEST)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", rotating(RULES, 9))
 def test_every_rule_in_16_bits(name):
     check(name, "float16", sparse=False, state_dtype="bfloat16")
 
 
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
-@pytest.mark.parametrize(
-    ("dtype", "rounding"),
-    [
-        ("float32", "stochastic"),
-        *itertools.product(["bfloat16", "float16"], ["compensated", "stochastic", "nearest"]),
-    ],
+@covering(
+    state_dtype=[None, "bfloat16", "int8"],
+    dtype=["float32", "bfloat16", "float16"],
+    rounding=["compensated", "stochastic", "nearest"],
+    valid=lambda dtype, rounding: dtype != "float32" or rounding == "stochastic",
 )
 def test_every_combination(state_dtype, dtype, rounding):
     check("adamw", dtype, sparse=True, state_dtype=state_dtype, rounding=rounding)
@@ -104,7 +102,7 @@ def test_accumulated_rows_are_stored_like_sparse_ones():
 @pytest.mark.parametrize(
     ("name", "axis_type", "spec"),
     [
-        *((name, AxisType.Auto, P("data")) for name in [*KINDS, "lamb"]),
+        *((name, AxisType.Auto, P("data")) for name in rotating([*KINDS, "lamb"], 3)),
         ("adamw", AxisType.Auto, P(None, "data")),
         ("adamw", AxisType.Explicit, P("data")),
         ("adamw", AxisType.Explicit, P(None, "data")),

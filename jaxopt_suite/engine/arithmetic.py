@@ -7,15 +7,18 @@ import jax.numpy as jnp
 
 from jaxopt_suite.arrays.dtypes import abs_square, saturate
 from jaxopt_suite.engine.block import Context, RuleFn, Slots
+from jaxopt_suite.engine.slot import Slot
+
+ADAM_SLOTS = {"momentum": Slot(), "second_moment": Slot(kind="magnitude")}
 
 
-def limited(grad: jax.Array, *, room: int = 0) -> jax.Array:
-    """`grad`, clipped so that 4^`room` of its squares can be summed without overflowing.
+def limited(grad: jax.Array, *, headroom: int = 0) -> jax.Array:
+    """`grad`, clipped so that 4^`headroom` of its squares can be summed without overflowing.
 
     A rule that divides the gradient by the root of its squares takes the same step for any huge
     entry, whereas an infinite square would stop the weight for good.
     """
-    return saturate(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1 - room))
+    return saturate(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1 - headroom))
 
 
 def nan_if_infinite(grad: jax.Array) -> jax.Array:
@@ -23,18 +26,18 @@ def nan_if_infinite(grad: jax.Array) -> jax.Array:
     return grad - grad
 
 
-def squares_gradient(rule: RuleFn, room: int = 0) -> RuleFn:
+def squares_gradient(rule: RuleFn, headroom: int = 0) -> RuleFn:
     """Give a `limited` gradient to a rule whose update reads it, and not only the new slots."""
 
     @functools.wraps(rule)
     def run(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-        update, slots = rule(limited(grad, room=room), slots, h)
+        update, slots = rule(limited(grad, headroom=headroom), slots, h)
         return update + nan_if_infinite(grad), slots
 
     return run
 
 
-sums_squares = functools.partial(squares_gradient, room=7)
+sums_squares = functools.partial(squares_gradient, headroom=7)
 
 
 def ema(average: jax.Array, x: jax.Array, decay: jax.Array) -> jax.Array:
@@ -50,12 +53,23 @@ def corrected(x: jax.Array, decay: jax.Array, step: jax.Array) -> jax.Array:
     return x * (1 / bias(decay, step))
 
 
-def moments(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, jax.Array]:
+def moments(
+    grad: jax.Array, slots: Slots, b1: jax.Array, b2: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Adam's two averages, which are also written into `slots`."""
     grad = limited(grad) + nan_if_infinite(grad)
-    slots["momentum"] = ema(slots["momentum"], grad, h.b1)
-    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), h.b2)
+    slots["momentum"] = ema(slots["momentum"], grad, b1)
+    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), b2)
     return slots["momentum"], slots["second_moment"]
+
+
+def plain_adam(
+    grad: jax.Array, slots: Slots, h: Context, b1: jax.Array, b2: jax.Array, eps: jax.Array
+) -> tuple[jax.Array, Slots]:
+    """The rule for the weights that a matrix rule leaves out."""
+    m, v = moments(grad, slots, b1, b2)
+    direction = corrected(m, b1, h.step) / (jnp.sqrt(corrected(v, b2, h.step)) + eps)
+    return -h.learning_rate * direction, slots
 
 
 def corrected_momentum(m: jax.Array, grad: jax.Array, h: Context) -> jax.Array:

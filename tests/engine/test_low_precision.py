@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
+from tests.sampling import rotating
 from tests.support import assert_equal, train, wide
 
 SHAPE = (64, 64)  # The smallest leaf that is compressed.
@@ -28,7 +29,7 @@ def noise(count, shape=SHAPE, dtype=jnp.bfloat16):
     return list(np.random.default_rng(0).standard_normal((count, *shape)).astype(dtype))
 
 
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize("state_dtype", rotating([None, "bfloat16", "int8"], 1))
 def test_a_slow_average_does_not_stick(state_dtype):
     opt, w = js.adam(1e-3, state_dtype=state_dtype), jnp.ones(SHAPE, jnp.bfloat16)
     sizes = np.linspace(1, 0.1, 64)  # Equal values would each be their block's exact maximum.
@@ -177,3 +178,13 @@ def test_a_complex_slot_is_not_compressed():
         "complex64",
         "uint8",
     )
+
+
+@pytest.mark.parametrize("rounding", ["compensated", "stochastic"])
+def test_an_update_without_the_weights_is_rounded_to_nearest(rounding):
+    opt, w = js.sgd(1e-3, rounding=rounding), np.ones(64, jnp.bfloat16)
+    state, ones = opt.init(w), w
+    for _ in range(4):
+        updates, state = opt.update(ones, state)
+        w = optax.apply_updates(w, updates)
+    assert_equal(w, ones)

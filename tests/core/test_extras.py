@@ -1,0 +1,47 @@
+"""Which extra arguments a wrapped optax transformation gets."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_suite as js
+from tests.support import assert_close
+
+
+def transformation(update):
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+@pytest.mark.parametrize("kind", [TypeError, ValueError])
+def test_a_users_error_passes_through_whatever_it_says(kind):
+    def update(grads, state, params, value=None, **_):
+        if value is not None:
+            raise kind("unexpected value in my own code")
+        return grads, state
+
+    trainer = js.Trainer(lambda w, x: w**2, transformation(update))
+    with pytest.raises(kind, match="unexpected value in my own code"):
+        trainer.step(trainer.init(1.0), np.ones(1))
+
+
+def test_a_signature_leaves_out_only_the_conventional_arguments():
+    opt = js.skip_nonfinite(transformation(lambda g, s, p, *, value: (value * g, s)))
+    assert opt.update(2.0, opt.init(0.0), value=3.0, weight=8, flush=True)[0] == 6
+    with pytest.raises(TypeError, match="gain"):
+        opt.update(2.0, opt.init(0.0), value=3.0, gain=1.0)
+
+
+@pytest.mark.parametrize(
+    "search", [optax.scale_by_zoom_linesearch(5), optax.scale_by_backtracking_linesearch(5)]
+)
+def test_a_line_search_gets_ours_only_if_its_function_takes_them(search):
+    theirs, w = optax.chain(optax.sgd(1.0), search), jnp.ones(())
+    ours = js.skip_nonfinite(theirs)
+
+    def value_fn(w, weight):
+        return weight * w**2
+
+    extra = dict(value=3.0, grad=6 * w, value_fn=value_fn, weight=3.0)
+    expected = theirs.update(6 * w, theirs.init(w), w, **extra)[0]
+    assert_close(ours.update(6 * w, ours.init(w), w, **extra, flush=True)[0], expected)
