@@ -36,6 +36,7 @@ class Stack(NamedTuple):
         def on_host(*leaves: np.ndarray) -> np.ndarray:
             stacked = aligned_empty((capacity, *leaves[0].shape), leaves[0].dtype)
             np.stack(leaves, out=stacked[: len(leaves)])
+            stacked[len(leaves) :] = 0
             return stacked
 
         used = np.arange(capacity) < len(batches)

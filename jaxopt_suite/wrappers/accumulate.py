@@ -11,7 +11,18 @@ from jaxopt_suite.arrays import scatter, sparse
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.extend import Call, Optimizer, PyTree, Tree, Wrapper, WrapperState, checks, only
+from jaxopt_suite.extend import (
+    Call,
+    Optimizer,
+    PyTree,
+    Tree,
+    Wrapper,
+    WrapperState,
+    checks,
+    only,
+    optimizer_of,
+    stage_of,
+)
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale
 
 
@@ -168,4 +179,5 @@ def accumulate(opt: optax.GradientTransformation, steps: int) -> Optimizer:
         >>> opt.apply(jnp.array([5.0]), state, w, weight=1)[0].tolist()
         [-2.0]
     """
-    return Accumulate.wrap(opt, checks.count("accumulate", "steps", steps))
+    inner = stage_of("accumulate", opt)
+    return optimizer_of(Accumulate(inner, checks.count("accumulate", "steps", steps)))

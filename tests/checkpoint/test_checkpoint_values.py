@@ -104,7 +104,7 @@ def test_keys_of_extra_that_json_would_merge_are_refused(tmp_path):
 def test_a_rule_without_bias_correction_thaws_into_the_same_structure(rule, tmp_path):
     save(tmp_path, js.set_step_count(js.freeze(rule, "b").init(ZEROS), 5))
     with pytest.warns(CheckpointWarning, match="starting anew"):
-        assert types(restore(tmp_path, rule.init(ZEROS))) == types(rule.init(ZEROS))
+        assert types(restore(tmp_path, rule.init(ZEROS), opt=rule)) == types(rule.init(ZEROS))
 
 
 def test_a_mask_of_the_lowest_float32_fits_in_bfloat16(tmp_path):

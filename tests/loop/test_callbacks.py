@@ -117,6 +117,7 @@ def test_a_plateau_lowers_every_group_down_to_the_minimum():
 
 
 def test_a_plateau_compiles_no_new_step():
+    _ = 0 * fresh().batches_seen + 1  # What fit computes eagerly when a callback sets the state.
     plateau = js.callbacks.ReduceOnPlateau(patience=1, min_delta=99)
     fit(WHOLE, epochs=1, eval_data=WHOLE, callbacks=[plateau])
     with compilations() as events:

@@ -11,6 +11,7 @@ import pytest
 
 import jaxopt_suite as js
 from jaxopt_suite.loop import recorder
+from jaxopt_suite.step import stacks
 from tests.fit_support import (
     ARRAYS,
     DATA,
@@ -238,3 +239,8 @@ def test_steps_is_step_repeated():
     assert metrics["loss"].tolist() == [*(x["loss"] for x in each), 0]
     with pytest.raises(ValueError, match=r"capacity must be.*at least 5"):
         TRAINER.steps(state, WHOLE, capacity=4)
+
+
+def test_a_stack_is_padded_with_zeros_and_not_with_whatever_memory_held(monkeypatch):
+    monkeypatch.setattr(stacks, "aligned_empty", lambda shape, dtype: np.full(shape, 1e300, dtype))
+    assert stacks.Stack.of([np.ones(1)], 3).batches.tolist() == [[1], [0], [0]]
