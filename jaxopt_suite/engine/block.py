@@ -107,6 +107,7 @@ def for_each_matrix(
     return jax.vmap(one)(jnp.arange(len(grads)), grads, slots, params)
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafSpec(ByValue):
     """The static arguments of a leaf's update. Leaves with equal specs and shapes share a trace."""
@@ -151,6 +152,19 @@ class LeafInputs(NamedTuple):
     live: jax.Array | None
     missed: jax.Array | None = None
     traced_options: Sequence[jax.Array] = ()
+
+
+class Job(NamedTuple):
+    """All that one leaf's update takes. It is a pytree, in which `spec` is static."""
+
+    spec: LeafSpec
+    inputs: LeafInputs
+    param: jax.Array | None
+    state: LeafState
+
+
+LeafResult = tuple[Any, LeafState]
+"""A leaf's new weight or its update, and its new state."""
 
 
 class Block(NamedTuple):

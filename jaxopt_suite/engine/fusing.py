@@ -12,59 +12,57 @@ from jax.extend.core import jaxpr_as_fun
 from jaxopt_suite.arrays import sparse
 from jaxopt_suite.arrays.platforms import by_platform
 from jaxopt_suite.arrays.varying import unvarying
-from jaxopt_suite.engine.block import LeafInputs, LeafSpec, LeafState
+from jaxopt_suite.engine.block import Job, LeafResult
 from jaxopt_suite.kernels import cpu, shards
 from jaxopt_suite.kernels.choice import kernel_or
 from jaxopt_suite.kernels.program import UnsupportedError
 from jaxopt_suite.kernels.translation import Translation, translate
 
-Update = Callable[[LeafInputs, jax.Array | None, LeafState], tuple[Any, LeafState]]
+Update = Callable[[Job], LeafResult]
 
 
-def fused(
-    spec: LeafSpec, pure: Update, through_xla: Update, inputs: LeafInputs, *rest: Any
-) -> tuple[Any, LeafState]:
-    """`pure(inputs, *rest)` as a kernel where one can take it, and otherwise `through_xla`."""
-    unavailable = spec.fused == "auto" and not cpu.is_installed()
-    if unavailable or _objection(spec, inputs):
-        return through_xla(inputs, *rest)
-    args = inputs._replace(grad=sparse.dense(inputs.grad)), *rest
-    plain, described = jax.make_jaxpr(through_xla, return_shape=True)(*args)
-    on_cpu = functools.partial(kernel_or, plain, _Kernel(spec, pure, *args).run)
-    results = by_platform(*jax.tree.leaves(args), cpu=on_cpu, accelerator=jaxpr_as_fun(plain))
+def fused(job: Job, pure: Update, through_xla: Update) -> LeafResult:
+    """`pure(job)` as a kernel where one can take it, and otherwise `through_xla(job)`."""
+    unavailable = job.spec.fused == "auto" and not cpu.is_installed()
+    if unavailable or _objection(job):
+        return through_xla(job)
+    job = job._replace(inputs=job.inputs._replace(grad=sparse.dense(job.inputs.grad)))
+    plain, described = jax.make_jaxpr(through_xla, return_shape=True)(job)
+    on_cpu = functools.partial(kernel_or, plain, _Kernel(job, pure).run)
+    results = by_platform(*jax.tree.leaves(job), cpu=on_cpu, accelerator=jaxpr_as_fun(plain))
     return jax.tree.unflatten(jax.tree.structure(described), results)
 
 
-def path(spec: LeafSpec, pure: Update, platform: str, inputs: LeafInputs, *rest: Any) -> str:
-    """`"kernel"`, or why `fused` would choose XLA."""
-    objection = _objection(spec, inputs)
+def path(job: Job, pure: Update) -> str:
+    """`"kernel"`, or why `fused` would choose XLA on this machine."""
+    objection, platform = _objection(job), jax.default_backend()
     if objection:
         return f"XLA: {objection}"
     if platform != "cpu":
         return f"XLA: has no kernel on a {platform.upper()}"
     try:
-        _Kernel(spec, pure, inputs, *rest).plan(jax.tree.leaves((inputs, *rest)))
+        _Kernel(job, pure).plan(jax.tree.leaves(job))
     except UnsupportedError as error:
         return f"XLA: {error}"
     return "kernel"
 
 
-def _objection(spec: LeafSpec, inputs: LeafInputs) -> str | None:
-    if spec.whole_leaf:
+def _objection(job: Job) -> str | None:
+    if job.spec.whole_leaf:
         return "needs the whole leaf"
-    if spec.lazy and not isinstance(inputs.grad, jax.Array):
+    if job.spec.lazy and not isinstance(job.inputs.grad, jax.Array):
         return "has a sparse gradient"
-    return None if inputs.missed is None else "has grown"
+    return None if job.inputs.missed is None else "has grown"
 
 
 class _Kernel:
     """A leaf's update, traced. It keeps no array, and its methods take the flattened arguments."""
 
-    def __init__(self, spec: LeafSpec, pure: Update, *args: Any) -> None:
-        types = jax.tree.map(lambda x: unvarying(jax.typeof(x)), args)
-        self._spec, self._traced = spec, jax.make_jaxpr(pure)(*types)
-        leaves, structure = jax.tree.flatten(args)
-        inputs, param, state = jax.tree.unflatten(structure, range(len(leaves)))
+    def __init__(self, job: Job, pure: Update) -> None:
+        types = jax.tree.map(lambda x: unvarying(jax.typeof(x)), job)
+        self._spec, self._traced = job.spec, jax.make_jaxpr(pure)(types)
+        leaves, structure = jax.tree.flatten(job)
+        spec, inputs, param, state = jax.tree.unflatten(structure, range(len(leaves)))
         self._live, self._replaced = inputs.live, [param if spec.applying else None]
         self._replaced += jax.tree.leaves(state)
         leaf = jax.typeof(leaves[inputs.grad if param is None else param])

@@ -12,9 +12,8 @@ from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
 from jaxopt_suite.core.call import Call
 from jaxopt_suite.core.selectors import Selector, check_selector, select
 from jaxopt_suite.core.tree import Tree
-from jaxopt_suite.engine.block import LeafState
+from jaxopt_suite.engine.block import Job, LeafResult
 from jaxopt_suite.engine.layers import Layers
-from jaxopt_suite.engine.lift import Job
 from jaxopt_suite.engine.rule import Rule, Variant
 
 
@@ -70,9 +69,7 @@ class MatrixRule(Rule):
             raise ValueError(f"{subject} has {len(shape)} axes{first}, which {axes!r} does not fit")
         return Reading(shape, whole)
 
-    def update_leaves(
-        self, call: Call, jobs: Mapping[int, Job]
-    ) -> dict[int, tuple[Any, LeafState]]:
+    def update_leaves(self, call: Call, jobs: Mapping[int, Job]) -> dict[int, LeafResult]:
         matrices = {i: job for i, job in jobs.items() if job.spec.options["reading"]}
         for i, job in matrices.items():
             if self.lazy and isinstance(job.inputs.grad, SparseRows | MaskedRows):
@@ -84,9 +81,7 @@ class MatrixRule(Rule):
         others = super().update_leaves(call, {i: jobs[i] for i in jobs if i not in matrices})
         return others | self.update_matrices(call, matrices)
 
-    def update_matrices(
-        self, call: Call, jobs: Mapping[int, Job]
-    ) -> dict[int, tuple[Any, LeafState]]:
+    def update_matrices(self, call: Call, jobs: Mapping[int, Job]) -> dict[int, LeafResult]:
         return super().update_leaves(call, jobs)
 
 

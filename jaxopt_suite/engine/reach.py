@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import subjaxprs
 
-from jaxopt_suite.engine.block import Context
-from jaxopt_suite.engine.lift import Job, gathers
+from jaxopt_suite.arrays.specs import axes_of
+from jaxopt_suite.engine.block import Context, Job
+from jaxopt_suite.engine.lift import gathers
 
 _ROWS = 7919  # A length that marks the row axis, as no other is likely to have it.
 
@@ -31,16 +32,12 @@ def warn_if_rows_mix(job: Job) -> None:
 def owners(job: Job, spec: jax.P) -> tuple[Any, ...]:
     """The axes that split a table's rows, if its devices can update their own without a word."""
     grad: Any = job.inputs.grad
-    if not (job.spec.applying and gathers(job.spec, grad, job.state)):
+    if not (job.spec.applying and gathers(job)):
         return ()
     fits_int32 = grad.shape[0] + len(grad.indices) < 2**31
-    if (
-        not (any(spec[:1]) and fits_int32)
-        or any(spec[1:])
-        or _mixes_rows(job, Context) is not False
-    ):
-        return ()
-    return spec[0] if isinstance(spec[0], tuple) else (spec[0],)
+    by_rows_alone = any(spec[:1]) and not any(spec[1:])
+    is_local = fits_int32 and by_rows_alone and _mixes_rows(job, Context) is False
+    return axes_of(spec[0]) if is_local else ()
 
 
 def _mixes_rows(job: Job, context: type[Context]) -> bool | None:

@@ -22,8 +22,17 @@ from jaxopt_suite.core.selectors import Selector, select
 from jaxopt_suite.core.stage import Groups
 from jaxopt_suite.core.tree import PyTree, Tree, refilled
 from jaxopt_suite.core.values import ByValue
-from jaxopt_suite.engine.block import LeafInputs, LeafSpec, LeafState, RuleFn, name_hash
-from jaxopt_suite.engine.lift import Job, lift, path_of
+from jaxopt_suite.engine import fusing
+from jaxopt_suite.engine.block import (
+    Job,
+    LeafInputs,
+    LeafResult,
+    LeafSpec,
+    LeafState,
+    RuleFn,
+    name_hash,
+)
+from jaxopt_suite.engine.lift import in_a_kernel, lift
 from jaxopt_suite.engine.reach import owners, warn_if_rows_mix
 from jaxopt_suite.engine.slot import Slot, check_shape, first_value, followed_axes, follows_rows
 
@@ -106,11 +115,9 @@ class Rule(BaseRule):
             tree, {i for leaves in held for i, x in enumerate(leaves) if x is not None}
         )
 
-    def update_leaves(
-        self, call: Call, jobs: Mapping[int, Job]
-    ) -> dict[int, tuple[Any, LeafState]]:
+    def update_leaves(self, call: Call, jobs: Mapping[int, Job]) -> dict[int, LeafResult]:
         """For each leaf that has a gradient, its new weight or its update, and its new state."""
-        return {i: lift(*job) for i, job in jobs.items()}
+        return {i: lift(job) for i, job in jobs.items()}
 
     def decay(self, tree: Tree) -> list[Hyperparam | None]:
         """Each leaf's weight decay."""
@@ -120,11 +127,10 @@ class Rule(BaseRule):
     def path(self, tree: Tree, leaf: int, variant: Variant, param: jax.Array) -> str:
         """Whether a dense update of this traced weight is a kernel on this machine, or why not."""
         state, count = self._init_leaf(tree.names[leaf], param, variant), jnp.ones((), jnp.int32)
-        held = hyperparams.initial(self.hyperparams, count)
-        values = hyperparams.resolve(self.hyperparams, held, count, np.True_)
+        values = hyperparams.initial(self.hyperparams, count).values
         inputs = LeafInputs(param, None, values, count, count, name_hash(tree.names[leaf]), None)
         spec = self._spec(True, variant, param.shape, *self._flags(tree)[leaf])
-        return path_of(Job(spec, inputs, param, state), jax.default_backend())
+        return fusing.path(Job(spec, inputs, param, state), in_a_kernel)
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> RuleState:
         self._flags(tree)  # A wrong selector should fail here, not at the first update.

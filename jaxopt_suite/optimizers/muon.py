@@ -14,20 +14,12 @@ from jaxopt_suite.arrays.polar import MatrixLeaf, orthogonalised
 from jaxopt_suite.arrays.reading import Reading
 from jaxopt_suite.core.call import Call
 from jaxopt_suite.engine.arithmetic import ADAM_SLOTS, ema, plain_adam
-from jaxopt_suite.engine.block import LeafState
+from jaxopt_suite.engine.block import Job, LeafResult
 from jaxopt_suite.engine.from_rule import CommonOptions, specialised
-from jaxopt_suite.engine.lift import Job, lift
+from jaxopt_suite.engine.lift import lift
 from jaxopt_suite.engine.matrices import MatrixRule, matrix_options
 from jaxopt_suite.engine.rule import Variant
-from jaxopt_suite.extend import (
-    Context,
-    Hyperparam,
-    Optimizer,
-    Selector,
-    Slots,
-    checks,
-    from_rule,
-)
+from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slots, checks, from_rule
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
 
 
@@ -54,9 +46,7 @@ class Muon(MatrixRule):
         slots = {"momentum": self.slots["momentum"]}
         return Variant(f"muon {reading}", _direction, slots, "leaf", {"reading": reading})
 
-    def update_matrices(
-        self, call: Call, jobs: Mapping[int, Job]
-    ) -> dict[int, tuple[Any, LeafState]]:
+    def update_matrices(self, call: Call, jobs: Mapping[int, Job]) -> dict[int, LeafResult]:
         directions, seconds = [], {}
         for i, job in jobs.items():
             direction, state = _first_pass(job)
@@ -70,19 +60,19 @@ class Muon(MatrixRule):
         return {i: _second_pass(seconds[i], x) for i, x in zip(jobs, results, strict=True)}
 
 
-def _first_pass(job: Job) -> tuple[jax.Array, LeafState]:
+def _first_pass(job: Job) -> LeafResult:
     """The direction and the new momentum. Only coupled decay belongs here."""
     decay_mode = "coupled" if job.spec.decay_mode == "coupled" else None
     spec = dataclasses.replace(job.spec, decay_mode=decay_mode, rounding="nearest", applying=False)
-    return lift(spec, job.inputs, job.param if decay_mode else None, job.state)
+    return lift(job._replace(spec=spec, param=job.param if decay_mode else None))
 
 
-def _second_pass(job: Job, orthogonal: jax.Array) -> tuple[Any, LeafState]:
+def _second_pass(job: Job, orthogonal: jax.Array) -> LeafResult:
     """The step, with any other decay, and the rounding of a 16-bit weight."""
     decay_mode = None if job.spec.decay_mode == "coupled" else job.spec.decay_mode
     spec = dataclasses.replace(job.spec, rule=_descend, decay_mode=decay_mode)
     inputs = job.inputs._replace(grad=orthogonal, factor=None)
-    output, state = lift(spec, inputs, job.param, job.state._replace(slots={}))
+    output, state = lift(Job(spec, inputs, job.param, job.state._replace(slots={})))
     return output, state._replace(slots=job.state.slots)
 
 
