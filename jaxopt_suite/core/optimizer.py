@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +13,10 @@ import optax
 from jaxopt_suite.arrays.dtypes import is_inexact, is_key, wide_dtype, widen
 from jaxopt_suite.arrays.explicit import keeping_types
 from jaxopt_suite.arrays.host import snapshot
-from jaxopt_suite.core import checks
+from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.call import Call, begin, trainable_leaves
-from jaxopt_suite.core.hyperparams import Hyperparams, with_writes
+from jaxopt_suite.core.hyperparams import with_writes
+from jaxopt_suite.core.rule import RuleState
 from jaxopt_suite.core.stage import Stage, State
 from jaxopt_suite.core.tree import PyTree, Tree, check_arrays, is_leaf
 from jaxopt_suite.modules import models
@@ -52,7 +52,7 @@ class _Update:
     def __call__(
         self, updates: PyTree, state: State, params: PyTree | None = None, **extra: Any
     ) -> tuple[PyTree, State]:
-        return _dispatch(_update, self.stage, updates, state, params, extra)
+        return _dispatch(self.stage, updates, state, params, extra, applying=False)
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -86,7 +86,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             raise ValueError("apply needs the weights: call apply(grads, state, params)")
         stage = own_stage(self)
         assert stage is not None
-        return _dispatch(_apply, stage, grads, state, params, extra)
+        return _dispatch(stage, grads, state, params, extra, applying=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("an Optimizer is immutable; make another, or use set_hyperparams")
@@ -131,18 +131,12 @@ def add_update(param: jax.Array, update: Any) -> jax.Array:
 
 def run(stage: Stage, call: Call, state: State) -> tuple[PyTree, State]:
     """Run a stage on a call, and unflatten the result into the model's structure."""
-    state = jax.tree.map(
-        lambda x: with_writes(x) if _is_a_rules(x) else x, state, is_leaf=_is_a_rules
-    )
+    state = states.rewrite(state, (RuleState,), lambda rule, _: with_writes(rule))
     with jax.numpy_dtype_promotion("standard"):  # Real hyperparameters meet complex leaves.
         outputs, state = stage.step(call.reading(stage.reads(call.tree)), state)
     unchanged: Callable[[Any], Any] = (lambda leaf: leaf) if call.applying else _no_update
     leaves = zip(call.tree.leaves, outputs, strict=True)
     return call.tree.unflatten(unchanged(x) if out is None else out for x, out in leaves), state
-
-
-def _is_a_rules(state: State) -> bool:
-    return isinstance(getattr(state, "hyperparams", None), Hyperparams)
 
 
 def _no_update(leaf: Any) -> Any:
@@ -156,16 +150,16 @@ def _no_update(leaf: Any) -> Any:
     )
 
 
+@jax.jit(static_argnums=(0, 1, 2))
 def _step(
     stage: Stage,
+    applying: bool,
     static: tuple[tuple[str, Any], ...],
     tracers: Sequence[jax.Array],
     grads: PyTree,
     state: State,
     params: PyTree | None,
     extra: dict[str, Any],
-    *,
-    applying: bool,
 ) -> tuple[PyTree, State]:
     def step(tracers: Any, grads: PyTree, state: State, params: PyTree, extra: Any) -> Any:
         try:
@@ -180,17 +174,8 @@ def _step(
     return keeping_types(step, tracers, grads, state, params, extra, like=like)
 
 
-_update = jax.jit(functools.partial(_step, applying=False), static_argnums=(0, 1))
-_apply = jax.jit(functools.partial(_step, applying=True), static_argnums=(0, 1))
-
-
 def _dispatch(
-    compiled: Callable[..., Any],
-    stage: Stage,
-    grads: PyTree,
-    state: State,
-    params: PyTree | None,
-    extra: dict[str, Any],
+    stage: Stage, grads: PyTree, state: State, params: PyTree, extra: dict[str, Any], applying: bool
 ) -> tuple[PyTree, State]:
     if isinstance(weight := extra.get("weight"), int | float):
         extra["weight"] = checks.number("update", "weight", weight, checks.NON_NEGATIVE)
@@ -204,12 +189,12 @@ def _dispatch(
     grads, params = snapshot((grads, params))
     if not models.is_equinox(params):
         with contextlib.suppress(TypeError):  # Check the leaves only then, so that calls stay fast.
-            return compiled(stage, static, tracers, grads, state, params, extra)
+            return _step(stage, applying, static, tracers, grads, state, params, extra)
     arrays = None if params is None else models.arrays_of(params, grads, state)
     check_arrays(arrays, "the parameters")
     check_arrays(grads, "the gradients")
-    outputs, state = compiled(stage, static, tracers, grads, state, arrays, extra)
-    if compiled is _apply:
+    outputs, state = _step(stage, applying, static, tracers, grads, state, arrays, extra)
+    if applying:
         outputs = jax.tree.map(lambda x, p: p if x is None else x, outputs, params, is_leaf=is_leaf)
     return outputs, state
 
