@@ -20,7 +20,8 @@ SCALE = "learning_rate_scale"
 Ranges = Mapping[str, checks.Interval]
 
 COMMON_RANGES: Ranges = {
-    **dict.fromkeys(["b1", "b2"], checks.DECAY),
+    **dict.fromkeys(["b1", "b2", "adam_b1", "adam_b2"], checks.DECAY),
+    "adam_eps": checks.NON_NEGATIVE,
     SCALE: checks.POSITIVE,
     **dict.fromkeys(["learning_rate", "weight_decay", "eps", "eps_root"], checks.NON_NEGATIVE),
 }

@@ -20,8 +20,6 @@ from jaxopt_suite.engine.matrices import MatrixRule, matrix_options
 from jaxopt_suite.engine.rule import Variant
 from jaxopt_suite.engine.slot import Slot, check_shape, followed_axes
 
-_ADAM_RANGES = {"adam_b1": checks.DECAY, "adam_b2": checks.DECAY, "adam_eps": checks.NON_NEGATIVE}
-
 
 def from_matrix_rule(
     rule: RuleFn,
@@ -64,9 +62,6 @@ def from_matrix_rule(
         if given in (*adam, *chosen, "reading"):
             raise ValueError(f"{name}: the name {given!r} is taken; give this argument another")
     checks.keys(name, common, RuleOptions.__annotations__)
-    for key, value in adam.items():
-        if not callable(value):
-            checks.number(name, key, value, _ADAM_RANGES[key])
     opt = from_rule(
         rule,
         name=name,
@@ -84,9 +79,6 @@ class MappedRule(MatrixRule):
     """Maps `rule` over the matrices of each leaf that has any."""
 
     matrix_slots: tuple[str, ...] = ()
-
-    def ranges(self) -> Mapping[str, checks.Interval]:
-        return {**super().ranges(), **_ADAM_RANGES}
 
     def variant(self, reading: Reading | None) -> Variant:
         if reading is None:
