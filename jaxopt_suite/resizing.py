@@ -17,14 +17,7 @@ from jaxopt_suite.core.foreign import stage_of
 from jaxopt_suite.core.optimizer import optimizer_of
 from jaxopt_suite.core.rule import MISSED, RuleState
 from jaxopt_suite.core.stage import Stage, State
-from jaxopt_suite.core.tree import (
-    Path,
-    PyTree,
-    Tree,
-    check_arrays,
-    leaves_with_paths,
-    show,
-)
+from jaxopt_suite.core.tree import Path, PyTree, Tree, check_arrays, leaves_with_paths, show
 from jaxopt_suite.engine import growth
 from jaxopt_suite.modules import models, variables
 from jaxopt_suite.parallel import layout, meshes, processes

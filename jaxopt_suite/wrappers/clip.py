@@ -13,7 +13,7 @@ from jax import lax
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import map_values
-from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, checks, optimizer_of, stage_of
+from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, checks
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 _SMALLEST_UNIT_NORM = 1e-3  # So that adaptive clipping lets zero-initialised weights move.
@@ -25,6 +25,9 @@ class Clip(Wrapper, name="clip"):
     norm: float | None
     global_norm: float | None
     adaptive: float | None
+
+    def __post_init__(self) -> None:
+        check_unscaled(self)
 
     def step(self, call: Call, state: Any) -> tuple[list[Any], Any]:
         by_norm = self.value is None and (self.norm or self.global_norm)
@@ -109,12 +112,10 @@ def clip(
         >>> opt.apply(jnp.array([6.0, 8.0]), opt.init(w), w)[0].tolist()
         [-3.0, -4.0]
     """
-    inner = stage_of("clip", opt)
-    check_unscaled("clip", inner)
     limits = {"value": value, "norm": norm, "global_norm": global_norm, "adaptive": adaptive}
     if all(limit is None for limit in limits.values()):
         raise ValueError("clip: give at least one of value, norm, global_norm and adaptive")
     allowed = checks.Interval(0, math.inf, "(]")
     for name, limit in limits.items():
         limits[name] = None if limit is None else checks.static_number("clip", name, limit, allowed)
-    return optimizer_of(Clip(inner, **limits))
+    return Clip.wrap(opt, **limits)

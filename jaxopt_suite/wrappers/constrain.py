@@ -6,15 +6,7 @@ from typing import Any
 
 import optax
 
-from jaxopt_suite.extend import (
-    Call,
-    Optimizer,
-    PyTree,
-    Stage,
-    Wrapper,
-    optimizer_of,
-    stage_of,
-)
+from jaxopt_suite.extend import Call, Optimizer, PyTree, Stage, Wrapper, optimizer_of, stage_of
 from jaxopt_suite.wrappers.average_weights import AverageWeights
 
 Projection = Callable[[PyTree], PyTree]

@@ -8,15 +8,7 @@ import optax
 
 from jaxopt_suite.arrays import norms, scatter, sparse
 from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
-from jaxopt_suite.extend import (
-    Call,
-    Optimizer,
-    Wrapper,
-    checks,
-    next_learning_rate,
-    optimizer_of,
-    stage_of,
-)
+from jaxopt_suite.extend import Call, Optimizer, Wrapper, checks, next_learning_rate
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
 
 
@@ -25,6 +17,14 @@ class Larc(Wrapper, name="larc"):
     mode: str
     eps: float
     minimum: float
+
+    def __post_init__(self) -> None:
+        check_unscaled(self)
+        if self.mode == "clip" and (len(self.inner.innermost()) > 1 or self.inner.wraps_optax()):
+            raise ValueError(
+                "larc: mode='clip' reads the learning rate, so it needs a single jaxopt_suite "
+                "rule. Use mode='scale', or put larc inside each group of a partition."
+            )
 
     def step(self, call: Call, state: Any) -> tuple[list[Any], Any]:
         pairs = zip(call.require_params("larc"), call.grads, strict=True)
@@ -72,19 +72,10 @@ def larc(
         eps: Added to the gradient's norm.
         minimum: The smallest factor.
     """
-    inner = stage_of("larc", opt)
-    check_unscaled("larc", inner)
-    mode = checks.choice("larc", "mode", mode, ("clip", "scale"))
-    if mode == "clip" and (len(inner.innermost()) > 1 or inner.wraps_optax()):
-        raise ValueError(
-            "larc: mode='clip' reads the learning rate, so it needs a single jaxopt_suite rule. "
-            "Use mode='scale', or put larc inside each group of a partition."
-        )
-    stage = Larc(
-        inner,
+    return Larc.wrap(
+        opt,
         eta=checks.static_number("larc", "eta", eta, checks.POSITIVE),
-        mode=mode,
+        mode=checks.choice("larc", "mode", mode, ("clip", "scale")),
         eps=checks.static_number("larc", "eps", eps, checks.POSITIVE),
         minimum=checks.static_number("larc", "minimum", minimum, checks.FRACTION),
     )
-    return optimizer_of(stage)

@@ -12,18 +12,8 @@ from jax.typing import ArrayLike
 from jaxopt_suite.arrays.counts import plus
 from jaxopt_suite.arrays.dtypes import times
 from jaxopt_suite.arrays.sparse import values_of
-from jaxopt_suite.extend import (
-    Call,
-    Optimizer,
-    Stage,
-    Tree,
-    Wrapper,
-    WrapperState,
-    checks,
-    find_states,
-    optimizer_of,
-)
-from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
+from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, WrapperState, checks, find_states
+from jaxopt_suite.wrappers.skip_nonfinite import check_reduced
 
 _FLOAT32 = jnp.finfo(jnp.float32)
 _LOG2_FLOAT16_LIMIT = 16.0
@@ -65,6 +55,19 @@ class LossScale(Wrapper, name="loss_scale"):
     backoff: float
     minimum: float
     maximum: float
+
+    def __post_init__(self) -> None:
+        check_reduced(self)
+        if self.inner.contains(LossScale):
+            raise ValueError(
+                "loss_scale: this optimizer already has a loss scale, and two would unscale the "
+                "gradient twice. Write one loss_scale(opt)."
+            )
+        if self.mode != "fixed" and not self.minimum <= self.initial <= self.maximum:
+            raise ValueError(
+                "loss_scale: initial must lie between minimum and maximum, got "
+                f"initial={self.initial:g}, minimum={self.minimum:g} and maximum={self.maximum:g}"
+            )
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> LossScaleState:
         statistics = LogMaxStatistics(*(jnp.zeros((), jnp.float32) for _ in range(4)))
@@ -131,12 +134,12 @@ class LossScale(Wrapper, name="loss_scale"):
         return jnp.clip(scale, low, high)
 
 
-def check_unscaled(owner: str, inner: Stage) -> None:
+def check_unscaled(wrapper: Wrapper) -> None:
     """Raise if a wrapper that reads the gradient's size would sit outside a loss scale."""
-    if inner.contains(LossScale):
+    if wrapper.inner.contains(LossScale):
         raise ValueError(
-            f"{owner} outside loss_scale would see scaled gradients. "
-            f"Write loss_scale({owner}(opt, ...))."
+            f"{wrapper.name} outside loss_scale would see scaled gradients. "
+            f"Write loss_scale({wrapper.name}(opt, ...))."
         )
 
 
@@ -173,18 +176,12 @@ def loss_scale(
         >>> grads.tolist(), opt.apply(grads, state, w)[0].tolist()
         ([32768.0], [0.75])
     """
-    inner = guarded_stage("loss_scale", opt)
-    if inner.contains(LossScale):
-        raise ValueError(
-            "loss_scale: this optimizer already has a loss scale, and two would unscale the "
-            "gradient twice. Write one loss_scale(opt)."
-        )
 
     def within(name: str, value: float, low: float, high: float, ends: str) -> float:
         return checks.static_number("loss_scale", name, value, checks.Interval(low, high, ends))
 
-    stage = LossScale(
-        inner,
+    return LossScale.wrap(
+        opt,
         mode=checks.choice("loss_scale", "mode", mode, ("dynamic", "fixed", "logmax")),
         initial=within("initial", initial, 0, float(_FLOAT32.max), "(]"),
         period=checks.count("loss_scale", "period", period),
@@ -193,12 +190,6 @@ def loss_scale(
         minimum=within("minimum", minimum, 0, math.inf, "[)"),
         maximum=within("maximum", maximum, 0, math.inf, "(]"),
     )
-    if mode != "fixed" and not stage.minimum <= stage.initial <= stage.maximum:
-        raise ValueError(
-            f"loss_scale: initial must lie between minimum and maximum, got initial={initial!r}, "
-            f"minimum={minimum!r} and maximum={maximum!r}"
-        )
-    return optimizer_of(stage)
 
 
 def current_loss_scale(state: Any, *, group: str | None = None) -> jax.Array:

@@ -8,16 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_suite.arrays.counts import plus
-from jaxopt_suite.extend import (
-    Call,
-    Optimizer,
-    Stage,
-    Tree,
-    Wrapper,
-    WrapperState,
-    optimizer_of,
-    stage_of,
-)
+from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, WrapperState
 from jaxopt_suite.wrappers.all_reduce import AllReduce
 
 
@@ -32,6 +23,9 @@ class SkipState(NamedTuple):
 class SkipNonfinite(Wrapper, name="skip_nonfinite"):
     guards = True
 
+    def __post_init__(self) -> None:
+        check_reduced(self)
+
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> SkipState:
         return SkipState(jnp.zeros((), jnp.int32), self.inner.init(tree, params))
 
@@ -42,15 +36,13 @@ class SkipNonfinite(Wrapper, name="skip_nonfinite"):
         return outputs, SkipState(plus(state.skipped, call.overflow), inner)
 
 
-def guarded_stage(owner: str, opt: optax.GradientTransformation) -> Stage:
-    """The stage of `opt`, checked for use inside a wrapper that may skip it."""
-    inner = stage_of(owner, opt)
-    if inner.contains(AllReduce):
+def check_reduced(guard: Wrapper) -> None:
+    """Raise if a wrapper that may skip a step would sit outside an `all_reduce`."""
+    if guard.inner.contains(AllReduce):
         raise ValueError(
-            f"{owner} outside all_reduce would let devices disagree on whether to skip. "
-            f"Write all_reduce({owner}(opt), axis_name)."
+            f"{guard.name} outside all_reduce would let devices disagree on whether to skip. "
+            f"Write all_reduce({guard.name}(opt), axis_name)."
         )
-    return inner
 
 
 def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
@@ -65,4 +57,4 @@ def skip_nonfinite(opt: optax.GradientTransformation) -> Optimizer:
         >>> w.tolist(), int(js.skipped_count(state))
         ([1.0], 1)
     """
-    return optimizer_of(SkipNonfinite(guarded_stage("skip_nonfinite", opt)))
+    return SkipNonfinite.wrap(opt)

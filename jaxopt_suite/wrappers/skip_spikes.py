@@ -11,9 +11,9 @@ from jax import lax
 
 from jaxopt_suite.arrays import norms
 from jaxopt_suite.arrays.counts import plus
-from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, WrapperState, checks, optimizer_of
+from jaxopt_suite.extend import Call, Optimizer, Tree, Wrapper, WrapperState, checks
 from jaxopt_suite.wrappers.loss_scale import check_unscaled
-from jaxopt_suite.wrappers.skip_nonfinite import guarded_stage
+from jaxopt_suite.wrappers.skip_nonfinite import check_reduced
 
 _EMPTY, _ORDINARY, _SPIKE = 0, 1, 2
 _RARE = 8  # Spikes are outliers while they fill at most one place in this many.
@@ -42,6 +42,10 @@ class SkipSpikes(Wrapper, name="skip_spikes"):
 
     window: int
     sigmas: float
+
+    def __post_init__(self) -> None:
+        check_reduced(self)
+        check_unscaled(self)
 
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> SpikeState:
         recent, kinds = (jnp.zeros((2, self.window), x) for x in (jnp.float32, jnp.int8))
@@ -112,8 +116,6 @@ def skip_spikes(
         >>> float(w), int(js.skipped_count(state))
         (-7.0, 1)
     """
-    inner = guarded_stage("skip_spikes", opt)
-    check_unscaled("skip_spikes", inner)
     window = checks.count("skip_spikes", "window", window, minimum=4)
     sigmas = checks.static_number("skip_spikes", "sigmas", sigmas, checks.POSITIVE)
-    return optimizer_of(SkipSpikes(inner, window, sigmas))
+    return SkipSpikes.wrap(opt, window, sigmas)
