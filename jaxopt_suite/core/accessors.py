@@ -209,8 +209,7 @@ def set_slots(state: S, /, *, group: str | None = None, **trees: PyTree) -> S:
         data, scales = dict(rule.slots), dict(rule.scales)
         for name in trees.keys() & data.keys():
             tree, old = _stored(rule, name)
-            given = tree.flatten(snapshot(trees[name]), f"the values for {name}")
-            tree.check_shapes(given, f"the values for {name}")
+            given = tree.flatten_alike(snapshot(trees[name]), f"the values for {name}")
             new = [_store(name, *leaf) for leaf in zip(tree.names, old, given, strict=True)]
             data[name] = tree.unflatten(s.data for s in new)
             if name in scales:

@@ -189,8 +189,7 @@ def begin(
         leaves = trainable_leaves(tree)
     else:
         tree = Tree(params)
-        weights, given = trainable_leaves(tree), tree.flatten(grads, "the gradients")
-        tree.check_shapes(given, "the gradients")
+        weights, given = trainable_leaves(tree), tree.flatten_alike(grads, "the gradients")
         leaves = [_gradient_for(tree, i, g) for i, g in enumerate(given)]
     leaves = [coalesce(g) if isinstance(g, SparseRows) else g for g in leaves]
     call = Call(tree, leaves, weights, applying, extra=extra)

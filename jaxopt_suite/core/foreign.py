@@ -79,7 +79,7 @@ class Foreign(Stage):
         outputs = jax.tree.map(widen, only(tree.flatten(updates, "the updates"), present))
         if params is not None:
             try:
-                tree.check_shapes(outputs, "the optax transformation's updates")
+                tree.flatten_alike(updates, "the optax transformation's updates")
             except ValueError as error:
                 raise ValueError(f"{error}. {CANNOT_WRAP}") from None
         if call.applying:

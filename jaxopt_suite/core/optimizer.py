@@ -114,8 +114,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     Leaves that are not floating, and those whose update is `None`, stay as they are.
     """
     tree = Tree(params)
-    leaves = tree.flatten(snapshot(updates), "the updates")
-    tree.check_shapes(leaves, "the updates")
+    leaves = tree.flatten_alike(snapshot(updates), "the updates")
     return tree.unflatten(
         add_update(p, u) if is_inexact(p) and u is not None else p
         for p, u in zip(tree.leaves, leaves, strict=True)

@@ -160,13 +160,15 @@ class Tree:
         detail = "; ".join(problems) or f"{structure} is not {self._structure}"
         raise ValueError(f"{what} and {self._what} differ in structure: {detail}")
 
-    def check_shapes(self, leaves: Sequence[Any], what: str) -> None:
-        """Raise if a leaf's shape differs from the example's. Nothing is ever broadcast."""
-        for i, theirs in zip(range(len(self.leaves)), leaves, strict=True):
-            self.check_shape(i, theirs, what)
+    def flatten_alike(self, other: PyTree, what: str) -> list[Any]:
+        """Like `flatten`, but each leaf must have the example's shape. Nothing is broadcast."""
+        leaves = self.flatten(other, what)
+        for i, leaf in enumerate(leaves):
+            self.check_shape(i, leaf, what)
+        return leaves
 
     def check_shape(self, i: int, theirs: Any, what: str) -> None:
-        """Like `check_shapes`, for the leaf at position `i`."""
+        """Raise if `theirs` differs in shape from the leaf at position `i`."""
         ours = self.leaves[i]
         if ours is not None and theirs is not None and np.shape(ours) != np.shape(theirs):
             raise ValueError(

@@ -142,8 +142,7 @@ class Wrapper(Stage):
     def _outputs_for(self, call: Call, params: list[Any], weights: PyTree) -> list[Any]:
         """The outputs that lead from `params` to `weights`."""
         what = f"the weights that {self.name}'s fn returns"
-        leaves = call.tree.flatten(weights, what)
-        call.tree.check_shapes(leaves, what)
+        leaves = call.tree.flatten_alike(weights, what)
         for name, param, x in zip(call.tree.names, params, leaves, strict=True):
             if (param is None) != (x is None):
                 got = "None for the trained" if x is None else "a value for the untrained"

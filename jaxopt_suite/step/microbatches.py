@@ -126,7 +126,7 @@ def with_remainder(
     for others, last in ((totals.sums, like.means), (totals.tallies, like.tallies)):
         results = Tree(others, "the other micro-batches' results")
         try:
-            results.check_shapes(results.flatten(last, "the last one's"), "the last one's")
+            results.flatten_alike(last, "the last one's")
         except ValueError as error:
             advice = "A metric must be a mean over the examples, or a sum."
             raise ValueError(f"{error}. {advice}") from None

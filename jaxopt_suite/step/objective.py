@@ -200,8 +200,7 @@ class Objective:
                 "one as Trainer.init(params, model_state=...)"
             )
         tree = Tree(before, "the arrays given to init")
-        after = tree.flatten(loss.model_state, "the arrays of the new model state")
-        tree.check_shapes(after, "the new model state")
+        after = tree.flatten_alike(loss.model_state, "the arrays of the new model state")
         for name, old, new in zip(tree.names, tree.leaves, after, strict=True):
             check_not_truncated(f"the model state's leaf {name!r}", old, new)
         return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, loss.model_state)

@@ -72,8 +72,8 @@ class Accumulate(Wrapper, name="accumulate"):
     def step(self, call: Call, state: AccumulateState) -> tuple[list[Any], AccumulateState]:
         self.expect(state, AccumulateState)
         tree, call = call.tree, call.reading(self.reads(call.tree))
-        totals, touched = (tree.flatten(x, "the state") for x in (state.total, state.touched))
-        tree.check_shapes(totals, "the state")
+        totals = tree.flatten_alike(state.total, "the state")
+        touched = tree.flatten(state.touched, "the state")
 
         # The sum is held unscaled, because an inner loss scale may back off in mid-window.
         scale = current_loss_scale(state.inner).astype(float)

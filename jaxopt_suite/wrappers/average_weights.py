@@ -63,8 +63,7 @@ class AverageWeights(Wrapper, name="average_weights"):
             raise ValueError(f"average_weights: this state was made with debias={not self.debias}")
         mass, before = state.inner if self.debias else (None, state.inner)
         tree = call.tree
-        averages = tree.flatten(state.average, "the state")
-        tree.check_shapes(averages, "the state")
+        averages = tree.flatten_alike(state.average, "the state")
 
         def follow(weights: PyTree, own: Any, after: Any) -> tuple[None, Any]:
             averages, mass = own
