@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,27 +34,6 @@ Start = Callable[[PyTree, PyTree, Any], TrainState]
 
 Program = Callable[..., Any]
 """`(layout, state, batch, *arguments) -> results`."""
-
-
-class Placement(Protocol):
-    """Where a `Trainer`'s state and batches lie. A `purpose` names the call to other processes."""
-
-    def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
-        """The result of `start`, on copies. `params` may be a function that makes the weights."""
-
-    def place(self, batch: PyTree) -> Any:
-        """Start to move a batch. This neither waits nor involves another process."""
-
-    def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
-        """The batches of `source`, until every process has run out."""
-
-    def stack(self, purpose: str, group: Sequence[PyTree], capacity: int) -> Stack:
-        """Batches of one shape, on which `run` repeats a step."""
-
-    def run(
-        self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
-    ) -> Any:
-        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
 
 
 class StepLayout:
@@ -91,23 +70,28 @@ class OneDevice:
         self._program = functools.cache(self._compile)
 
     def init(self, start: Start, params: Any, model_state: PyTree, key: Any) -> TrainState:
+        """The result of `start`, on copies. `params` may be a function that makes the weights."""
         params = jax.jit(params)() if is_function(params) else jax.tree.map(jnp.array, params)
         return start(params, jax.tree.map(jnp.array, model_state), key)
 
     def place(self, batch: PyTree) -> PyTree:
+        """Start to move a batch. This neither waits nor involves another process."""
         if self._count > 1 or batches.is_regular(batch):
             batches.batch_size(batch)
         return jax.device_put(snapshot(batch))
 
     def each(self, purpose: str, source: Iterable[PyTree]) -> Iterable[PyTree]:
+        """The batches of `source`, until every process has run out."""
         return source
 
     def stack(self, purpose: str, group: Sequence[PyTree], capacity: int) -> Stack:
+        """Batches of one shape, on which `run` repeats a step."""
         return Stack.of(group, capacity)
 
     def run(
         self, fn: Program, state: TrainState, batch: PyTree, *args: Any, updates: bool = False
     ) -> Any:
+        """Run `fn`, compiled. If it `updates`, the state is donated and a new one comes first."""
         batch = batch if isinstance(batch, Stack) else snapshot(batch)
         state = unshared(state, batch) if updates else state
         return self._program(fn, updates)(state, batch, *snapshot(args))
@@ -317,6 +301,10 @@ class OnMesh:
         split = size_of(mesh, others) > 1 or any(map(any, jax.tree.leaves(gathered)))
         device_axes = axes.batch if self._per_device else ()
         return MeshLayout(specs, gathered, updating, device_axes, whole_weights=not split)
+
+
+Placement = OneDevice | OnMesh
+"""Where a `Trainer`'s state and batches lie. A `purpose` names the call to other processes."""
 
 
 def _named_like(fn: Program, one: Callable[..., Any]) -> Callable[..., Any]:
