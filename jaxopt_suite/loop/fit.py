@@ -20,7 +20,7 @@ from jaxopt_suite.loop.loop import Loop
 from jaxopt_suite.loop.monitoring import Watched
 from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.sources import as_batches, as_eval_data
-from jaxopt_suite.loop.steppers import EvalFn, FunctionStepper, StepFn, Stepper, TrainerStepper
+from jaxopt_suite.loop.steppers import EvalFn, StepFn, Stepper, TrainerStepper
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.step.trainer import Trainer
 from jaxopt_suite.wrappers.average_weights import AverageState
@@ -108,7 +108,7 @@ def fit(
         _check_for_trainer(stepper, state, eval_fn, steps_per_call)
     else:
         _check_for_function(trainer, eval_fn, eval_data, eval_averaged)
-        stepper = FunctionStepper(trainer, eval_fn, checks_state=max_nonfinite is not None)
+        stepper = Stepper(trainer, eval_fn, checks_state=max_nonfinite is not None)
         if stepper.is_compiled:  # Callbacks size their memory by the state, as the steps leave it.
             state = jax.tree.map(_as_jit_takes_it, state)
     if not all(map(has_data, jax.tree.leaves(state))):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,8 +24,8 @@ EvalFn = Callable[[PyTree, PyTree], Mapping[str, Any]]
 _JITTED = type(jax.jit(abs))
 
 
-class Stepper(Protocol):
-    """The loop treats the state as opaque, and counts the steps itself.
+class Stepper:
+    """A function `(state, batch) -> (state, metrics)` on any pytree, whose steps the loop counts.
 
     Attributes:
         mesh: The devices on which several processes agree, or `None` for all.
@@ -35,47 +35,69 @@ class Stepper(Protocol):
         is_compiled: Whether a step runs none of the user's Python, so that `steps` can replace it.
     """
 
-    mesh: Any
-    optimizer: Any
-    reductions: Mapping[str, str]
-    columns: Sequence[str]
-    is_compiled: bool
+    mesh: Any = None
+    optimizer: Any = None
+    reductions: Mapping[str, str] = {}
+    columns: Sequence[str] = ()
+
+    def __init__(self, step: StepFn, eval_fn: EvalFn | None, *, checks_state: bool) -> None:
+        self._step, self._eval_fn, self._checks_state = step, eval_fn, checks_state
+        self.is_compiled = isinstance(step, _JITTED)
 
     def place(self, batch: PyTree) -> Any:
         """Start to move a batch to the devices, for `step`."""
+        return batch
 
     def step(self, state: PyTree, batch: PyTree) -> Stepped:
         """The next state and the metrics. It may donate `state`."""
+        state, metrics = _checked(self._step(state, batch))
+        # They are read later, when the next step may have donated or overwritten its arrays.
+        return state, snapshot(unshared(metrics, state))
 
     def steps(self, state: PyTree, batches: list[PyTree], *, capacity: int) -> Stepped:
         """`step` on each batch in one call, with the metrics along an axis of length `capacity`."""
+        return _looped(self._step)(state, stacks.Stack.of(batches, capacity))
 
     def evaluate(self, state: PyTree, data: Any) -> Mapping[str, Any]:
-        """The metrics over some batches, or over each of a dict of named sets of them."""
+        """The means over the examples of some batches, or of each of a dict of named sets."""
+        assert self._eval_fn is not None
+        if isinstance(data, Mapping):
+            return {name: self.evaluate(state, batches) for name, batches in data.items()}
+        rows, sizes = [], []
+        for batch in data:
+            rows.append(on_host(_metrics("eval_fn", self._eval_fn(state, batch))))
+            sizes.append(examples_in(batch))
+        if not sum(sizes):
+            raise ValueError("fit: eval_data gave no batches")
+        return jax.tree.map(lambda *values: np.average(values, axis=0, weights=sizes), *rows)
 
     def steps_in(self, state: PyTree) -> int | None:
         """How many steps the state has taken, if it counts them."""
+        return None
 
     def at_step(self, state: PyTree, step: int) -> PyTree:
         """A state that a callback has made, checked, and set to `step` if it counts steps."""
+        return state
 
     def weights(self, state: PyTree) -> PyTree:
         """The part of the state that is not saved if it gains an inf or a NaN."""
+        return state if self._checks_state else None
 
     def diagnose(self, state: PyTree, batch: PyTree, step: int, metrics: Mapping[str, Any]) -> str:
         """Why that step, on `batch`, was non-finite. `state` may be some steps further on."""
+        return nonfinite_report(metrics, {"batch": batch, "state": state})
 
 
-class TrainerStepper:
+class TrainerStepper(Stepper):
     """A `Trainer`, or an instance of a subclass, whose methods are never bypassed."""
 
-    columns: Sequence[str] = ("loss",)
+    columns = ("loss",)
 
     def __init__(self, trainer: Trainer, averaged: bool) -> None:
         self._trainer, self.mesh, self.optimizer = trainer, trainer.mesh, trainer.optimizer
-        self.reductions: Mapping[str, str] = trainer.reductions
+        self.reductions = trainer.reductions
         self.is_compiled = getattr(trainer.step, "__func__", None) is Trainer.step
-        self.place, self.step, self.steps = trainer.place, trainer.step, trainer.steps
+        self.place, self.step, self.steps = trainer.place, trainer.step, trainer.steps  # type: ignore[method-assign]
         self._options = {"averaged": True} if averaged else {}  # A subclass may not take it.
 
     def evaluate(self, state: TrainState, data: Any) -> Mapping[str, Any]:
@@ -97,54 +119,6 @@ class TrainerStepper:
         leaves = self._trainer.nonfinite_leaves(self.at_step(state, step - 1), batch)
         sources = {"batch": batch, "weights": state.params, "model state": state.model_state}
         return f"{gradient_report(leaves)} {nonfinite_report(metrics, sources)}"
-
-
-class FunctionStepper:
-    """A function `(state, batch) -> (state, metrics)` on any pytree."""
-
-    mesh = optimizer = None
-    columns: Sequence[str] = ()
-
-    def __init__(self, step: StepFn, eval_fn: EvalFn | None, *, checks_state: bool) -> None:
-        self._step, self._eval_fn, self._checks_state = step, eval_fn, checks_state
-        self.reductions: Mapping[str, str] = {}
-        self.is_compiled = isinstance(step, _JITTED)
-
-    def place(self, batch: PyTree) -> PyTree:
-        return batch
-
-    def step(self, state: PyTree, batch: PyTree) -> Stepped:
-        state, metrics = _checked(self._step(state, batch))
-        # They are read later, when the next step may have donated or overwritten its arrays.
-        return state, snapshot(unshared(metrics, state))
-
-    def steps(self, state: PyTree, batches: list[PyTree], *, capacity: int) -> Stepped:
-        return _looped(self._step)(state, stacks.Stack.of(batches, capacity))
-
-    def evaluate(self, state: PyTree, data: Any) -> Mapping[str, Any]:
-        """Means, in which each batch weighs as much as it has examples."""
-        assert self._eval_fn is not None
-        if isinstance(data, Mapping):
-            return {name: self.evaluate(state, batches) for name, batches in data.items()}
-        rows, sizes = [], []
-        for batch in data:
-            rows.append(on_host(_metrics("eval_fn", self._eval_fn(state, batch))))
-            sizes.append(examples_in(batch))
-        if not sum(sizes):
-            raise ValueError("fit: eval_data gave no batches")
-        return jax.tree.map(lambda *values: np.average(values, axis=0, weights=sizes), *rows)
-
-    def steps_in(self, state: PyTree) -> None:
-        return None
-
-    def at_step(self, state: PyTree, step: int) -> PyTree:
-        return state
-
-    def weights(self, state: PyTree) -> PyTree:
-        return state if self._checks_state else None
-
-    def diagnose(self, state: PyTree, batch: PyTree, step: int, metrics: Any) -> str:
-        return nonfinite_report(metrics, {"batch": batch, "state": state})
 
 
 @functools.lru_cache(8)  # So that a later call of `fit` does not compile again.

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
-from jaxopt_suite.loop.steppers import FunctionStepper
+from jaxopt_suite.loop.steppers import Stepper
 from tests.fit_support import ONE, CrashError, On, bits, crash_at, logged
 
 REAL = js.batches(np.random.RandomState(0).normal(3, 1, (240, 2)).astype("f"), 4, seed=0)
@@ -76,8 +76,8 @@ def adding(total, x):
 
 @pytest.mark.parametrize("kind", STEPS)
 def test_a_gan_resumes_bit_for_bit(kind, tmp_path, monkeypatch, capsys):
-    calls, steps = [], FunctionStepper.steps
-    monkeypatch.setattr(FunctionStepper, "steps", lambda *a, **k: calls.append(a) or steps(*a, **k))
+    calls, steps = [], Stepper.steps
+    monkeypatch.setattr(Stepper, "steps", lambda *a, **k: calls.append(a) or steps(*a, **k))
     saving = dict(checkpoint_dir=tmp_path, checkpoint_every=33, log_dir=tmp_path / "logs")
     options = dict(epochs=2, log_every=20, progress=True, **saving)
     with pytest.raises(CrashError):
@@ -103,7 +103,7 @@ def test_a_gans_best_state_outlives_donation_and_a_restart(tmp_path):
 
 @pytest.mark.cpu
 def test_by_default_a_sharded_state_takes_single_steps(monkeypatch):
-    monkeypatch.delattr(FunctionStepper, "steps")
+    monkeypatch.delattr(Stepper, "steps")
     state = js.parallel.shard_batch(np.zeros(4, "f"), js.parallel.data_mesh())
     assert fit(jax.jit(adding), state, ONE * 101)[0].tolist() == [101] * 4
 
