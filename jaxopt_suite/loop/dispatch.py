@@ -65,7 +65,7 @@ class Dispatcher:
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
         self._next: Any = None  # With several processes, the next batch, already on its way.
         self._halt: Halt | None = None
-        self._vote: jax.Array | None = None
+        self._vote: processes.Announced | None = None
 
     def send(self, stops: Sequence[int], pace: int) -> Sent:
         """Start at least one step. Call `confirm` once they are recorded.
@@ -151,8 +151,7 @@ class Dispatcher:
             first = team.attempt(lambda: stepper.place(stream.upcoming(limit)[0]))
         batches = stream.upcoming(limit)
         if self._capacity != 1:
-            started = processes.announce("fit's calls", None, len(batches), mesh)
-            batches = batches[: min(processes.announced("fit's calls", started, mesh))]
+            batches = batches[: min(processes.part_sizes("fit's calls", None, len(batches), mesh))]
         if announces := self._capacity == 1 and isinstance(first, Part):
             first = team.alike(lambda: first.measured("Trainer.step", mesh))
         is_last = self._run.step + len(batches) == self._last
@@ -165,7 +164,7 @@ class Dispatcher:
         if announces and isinstance(self._next, Part):
             self._next = self._next.announcing("Trainer.step", mesh)
         elif announces:
-            processes.announce("Trainer.step", None, processes.FINISHED, mesh)
+            processes.announce("Trainer.step", None, processes.NOT_YET, mesh)
         self._vote = team.vote(self._halt)
         return batches, first
 

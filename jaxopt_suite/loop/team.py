@@ -11,7 +11,7 @@ from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.loop.interrupts import Halt, Interrupts
 from jaxopt_suite.parallel import processes
 from jaxopt_suite.parallel.batches import is_part
-from jaxopt_suite.parallel.processes import OutOfStepError
+from jaxopt_suite.parallel.processes import Announced, OutOfStepError
 
 T = TypeVar("T")
 
@@ -61,18 +61,18 @@ class Team:
             return self.alike(lambda: measure({k: self._in_step(x) for k, x in data.items()}))
         return self.alike(lambda: measure(self._in_step(data)))
 
-    def vote(self, halt: Halt | None) -> jax.Array | None:
+    def vote(self, halt: Halt | None) -> Announced | None:
         """Start to tell the others of this process's signal and failure, without waiting."""
         if not self.votes:
             return None
         value = self._interrupts.received + _FAILED * (halt is not None)
         return processes.announce("fit", None, value, self._mesh)
 
-    def count(self, vote: jax.Array | None, halt: Halt | None) -> None:
+    def count(self, vote: Announced | None, halt: Halt | None) -> None:
         """Wait for a vote, and raise `Halt` if any process had failed."""
         if vote is None:
             return
-        failed, signals = np.divmod(processes.announced("fit", vote, self._mesh), _FAILED)
+        failed, signals = np.divmod(vote(), _FAILED)
         self._signal = int(signals.max())
         if halt is not None:
             raise halt

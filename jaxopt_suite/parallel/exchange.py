@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,22 +15,18 @@ from jaxopt_suite.parallel.meshes import compiled, data_mesh
 
 def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
     """Every process's `x`, stacked. It waits for the devices, and for the other processes."""
-    return finish_allgather(start_allgather(x, mesh), mesh)
+    return start_allgather(x, mesh)()
 
 
-def finish_allgather(started: jax.Array, mesh: Mesh | None = None) -> np.ndarray:
-    """Wait for what `start_allgather` returned, and keep a row for each process."""
-    return np.asarray(started)[_gatherer(mesh)[2]]
-
-
-def start_allgather(x: np.ndarray, mesh: Mesh | None = None) -> jax.Array:
-    """Like `allgather`, but it does not wait, and has a row for each device of `mesh`."""
-    sharding, gather, _ = _gatherer(mesh)
+def start_allgather(x: np.ndarray, mesh: Mesh | None = None) -> Callable[[], np.ndarray]:
+    """Start `allgather`, and return a function that waits for its result."""
+    sharding, gather, leaders = _gatherer(mesh)
     copies = np.broadcast_to(x, (len(sharding.addressable_devices), *x.shape))
     shape = (sharding.num_devices, *x.shape)
     # By default all devices take part, and the user may have set a mesh that has other ones.
     with jax.set_mesh(sharding.mesh) if mesh is None else contextlib.nullcontext():
-        return gather(jax.make_array_from_process_local_data(sharding, copies, shape))
+        by_device = gather(jax.make_array_from_process_local_data(sharding, copies, shape))
+    return lambda: np.asarray(by_device)[leaders]
 
 
 @functools.cache

@@ -6,6 +6,7 @@ others what it holds, in a message of fixed size, and all then take the same pat
 
 import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,11 +16,17 @@ from jax.sharding import Mesh
 from jaxopt_suite.arrays.dtypes import is_key
 from jaxopt_suite.arrays.specs import size_of
 from jaxopt_suite.core.tree import PyTree, leaves_with_paths, show
-from jaxopt_suite.parallel.exchange import allgather, finish_allgather, start_allgather
+from jaxopt_suite.parallel.exchange import allgather, start_allgather
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes, is_local
 
 FINISHED = -1
 """The size that a process announces when it has no more batches."""
+
+NOT_YET = -2
+"""The size that a process announces if it will tell its real one later, through `part_sizes`."""
+
+Announced = Callable[[], list[int]]
+"""Waits for the sizes that the processes have announced."""
 
 
 class OutOfStepError(RuntimeError):
@@ -41,27 +48,25 @@ def local_shards(mesh: Mesh, axes: Axes) -> int | None:
     return None if is_shared or len(counts) > 1 else counts.pop()
 
 
-def part_sizes(purpose: str, part: PyTree, size: int, mesh: Mesh) -> list[int]:
+def part_sizes(purpose: str, part: PyTree, size: int, mesh: Any) -> list[int]:
     """Each process's number of examples. It raises if their calls or their leaves differ."""
-    started = announce(purpose, part, size, mesh)
-    return _checked_sizes(purpose, part, finish_allgather(started, mesh))
+    return announce(purpose, part, size, mesh)()
 
 
-def announce(purpose: str, part: PyTree, size: int, mesh: Any) -> jax.Array:
+def announce(purpose: str, part: PyTree, size: int, mesh: Any) -> Announced:
     """Start the exchange of `part_sizes`, without waiting for it."""
     message = np.array([size, _checksum(purpose), _checksum(_kind(part))], np.int32)
-    return start_allgather(message, mesh)
+    wait = start_allgather(message, mesh)
 
+    def sizes() -> list[int]:
+        found, purposes, kinds = wait().T
+        _check_in_step(purpose, purposes)
+        if NOT_YET in found:
+            return part_sizes(purpose, part, size, mesh)
+        _check_alike(purpose, part, kinds)
+        return found.tolist()
 
-def announced(purpose: str, started: jax.Array, mesh: Any) -> list[int]:
-    """The number that each process announced with no part."""
-    return _checked_sizes(purpose, None, finish_allgather(started, mesh))
-
-
-def announced_sizes(purpose: str, part: PyTree, started: jax.Array, mesh: Mesh) -> list[int] | None:
-    """The result of `part_sizes`, or `None` if some process had no part to announce."""
-    messages = finish_allgather(started, mesh)
-    return None if FINISHED in messages[:, 0] else _checked_sizes(purpose, part, messages)
+    return sizes
 
 
 def _kind(part: PyTree) -> dict[str, str]:
@@ -72,13 +77,15 @@ def _kind(part: PyTree) -> dict[str, str]:
     }
 
 
-def _checked_sizes(purpose: str, part: PyTree, messages: np.ndarray) -> list[int]:
-    sizes, purposes, kinds = messages.T
+def _check_in_step(purpose: str, purposes: np.ndarray) -> None:
     if len(set(purposes)) > 1:
         raise OutOfStepError(
             f"{purpose}: the processes are out of step, for another is making a different call. "
             "Each must make the same calls in the same order, so each needs as many batches."
         )
+
+
+def _check_alike(purpose: str, part: PyTree, kinds: np.ndarray) -> None:
     if len(set(kinds)) > 1 and _checksum({}) in kinds:
         raise ValueError(
             f"{purpose}: one process has batches, but another process has no batches at all"
@@ -89,7 +96,6 @@ def _checked_sizes(purpose: str, part: PyTree, messages: np.ndarray) -> list[int
             f"differ in their leaves, dtypes or other dimensions. In process {jax.process_index()} "
             f"one example is {_kind(part)}. Pad every process's sequences to the same length."
         )
-    return sizes.tolist()
 
 
 def check_same(owner: str, tree: PyTree, mesh: Any) -> None:

@@ -39,7 +39,7 @@ class Part:
     examples: PyTree
     size: int
     placed: PyTree
-    announced: jax.Array | None = None
+    announced: processes.Announced | None = None
     sizes: list[int] = dataclasses.field(default_factory=list)
 
     def announcing(self, purpose: str, mesh: Any) -> "Part":
@@ -49,9 +49,7 @@ class Part:
 
     def measured(self, purpose: str, mesh: Any) -> "Part":
         """This part, with the sizes of all. It raises if the processes' parts do not match."""
-        sizes: list[int] | None = self.sizes
-        if not sizes and self.announced is not None:
-            sizes = processes.announced_sizes(purpose, self.examples, self.announced, mesh)
+        sizes = self.sizes or (self.announced and self.announced())
         sizes = sizes or processes.part_sizes(purpose, self.examples, self.size, mesh)
         return dataclasses.replace(self, sizes=sizes)
 
