@@ -12,7 +12,7 @@ import itertools
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 
@@ -31,7 +31,7 @@ from jaxopt_suite.loop.options import FitOptions
 from jaxopt_suite.loop.profiles import Profiler
 from jaxopt_suite.loop.progress import Progress
 from jaxopt_suite.loop.recorder import Recorder
-from jaxopt_suite.loop.run_checkpoints import RunCheckpoints
+from jaxopt_suite.loop.run_checkpoints import Moment, RunCheckpoints
 from jaxopt_suite.loop.steppers import Stepper
 from jaxopt_suite.loop.team import Team
 from jaxopt_suite.step.state import TrainState
@@ -40,16 +40,15 @@ _Task = Literal["log", "on_log", "eval", "epoch_end"]
 """The tasks that may follow a step. `"log"` also finds out whether the step ended an epoch."""
 
 
-class _Moment(NamedTuple):
-    """What a checkpoint would hold now."""
-
-    state: PyTree
-    memories: Mapping[str, Any]
-    loop: Mapping[str, Any]
-
-
 class Loop:
-    """One call of `fit`."""
+    """One call of `fit`.
+
+    Attributes:
+        _due: The tasks that have still to follow the last step.
+        _saved: The `_milestone` of the last checkpoint, or of the start.
+        _owes_a_save: Whether a checkpoint has fallen due, and waits for a finite step.
+        _as_evaluated: The run before any callback heard of the last evaluation, for `keep_best`.
+    """
 
     def __init__(
         self,
@@ -73,7 +72,7 @@ class Loop:
         self._team = Team(stepper.mesh, interrupts, resumable=options.checkpoint_dir is not None)
         self._recorder = Recorder(self._run, stepper, options)
         self._profiler = Profiler(hooks.profiles, self._recorder.wait)
-        self._save_due = False
+        self._owes_a_save = False
         self._due: list[_Task] = []
         self._checkpoints: RunCheckpoints | None = None
         if (directory := options.checkpoint_dir) is not None:
@@ -81,7 +80,7 @@ class Loop:
                 directory, stepper.optimizer, options.keep, options.keep_best, options.eval_averaged
             )
         self._mark: Mark | None = None
-        self._evaluated: _Moment | None = None
+        self._as_evaluated: Moment | None = None
 
     def run(self) -> tuple[PyTree, History]:
         run, team, failure = self._run, self._team, None
@@ -149,13 +148,13 @@ class Loop:
             saved = self._checkpoints.resume(run.state, self._hooks.memories, uncounted)
         if saved is not None:
             run.state, run.step = saved.state, saved.step
-        if saved is not None and (loop := saved.loop) is not None:
+        if saved is not None and (loop := saved.loop):
             run.history, self._mark = loop["history"], loop["log_mark"]
             self._hooks.resume(saved.memories, loop["stopped_by"])
-            if saved.loop_step == run.step:
+            if loop["step"] == run.step:
                 run.epoch, self._recorder.window = loop["epoch"], Window(**loop["window"])
                 self._recorder.streak, self._due = loop["nonfinite"], loop["due"]
-                self._stream.seek(loop["data"], saved.iterator_state, saved.fingerprints)
+                self._stream.seek(loop["data"], loop["bookmarks"], loop["fingerprints"])
                 return True
         self._reading(lambda: self._stream.skip(run.step, were_read=given_step == run.step))
         run.epoch = self._stream.epoch + (self._stream.in_epoch > 0)
@@ -212,8 +211,8 @@ class Loop:
 
     def _save_if_due(self, checkpoints: RunCheckpoints, ends_epoch: bool) -> None:
         checkpoints.poll()
-        self._save_due |= self._options.saves_at(self._run.step, ends_epoch)
-        if (self._save_due or checkpoints.new_best) and not self._is_over():
+        self._owes_a_save |= self._options.saves_at(self._run.step, ends_epoch)
+        if (self._owes_a_save or checkpoints.new_best) and not self._is_over():
             self._recorder.read(leaving=0)
             # A diverging run must not push out its good checkpoints.
             if checkpoints.new_best or not self._recorder.streak:
@@ -231,24 +230,20 @@ class Loop:
             )
         if logs is not None:
             logs.sync()
-        moments = [self._moment()]
-        if (
-            checkpoints.new_best
-            and (best := self._evaluated)
-            and not _same_model(best.state, run.state)
-        ):
-            moments.insert(0, best)  # A callback has replaced the weights that were the best.
-        own = self._stream.bookmark, self._stream.checksums()
-        for state, memories, loop in moments:
-            checkpoints.save(run.step, state, memories, loop, own, has_callbacks=bool(memories))
-        self._save_due, self._saved, self._evaluated = False, self._milestone(), None
+        best = self._as_evaluated if checkpoints.new_best else None
+        if best and not _same_model(best.state, run.state):  # A callback has replaced the weights.
+            checkpoints.save(best)
+        checkpoints.save(self._moment())
+        self._owes_a_save, self._saved, self._as_evaluated = False, self._milestone(), None
 
-    def _moment(self) -> _Moment:
+    def _moment(self) -> Moment:
         run, recorder, logs = self._run, self._recorder, self._recorder.logs
         evaluations = {name: copy.copy(column) for name, column in run.history["eval"].items()}
         loop = {
             "epoch": run.epoch,
             "data": self._stream.position(),
+            "bookmarks": self._stream.bookmark,
+            "fingerprints": self._stream.checksums(),
             "history": {**run.history, "eval": evaluations},
             "window": recorder.window.saved(),
             "nonfinite": recorder.streak,
@@ -256,7 +251,7 @@ class Loop:
             "stopped_by": self._hooks.stopped_by,
             "log_mark": together.on_first(lambda: logs.mark() if logs else self._mark),
         }
-        return _Moment(run.state, self._hooks.copied_memories(), loop)
+        return Moment(run.step, run.state, self._hooks.copied_memories(), loop)
 
     def _is_over(self) -> bool:
         return self._hooks.stopped or self._options.is_complete(self._run.step, self._stream)
@@ -277,8 +272,7 @@ class Loop:
             if self._hooks.stopped:
                 return
         with self._team.alike(lambda: self._profiler.around(run.step)):
-            # A save that is overdue waits for the first finite step.
-            stops = [run.step + 1] if self._save_due else self._profiler.pauses
+            stops = [run.step + 1] if self._owes_a_save else self._profiler.pauses
             self._recorder.add(self._dispatcher.send(stops, self._recorder.pace))
         self._due = ["log"]
         self._interrupts.poll()
@@ -336,7 +330,7 @@ class Loop:
             row |= metrics
             rows = len(table["step"])
             if self._options.keep_best and self._hooks.events & {"on_eval", "on_epoch_end"}:
-                self._evaluated = self._moment()
+                self._as_evaluated = self._moment()
             append(table, row)
             try:
                 with self._hooks.undone_on_failure(run):

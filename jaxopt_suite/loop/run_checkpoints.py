@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -34,17 +34,23 @@ from jaxopt_suite.wrappers.skip_nonfinite import SkipNonfinite
 
 T = TypeVar("T")
 
+_BY_PROCESS = ("bookmarks", "fingerprints")
+"""The keys of `Moment.loop` under which each process has its own value."""
 
-class Resumed(NamedTuple):
-    """The newest state, and the rest from the newest checkpoint that `fit` saved, if any."""
 
-    state: PyTree
+class Moment(NamedTuple):
+    """A run between two steps, as a checkpoint holds it.
+
+    Attributes:
+        memories: Each callback's memory.
+        loop: The rest, as JSON data. On resuming, it and `memories` are from the newest checkpoint
+            that `fit` saved, whose `"step"` it gains, or are empty if there is none.
+    """
+
     step: int
-    memories: Mapping[str, PyTree] = {}
-    loop: dict[str, Any] | None = None
-    loop_step: int | None = None
-    iterator_state: Any = None
-    fingerprints: Any = None
+    state: PyTree
+    memories: Mapping[str, PyTree]
+    loop: Mapping[str, Any]
 
 
 class RunCheckpoints:
@@ -89,7 +95,7 @@ class RunCheckpoints:
 
     def resume(
         self, given: PyTree, memories: Mapping[str, PyTree], given_step: int | None = None
-    ) -> Resumed | None:
+    ) -> Moment | None:
         """Where the run stands, or `None` if it never saved.
 
         Args:
@@ -110,37 +116,29 @@ class RunCheckpoints:
         def is_from_fit(name: str) -> bool:
             return folders.DOCUMENT in folders.peek(self._directory / name)
 
-        saved, state, progress = self._first_sound(names, newest)
+        saved, state, (remembered, loop) = self._first_sound(names, newest)
         seen = int(state.batches_seen) if given_step is None else saved.manifest["step"]
         _check_order(saved, state, seen, given, given_seen)
-        while not progress and together.on_first(lambda: any(map(is_from_fit, names))):
-            progress = self._first_sound(names, lambda x: _progress(x, memories, notes))
+        while not loop and together.on_first(lambda: any(map(is_from_fit, names))):
+            remembered, loop = self._first_sound(names, lambda x: _progress(x, memories, notes))
         self._resume_best(notes)
         warn_of(saved, notes)
-        return Resumed(state, seen, *progress)
+        return Moment(seen, state, remembered, loop)
 
     def evaluated(self, row: Row) -> None:
         if (watched := self._watched) and watched.gain(self._best, value := watched.value(row)) > 0:
             self._best = value
             self.new_best = {"metric": watched.metric, "mode": watched.mode, "value": value}
 
-    def save(
-        self,
-        step: int,
-        state: PyTree,
-        memories: Mapping[str, PyTree],
-        loop: Mapping[str, Any],
-        own_data: tuple[Any, Any],
-        *,
-        has_callbacks: bool,
-    ) -> None:
-        """Start a save. `own_data` is this process's iterator state and fingerprints."""
+    def save(self, moment: Moment) -> None:
+        """Start a save."""
         self.wait()
+        step, state, memories, loop = moment
         trees = {STATE: state} | {_tree(name): x for name, x in memories.items() if x}
-        bookmarks, prints = zip(*together.on_each(lambda: own_data), strict=True)
-        files, rest = self._history_files.split(loop["history"], may_be_edited=has_callbacks)
+        files, rest = self._history_files.split(loop["history"], may_be_edited=bool(memories))
         document = {**loop, "history": rest, "history_files": [*files]}
-        document |= {"bookmarks": bookmarks, "fingerprints": prints}
+        for key in _BY_PROCESS:
+            document[key] = together.on_each(functools.partial(loop.get, key))
         contents = Contents(step, trees, self._opt, document, files, self._evaluated, self.new_best)
         self._saving = Saving(self._directory, self._check_lease, contents, self._keep, copy=True)
         self.new_best = None
@@ -200,10 +198,10 @@ class RunCheckpoints:
         )
 
 
-def _progress(saved: Saved, memories: Mapping[str, PyTree], notes: list[str]) -> tuple[Any, ...]:
-    """The fields of `Resumed` from `memories` on, or none if `fit` did not save it."""
+def _progress(saved: Saved, memories: Mapping[str, PyTree], notes: list[str]) -> tuple[Any, Any]:
+    """The `memories` and the `loop` of a `Moment`, which are empty if `fit` did not save it."""
     if (loop := saved.document) is None:
-        return ()
+        return {}, {}
     try:
         loop["history"] = together.each_alone(saved.history)
     except DamagedCheckpointError as error:  # The earlier checkpoints share that file.
@@ -212,8 +210,10 @@ def _progress(saved: Saved, memories: Mapping[str, PyTree], notes: list[str]) ->
     remembered, bookmarks = _memories(saved, memories, notes), loop["bookmarks"]
     if len(bookmarks) != jax.process_count() and any(x is not None for x in bookmarks):
         notes.append("the number of processes differs, so the data is skipped forward")
-    own_data = _own(bookmarks), _own(loop.get("fingerprints", ()))
-    return remembered, loop, saved.manifest["step"], *own_data
+    for key in _BY_PROCESS:
+        each = loop.get(key, ())
+        loop[key] = each[jax.process_index()] if len(each) == jax.process_count() else None
+    return remembered, loop | {"step": saved.manifest["step"]}
 
 
 def _typed_as_saved(given: PyTree, saved: Saved) -> PyTree:
@@ -272,10 +272,6 @@ def _memories(saved: Saved, first: Mapping[str, PyTree], notes: list[str]) -> di
     known = [STATE, *map(_tree, first)]
     notes += [f"the memory of the {name} is dropped" for name in trees if name not in known]
     return memories
-
-
-def _own(by_process: Sequence[Any]) -> Any:
-    return by_process[jax.process_index()] if len(by_process) == jax.process_count() else None
 
 
 def _without_added_guard(opt: optax.GradientTransformation) -> optax.GradientTransformation:
