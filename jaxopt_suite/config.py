@@ -283,6 +283,8 @@ def _call(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
 
 def _call_custom(name: str, make: Constructor, arguments: dict[str, Any]) -> Any:
     """Call a user's constructor, which may hard-code some stored arguments and not accept them."""
+    if isinstance(make, type) and issubclass(make, Stage):
+        raise TypeError(f"in custom=, pass the wrapper's constructor, {make.__name__}.wrap")
     named, required, takes_more = _keywords(make)
     checks.keys(name, arguments, arguments, required)
     if takes_more and "learning_rate" not in named:  # It only forwards its keywords.

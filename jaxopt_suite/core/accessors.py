@@ -99,6 +99,7 @@ def set_hyperparams(
 
     A state does not name its rule, so a value must lie in the range that the built-in rules give
     its name, such as [0, 1] for `momentum`. If your own rule differs, pass the optimizer as `opt`.
+    Under `jit`, such a range is checked only with `opt`.
 
     Example:
         >>> state = js.set_hyperparams(js.sgd(0.1).init(jnp.ones(2)), learning_rate=0.5)

@@ -96,11 +96,18 @@ class Call:
 
     def with_grads(self, grads: Sequence[Gradient | None]) -> Self:
         """This call with another gradient, and without the old one's factor and cached norms."""
+        if not isinstance(grads, list) or len(grads) != len(self.grads):
+            raise TypeError(f"with_grads needs a list of {len(self.grads)} leaves, as `grads` is")
         return self.replace(grads=grads, factor=None, raw_norms=None)
 
     def scaled(self, factor: ArrayLike) -> Self:
         """This call with its gradient multiplied by a scalar, or by one value per leaf."""
         factor = jnp.asarray(factor)
+        if factor.shape not in ((), (len(self.grads),)):
+            raise ValueError(
+                f"scaled needs a scalar, or a value for each of the {len(self.grads)} leaves, "
+                f"those without a gradient included; got the shape {factor.shape}"
+            )
         if not is_inexact(factor):
             factor = factor.astype(float)
         if self.factor is not None:
@@ -143,7 +150,7 @@ class Call:
         return call.dropped_unless(jnp.isfinite(times(leaf_norms, gain)).all())
 
     def dropped_unless(self, finite: jax.Array) -> Self:
-        """This call, dropped and counted as a skip unless `finite` holds."""
+        """This call, dropped unless `finite` holds. See `Stage.rejects` for counting that."""
         return self.replace(live=self.live & finite, overflow=self.overflow | (self.live & ~finite))
 
     def when(self, condition: Flag, run: Callable[[], Result], state: Any) -> Result:

@@ -16,9 +16,11 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxopt_suite.arrays.dtypes import widen
 from jaxopt_suite.core.call import only
+from jaxopt_suite.core.states import ForeignState
 from jaxopt_suite.core.tree import PyTree, Tree
 
-_CONVENTIONAL = {"value", "grad", "value_fn", "obj_fn", "grad_fn", "weight", "flush"}
+_FUNCTIONS = {"value_fn", "obj_fn", "grad_fn"}
+_CONVENTIONAL = {"value", "grad", "weight", "flush", *_FUNCTIONS}
 
 # These break optax's convention that a transformation ignores the arguments that it has no use for.
 _TAKES_ONLY = {
@@ -41,12 +43,21 @@ def update_with(
     taken = set(_CONVENTIONAL)
     if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         taken &= parameters.keys()
-    for node in jax.tree.leaves(state, lambda x: type(x) in _TAKES_ONLY):  # A chain hides them.
+    for node in jax.tree.leaves(state, _is_opaque):  # A chain hides its members' signatures.
         taken &= _TAKES_ONLY.get(type(node), taken)
     if "value_fn" in taken and callable(extra.get("value_fn")):  # A line search passes these on.
         taken |= inspect.signature(extra["value_fn"]).parameters.keys()
     refused = _CONVENTIONAL - taken
-    return update(grads, state, params, **{k: x for k, x in extra.items() if k not in refused})
+    given = {name: x for name, x in extra.items() if name not in refused}
+    for name in _FUNCTIONS & given.keys():
+        if callable(given[name]):  # As a pytree, it can be an argument of a jitted `update`.
+            given[name] = jax.tree_util.Partial(given[name])
+    return update(grads, state, params, **given)
+
+
+def _is_opaque(state: Any) -> bool:
+    """What lies in a `ForeignState` gets its arguments from a stage of its own."""
+    return type(state) in _TAKES_ONLY or isinstance(state, ForeignState)
 
 
 def restricted(extra: Mapping[str, Any], tree: Tree, seen: Sequence[bool]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class BaseRule(Stage):
     """The part of `engine.rule.Rule` that `core` needs."""
 
     hyperparams: Mapping[str, Hyperparam]
+    rounding: str
 
     @abc.abstractmethod
     def ranges(self) -> Ranges:

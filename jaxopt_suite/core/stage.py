@@ -27,11 +27,16 @@ class Stage(ByValue, abc.ABC):
         name: Its constructor's name, or `""` if it cannot be stored in a config.
         guards: Whether it drops non-finite gradients.
         defers: Whether most of its calls make no update, as under `accumulate`.
+        rejects: Whether it drops gradients that are finite, as `skip_spikes` does. Its state must
+            count them in a field `skipped`, from which `Trainer` learns of each.
+        unscales: Whether it takes gradients that are multiplied by a loss scale.
     """
 
     name: str
     guards = False
     defers = False
+    rejects = False
+    unscales = False
 
     @abc.abstractmethod
     def init(self, tree: Tree, params: Sequence[jax.Array | None]) -> State:

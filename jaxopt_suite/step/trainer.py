@@ -38,7 +38,6 @@ from jaxopt_suite.wrappers.all_reduce import AllReduce
 from jaxopt_suite.wrappers.freeze import OnlyWeights
 from jaxopt_suite.wrappers.loss_scale import LossScale, current_loss_scale, loss_scale
 from jaxopt_suite.wrappers.skip_nonfinite import skip_nonfinite
-from jaxopt_suite.wrappers.skip_spikes import SkipSpikes
 
 Metrics = dict[str, jax.Array]
 
@@ -339,7 +338,7 @@ class Trainer:
         with jax.named_scope("optimizer"):
             params, opt_state = run(self._stage, call, state.opt_state)
         live, skipped = call.live, jnp.asarray(call.overflow)
-        if self._stage.contains(SkipSpikes):
+        if any(stage.rejects for _, stage in self._stage.walk()):
             spike = ~skipped & (skipped_count(opt_state) > skipped_count(state.opt_state))
             live, skipped = live & ~spike, skipped | spike
             own |= self._noted("sum", {"spike": spike})

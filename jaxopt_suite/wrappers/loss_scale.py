@@ -46,7 +46,7 @@ class LossScaleState(NamedTuple):
 
 
 class LossScale(Wrapper, name="loss_scale"):
-    guards = True
+    guards = unscales = True
 
     mode: str
     initial: float

@@ -38,7 +38,7 @@ class SpikeState(NamedTuple):
 
 
 class SkipSpikes(Wrapper, name="skip_spikes"):
-    guards = True
+    guards = rejects = True
 
     window: int
     sigmas: float

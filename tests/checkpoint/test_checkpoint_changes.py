@@ -324,17 +324,17 @@ class GainState(NamedTuple):
 
 
 class Gain(Wrapper, name="gain"):
-    gain: float
+    factor: float
 
     def init(self, tree, params):
-        return GainState(jnp.float32(self.gain), self.inner.init(tree, params))
+        return GainState(jnp.float32(self.factor), self.inner.init(tree, params))
 
     def step(self, call, state):
         outputs, inner = self.inner.step(call.scaled(state.gain), state.inner)
         return outputs, state._replace(inner=inner)
 
     def fixed_state(self):
-        return {"gain": self.gain}
+        return {"gain": self.factor}
 
 
 def test_a_wrapper_fixes_only_the_state_of_its_own_group(carry):

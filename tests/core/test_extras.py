@@ -1,5 +1,6 @@
 """Which extra arguments a wrapped optax transformation gets."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -45,3 +46,19 @@ def test_a_line_search_gets_ours_only_if_its_function_takes_them(search):
     extra = dict(value=3.0, grad=6 * w, value_fn=value_fn, weight=3.0)
     expected = theirs.update(6 * w, theirs.init(w), w, **extra)[0]
     assert_close(ours.update(6 * w, ours.init(w), w, **extra, flush=True)[0], expected)
+
+
+def one_step(opt):
+    trainer = js.Trainer(lambda w, x: w**2, opt)
+    return trainer.step(trainer.init(2.0), np.ones(1))[0].params
+
+
+def test_a_jitted_update_can_take_what_a_trainer_offers():
+    opt = optax.polyak_sgd(100.0)
+    assert_close(one_step(opt._replace(update=jax.jit(opt.update))), 2 - 4 / 16 * 4)
+
+
+def test_our_wrapper_shields_sam_from_what_the_rest_of_a_chain_needs():
+    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(0.5))
+    sam = js.skip_nonfinite(optax.contrib.sam(optax.sgd(0.25), ascent, opaque_mode=True))
+    assert_close(one_step(optax.chain(sam, optax.contrib.reduce_on_plateau())), 2 - 0.25 * 5)

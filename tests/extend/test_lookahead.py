@@ -130,3 +130,22 @@ def test_on_a_mesh_the_slow_weights_are_sharded(lookahead):
         state, _ = trainer.step(state, np.ones(4, np.float32))
     assert_close(state.params, reference(PARAMS, GRADS[:1] * 4)[-1])
     assert state.opt_state.inner.slow["w"].addressable_shards[0].data.shape == (1, 3)
+
+
+@methods
+@pytest.mark.parametrize(("rounding", "atol"), [("compensated", 2**-9), ("stochastic", 0.005)])
+def test_steps_smaller_than_a_16_bit_weights_spacing_add_up(manual, method, rounding, atol):
+    opt = manual.Lookahead.wrap(js.sgd(1e-4, rounding=rounding), period=5, alpha=0.3)
+
+    def step(_, carry):
+        (w,), state = trajectory(opt, carry[0], [jnp.ones(256)], method, carry[1])
+        return w, state
+
+    w = jnp.ones(256, jnp.bfloat16)
+    w, _ = jax.lax.fori_loop(0, 1000, step, (w, opt.init(w)))
+    assert_close(np.float32(w).mean(), 1 - 0.3 * 1000 * 1e-4, rtol=0, atol=atol)
+
+
+def test_it_refuses_a_rule_that_evaluates_other_weights(lookahead):
+    with pytest.raises(ValueError, match="lookahead: the rule inside it evaluates other weights"):
+        trajectory(lookahead(js.schedule_free_adamw(0.1)), PARAMS, GRADS[:1], "apply")

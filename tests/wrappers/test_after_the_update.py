@@ -63,7 +63,7 @@ def test_frozen_narrow_and_sparse_leaves():
     ("opt", "fn", "message"),
     [
         (js.sgd(1), None, "fn must be a function"),
-        (js.sgd(1), lambda w: w | {"a": w["b"]}, "'a' has shape (2, 1) in the weights that constr"),
+        (js.sgd(1), lambda w: w | {"a": w["b"]}, "'a' has shape (2, 1) in the arrays that constr"),
         (js.sgd(1), lambda w: w | {"a": None}, "fn returns None for the trained leaf 'a'"),
         (js.schedule_free_adamw(1), abs, "evaluates other weights than those that it trains"),
         (
