@@ -60,8 +60,9 @@ def save(
             that `restore` can tell which have changed.
         extra: JSON data of your own, which `metadata` gives back.
         keep: How many checkpoints to keep, or `None` for all. Those of `fit` are never removed.
-        step: By default `batches_seen`, or else the optimizer's step count, or else one more than
-            the newest checkpoint's. Saving a step again replaces it.
+        step: By default `batches_seen`. For another kind of state it is the newest step in a
+            folder of `fit`, and elsewhere the optimizer's step count, or else one more than the
+            newest checkpoint's. Saving a step again replaces it.
 
     Example:
         >>> import tempfile
@@ -169,10 +170,20 @@ def _checked(owner: str, step: Step) -> Step:
 
 
 def _step_of(state: PyTree, directory: Store) -> int:
-    if isinstance(state, TrainState):
-        counts = [state.batches_seen]
-    else:
-        counts = [count for count, _ in states.counts(state)]
-    if counts and all(map(has_data, counts)):
-        return max(LAST if np.min(count) < 0 else int(np.max(count)) for count in counts)
-    return together.on_first(lambda: max(dict(folders.listing(directory)), default=-1) + 1)
+    def newest() -> tuple[int, bool]:
+        """The newest step, and whether the folder is that of a run which counts its own steps."""
+        saved = folders.listing(directory)
+        is_a_runs = any(folders.DOCUMENT in folders.peek(directory / x) for _, x in saved[::-1])
+        return max(dict(saved), default=-1), is_a_runs
+
+    if isinstance(state, TrainState) and has_data(state.batches_seen):
+        return _largest([state.batches_seen])
+    step, is_a_runs = together.on_first(newest)
+    if is_a_runs:
+        return step
+    counts = [count for count, _ in states.counts(state)]
+    return _largest(counts) if counts and all(map(has_data, counts)) else step + 1
+
+
+def _largest(counts: list[Any]) -> int:
+    return max(LAST if np.min(count) < 0 else int(np.max(count)) for count in counts)

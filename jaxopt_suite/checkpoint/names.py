@@ -199,5 +199,5 @@ def _check(leaf: NamedLeaf) -> None:
     if non_numeric or not isinstance(value, arrays | int | float | complex | None):
         raise TypeError(
             f"the leaf {leaf.name!r} is a {type(value).__name__}, but a checkpoint holds arrays "
-            "and numbers; save takes other data as extra="
+            "and numbers. Keep it out of the state; js.checkpoint.save takes JSON data as extra="
         )

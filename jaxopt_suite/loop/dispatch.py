@@ -22,6 +22,7 @@ _SHORT_RUN = 100  # Steps. So few gain too little from a program of their own.
 _SMALL_STATE = 2**21  # Bytes. A step that updates more takes longer than its dispatch.
 _STACK_BYTES = 2**20
 _FEWEST_STEPS, _MOST_STEPS = 8, 128
+_PATIENCE = 8  # Calls.
 
 
 class Sent(NamedTuple):
@@ -62,6 +63,7 @@ class Dispatcher:
         if self._capacity is None and not self._may_batch(hooks, options):
             self._capacity = 1
         self._capacities: dict[Hashable, int] = {}  # Those chosen for each kind of batch.
+        self._short_calls = 0
         self._on_accelerator = jax.default_backend() != "cpu"  # A CPU has no transfer to hide.
         self._next: Any = None  # With several processes, the next batch, already on its way.
         self._halt: Halt | None = None
@@ -89,6 +91,7 @@ class Dispatcher:
             return self.send(stops, pace)
         run.state, metrics = stepped
         stream.advance(len(batches))
+        self._note_fill(len(batches), limit)
         start, run.step = run.step, run.step + len(batches)
         if self._on_accelerator:
             jax.copy_to_host_async(metrics)
@@ -111,18 +114,37 @@ class Dispatcher:
             return False
         last = options.last_step(self._run.step, self._stream)
         is_long = last is None or last > _SHORT_RUN
-        return is_long and 1 not in self._pauses and _nbytes(state) <= _SMALL_STATE
+        return is_long and _nbytes(state) <= _SMALL_STATE
 
     def _chosen_capacity(self) -> int:
         """How many batches like the next may share a call."""
-        (batch,), step, state = self._stream.upcoming(1), self._stepper.step, self._run.state
+        (batch,) = self._stream.upcoming(1)
         if not are_arrays(jax.tree.leaves(batch)) or _spans_devices(batch):
             return 1
         if (kind := kind_of(batch)) not in self._capacities:
-            fitting = min(_STACK_BYTES // max(_nbytes(batch), 1), _MOST_STEPS)
-            gains = fitting >= _FEWEST_STEPS and stacks.is_short(lambda: step(state, batch))
-            self._capacities[kind] = fitting if gains else 1
+            self._capacities[kind] = self._capacity_for(batch)
         return self._capacities[kind]
+
+    def _capacity_for(self, batch: PyTree) -> int:
+        stream, step, state = self._stream, self._stepper.step, self._run.state
+        longest = min(_MOST_STEPS, stream.epoch_length() or _MOST_STEPS, *self._pauses)
+        if min(longest, _STACK_BYTES // max(_nbytes(batch), 1)) < _FEWEST_STEPS:
+            return 1
+        try:
+            cost = stacks.StepCost.of(lambda: step(state, batch)[1])
+        except (TypeError, ValueError):  # It cannot be nested, or a single step will raise too.
+            return 1
+        if not cost.is_short or (cost.calls_python and not stream.in_memory):
+            return 1
+        fitting = min(longest, _STACK_BYTES // max(_nbytes(batch), cost.metric_bytes, 1))
+        return fitting if fitting >= _FEWEST_STEPS else 1
+
+    def _note_fill(self, count: int, limit: int) -> None:
+        """Stop batching if the batches' shapes keep cutting calls short, as length buckets do."""
+        is_cut_short = count < min(limit, _FEWEST_STEPS)
+        self._short_calls = self._short_calls + 1 if is_cut_short else 0
+        if self._capacity is None and self._short_calls >= _PATIENCE:
+            self._capacity = 1
 
     def _call(self, batches: list[PyTree], first: Any, capacity: int) -> Any:
         """The new state and the metrics, or `None` if these steps must be taken one at a time."""

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxopt_suite.arrays.host import has_data
+from jaxopt_suite.checkpoint.names import named_leaves
 from jaxopt_suite.checkpoint.stores import Location, open_store
 from jaxopt_suite.core import checks, states
 from jaxopt_suite.core.tree import PyTree
@@ -109,6 +110,8 @@ def fit(
     else:
         _check_for_function(trainer, eval_fn, eval_data, eval_averaged)
         stepper = Stepper(trainer, eval_fn, checks_state=max_nonfinite is not None)
+        if checkpoint_dir is not None:
+            named_leaves(state)  # A leaf that cannot be saved should fail now, not after an epoch.
         if stepper.is_compiled:  # Callbacks size their memory by the state, as the steps leave it.
             state = jax.tree.map(_as_jit_takes_it, state)
     if not all(map(has_data, jax.tree.leaves(state))):

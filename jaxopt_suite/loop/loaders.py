@@ -137,18 +137,32 @@ class _BatchesLoader(Loader):
 
 
 class _StateDictLoader(Loader):
-    """A loader with `state_dict` and `load_state_dict`, as torchdata's and Hugging Face's are."""
+    """A loader with `state_dict` and `load_state_dict`, as torchdata's and Hugging Face's are.
+
+    Some keep only their epoch there. So the state is used once it has changed within a pass.
+    """
+
+    _has_position = False
+    _previous: Any = None
+
+    def start(self, number: int) -> None:
+        super().start(number)
+        self._previous = None
 
     def bookmark(self) -> Any:
-        state = self._data.state_dict()
-        with contextlib.suppress(TypeError):  # If it cannot be stored, the data is read again.
-            return {"state_dict": encode(state)}
+        try:
+            state = {"state_dict": encode(self._data.state_dict())}
+        except (TypeError, NotImplementedError):  # With nothing to store, the data is read again.
+            return None
+        self._has_position |= self._previous not in (None, state)
+        self._previous = state
+        return state if self._has_position else None
 
     def restore(self, bookmark: Any) -> bool:
         if not (isinstance(bookmark, Mapping) and "state_dict" in bookmark):
             return super().restore(bookmark)
         self._data.load_state_dict(decode(bookmark["state_dict"]))
-        self._iterator = iter(self._data)
+        self._iterator, self._has_position = iter(self._data), True
         return True
 
 

@@ -43,6 +43,8 @@ class Stepper:
     def __init__(self, step: StepFn, eval_fn: EvalFn | None, *, checks_state: bool) -> None:
         self._step, self._eval_fn, self._checks_state = step, eval_fn, checks_state
         self.is_compiled = isinstance(step, _JITTED)
+        # Any other function may have changed since the last call of `fit` traced it.
+        self._steps = _looped_once(step) if self.is_compiled else _looped(step)
 
     def place(self, batch: PyTree) -> Any:
         """Start to move a batch to the devices, for `step`."""
@@ -56,7 +58,7 @@ class Stepper:
 
     def steps(self, state: PyTree, batches: list[PyTree], *, capacity: int) -> Stepped:
         """`step` on each batch in one call, with the metrics along an axis of length `capacity`."""
-        return _looped(self._step)(state, stacks.Stack.of(batches, capacity))
+        return self._steps(state, stacks.Stack.of(batches, capacity))
 
     def evaluate(self, state: PyTree, data: Any) -> Mapping[str, Any]:
         """The means over the examples of some batches, or of each of a dict of named sets."""
@@ -121,9 +123,11 @@ class TrainerStepper(Stepper):
         return f"{gradient_report(leaves)} {nonfinite_report(metrics, sources)}"
 
 
-@functools.lru_cache(8)  # So that a later call of `fit` does not compile again.
 def _looped(step: StepFn) -> StepFn:
     return jax.jit(functools.partial(stacks.run, lambda *given: _checked(step(*given))))
+
+
+_looped_once = functools.lru_cache(8)(_looped)
 
 
 def _checked(result: Any) -> Stepped:

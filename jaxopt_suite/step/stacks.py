@@ -55,13 +55,25 @@ def _on_devices(batches: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
 
 
-def is_short(step: Callable[[], object]) -> bool:
-    """Whether a jitted step gains from running in a loop. This traces it, which `jit` remembers."""
+class StepCost(NamedTuple):
+    """What a jitted step's trace says about running it in a loop.
 
-    def traced() -> None:
-        step()
+    Attributes:
+        is_short: Whether dispatching it costs more than running it.
+        metric_bytes: The size of one step's metrics.
+        calls_python: Whether it has callbacks, from which a loader might learn of its progress.
+    """
 
-    return _operations(body_of(jax.make_jaxpr(traced)())) < _SHORT_STEP
+    is_short: bool
+    metric_bytes: int
+    calls_python: bool
+
+    @classmethod
+    def of(cls, metrics_of_a_step: Callable[[], PyTree]) -> "StepCost":
+        """This traces the step, which `jit` remembers."""
+        traced = jax.make_jaxpr(metrics_of_a_step)()
+        size = sum(x.size * x.dtype.itemsize for x in traced.out_avals)
+        return cls(_operations(body_of(traced)) < _SHORT_STEP, size, bool(traced.effects))
 
 
 def _operations(body: Body) -> float:
@@ -86,7 +98,7 @@ def run(step: Callable[..., Any], state: PyTree, stack: PyTree, *args: Any) -> A
     """`step(state, batch, *args)` on each batch of a `Stack`, with the metrics stacked likewise.
 
     Anything but a `Stack` is a single batch. Barriers keep the loop's own work out of the step's
-    kernels, which therefore round as they do in a program of their own.
+    kernels, and work on frozen weights in them, so they round as in a program of their own.
     """
     if not isinstance(stack, Stack):
         return step(state, stack, *args)
@@ -95,7 +107,7 @@ def run(step: Callable[..., Any], state: PyTree, stack: PyTree, *args: Any) -> A
     @jax.jit  # Traced once for both `eval_shape` and the loop.
     def one(state: PyTree, i: jax.Array) -> tuple[PyTree, PyTree]:
         batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 0, False), stack.batches)
-        state, metrics = step(state, lax.optimization_barrier(batch), *args)
+        state, metrics = step(*lax.optimization_barrier((state, batch)), *args)
         return state, lax.optimization_barrier(metrics)
 
     def body(i: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:

@@ -186,6 +186,22 @@ def test_a_state_dict_that_cannot_be_stored_leaves_the_loader_to_be_read_again(t
     assert (bits(state), loader.reads) == (bits(fit(WHOLE)[0]), 5)
 
 
+@pytest.mark.parametrize("stop", [1, 2])
+@pytest.mark.parametrize("is_implemented", [True, False])
+def test_a_state_dict_without_a_position_is_not_used(is_implemented, stop, tmp_path):
+    class EpochOnly(list):
+        def state_dict(self):
+            if not is_implemented:
+                raise NotImplementedError
+            return {"epoch": 0}
+
+        def load_state_dict(self, state):
+            pass
+
+    fit(EpochOnly(WHOLE), steps=stop, checkpoint_dir=tmp_path)
+    assert bits(fit(EpochOnly(WHOLE), checkpoint_dir=tmp_path)[0]) == bits(fit(WHOLE)[0])
+
+
 def test_batches_of_another_frameworks_tensors_resume(tmp_path):
     class Tensor:
         dtype = object()

@@ -239,3 +239,36 @@ def test_what_cannot_work_fails_before_training(arguments, message):
 def test_a_step_of_another_form_is_named(step, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(step, 0.0)
+
+
+def beside_an_optimizer(state, batch):
+    return {"total": state["total"] + batch, "opt": G_OPT.init(0.0)}, {}
+
+
+def test_a_state_saved_between_calls_keeps_the_runs_step(tmp_path):
+    run = functools.partial(js.fit, beside_an_optimizer, checkpoint_dir=tmp_path, progress=False)
+    start = {"total": 0.0, "opt": G_OPT.init(0.0)}
+    state, _ = run(start, [1.0, 2.0, 3.0, 4.0, 5.0], steps=3)
+    changed = {"total": 100.0, "opt": js.set_step_count(state["opt"], 15)}
+    assert [js.checkpoint.save(tmp_path, changed) for _ in range(2)] == [3, 3]
+    assert run(start, [1.0, 2.0, 3.0, 4.0, 5.0], steps=5)[0]["total"] == 109
+
+
+def test_a_leaf_that_cannot_be_saved_is_refused_before_training(tmp_path):
+    with pytest.raises(TypeError, match="'name' is a str"):
+        js.fit(pytest.fail, {"name": "run"}, ONE, checkpoint_dir=tmp_path)
+
+
+def test_a_step_with_compiler_options_runs_by_default():
+    options = {"xla_llvm_disable_expensive_passes": True}
+    step = jax.jit(lambda total, x: (total + x, {}), compiler_options=options)
+    assert js.fit(step, 0.0, [np.ones(())] * 101, progress=False)[0] == 101
+
+
+def test_a_function_that_is_not_jitted_is_traced_anew_for_each_run():
+    def step(total, x):
+        return total + gain * x, {}
+
+    for gain in (1, 10):
+        total, _ = js.fit(step, 0.0, [np.ones(())] * 4, steps_per_call=4, progress=False)
+        assert total == 4 * gain

@@ -12,6 +12,7 @@ import pytest
 import jaxopt_suite as js
 from jaxopt_suite.loop import recorder
 from jaxopt_suite.step import stacks
+from tests.compiler import FULL
 from tests.fit_support import (
     ARRAYS,
     DATA,
@@ -244,3 +245,54 @@ def test_steps_is_step_repeated():
 def test_a_stack_is_padded_with_zeros_and_not_with_whatever_memory_held(monkeypatch):
     monkeypatch.setattr(stacks, "aligned_empty", lambda shape, dtype: np.full(shape, 1e300, dtype))
     assert stacks.Stack.of([np.ones(1)], 3).batches.tolist() == [[1], [0], [0]]
+
+
+def test_work_on_frozen_weights_is_not_moved_out_of_the_loop_where_it_would_round_otherwise():
+    rng = np.random.default_rng(0)
+    w, base, scale, *batches = rng.normal(0, 0.3, (7, 32, 32)).astype(np.float32)
+
+    def loss(params, x):
+        return jnp.mean(jnp.tanh(x @ (params["base"] * params["scale"] + params["w"])) ** 2)
+
+    trainer = js.Trainer(loss, js.freeze(js.adam(0.01), "base|scale"))
+    looped = single = trainer.init({"w": w, "base": base, "scale": scale[0]})
+    looped, _ = jax.jit(trainer.steps, compiler_options=FULL)(looped, batches)
+    step = jax.jit(trainer.step, compiler_options=FULL)
+    for batch in batches:
+        single, _ = step(single, batch)
+    assert bits(looped) == bits(single)
+
+
+def plain_loss(w, x):
+    return w * x.sum()
+
+
+def with_a_large_metric(w, x):
+    return js.Loss(w * x.sum(), sums={"confusion": jnp.ones((200, 200))})
+
+
+def with_a_callback(w, x):
+    jax.debug.callback(lambda _: None, w)
+    return w * x.sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "data"),
+    [
+        (with_a_large_metric, lambda: [np.ones(1)] * 101),
+        (with_a_callback, lambda: itertools.repeat(np.ones(1))),
+        (plain_loss, lambda: [np.ones(1)] * 2),
+    ],
+    ids=["large metrics", "a loader that may hear from the step", "short epochs"],
+)
+def test_by_default_these_take_single_steps_too(loss, data, monkeypatch, clock):
+    lengths = calls_of(trainer := js.Trainer(loss, js.sgd(0.1)), monkeypatch)
+    state, _ = js.fit(trainer, trainer.init(0.0), data(), steps=101, progress=False)
+    assert (lengths, state.batches_seen) == ([], 101)
+
+
+def test_by_default_batching_ends_when_the_shapes_keep_changing(monkeypatch, clock):
+    lengths = calls_of(trainer := js.Trainer(plain_loss, js.sgd(1.0)), monkeypatch)
+    state, _ = js.fit(trainer, trainer.init(0.0), [np.ones(1), np.ones(2)] * 60, progress=False)
+    assert 0 < len(lengths) < 20
+    assert state.params == -180
