@@ -116,7 +116,6 @@ def _precision() -> Iterator[tuple[str, Case]]:
     yield "compensated weights", Case(narrow, js.adamw(1e-3))
     yield "stochastic weights", Case(narrow, js.adamw(1e-3, rounding="stochastic"))
     yield "smallest", Case(narrow, js.adamw(1e-3, **SMALLEST))
-    yield "compensated weights, fused", Case(narrow, js.adamw(1e-3, fused=True), devices=(1,))
     yield "smallest, fused", Case(narrow, js.adamw(1e-3, fused=True, **SMALLEST), devices=(1,))
     yield "smallest, guarded", Case(narrow, js.skip_nonfinite(_clipped(js.adamw(1e-3, **SMALLEST))))
 
