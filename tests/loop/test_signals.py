@@ -109,10 +109,11 @@ def before_fit(_, folder):
 
 def after_fit(send, folder):
     train(folder)
-    if is_last():
-        os.kill(os.getpid(), signal.SIGTERM)
     for step in itertools.count(1000):
         multihost_utils.sync_global_devices("step")
+        # JAX agrees on the step after the last that it was told, so it must have heard one of ours.
+        if step == 1001 and is_last():
+            os.kill(os.getpid(), signal.SIGTERM)
         if multihost_utils.reached_preemption_sync_point(step):
             return send("JAX noticed it")
 
