@@ -115,3 +115,17 @@ def test_a_decay_is_not_traced_and_a_scheduled_one_is_clipped():
     for decay, expected in ((-3.0, -4.0), (3.0, 0.0)):
         opt = js.average_weights(js.sgd(1.0), js.schedules.constant(decay))
         assert js.averaged_params(train(opt, jnp.zeros(()), [jnp.array(4.0)])[1]) == expected
+
+
+def test_an_average_moves_although_its_leaf_has_no_gradient():
+    opt, grads = js.average_weights(js.sgd(1.0), 0.5), [{"a": 4.0, "b": 0.0}, {"a": None, "b": 0.0}]
+    _, state = train(opt, {"a": 0.0, "b": 0.0}, grads)
+    assert js.averaged_params(state)["a"] == -3  # Halfway to -4, twice.
+
+
+def test_an_average_and_a_constraint_see_the_bits_that_a_16_bit_weight_drops():
+    w, grads = jnp.ones(2, jnp.bfloat16), [np.full(2, 2.0**-12, np.float32)]
+    w_after, state = train(js.average_weights(js.sgd(1.0), 0.5), w, grads)
+    assert (w_after.tolist(), js.averaged_params(state).tolist()) == ([1, 1], [1 - 2**-13] * 2)
+    magnified = js.constrain(js.sgd(1.0), lambda x: 1 + 2**10 * (x - 1))
+    assert train(magnified, w, grads)[0].tolist() == [0.75, 0.75]
