@@ -18,7 +18,10 @@ from benchmarks.harness import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """Its sizes. `key_heads` of the `heads` have keys and values of their own."""
+    """Its sizes. `key_heads` of the `heads` have keys and values of their own.
+
+    If it is `tied`, its embedding table is also its head.
+    """
 
     layers: int
     width: int
@@ -26,6 +29,7 @@ class Decoder:
     heads: int
     key_heads: int
     vocabulary: int
+    tied: bool = False
 
     def shapes(self) -> PyTree:
         width, keys = self.width, self.width // self.heads * self.key_heads
@@ -36,7 +40,9 @@ class Decoder:
             **dict.fromkeys(("gate", "up"), (width, self.hidden)),
             "down": (self.hidden, width),
         }
-        shapes = {"embedding": (self.vocabulary, width), "head": (width, self.vocabulary)}
+        shapes: PyTree = {"embedding": (self.vocabulary, width)}
+        if not self.tied:
+            shapes["head"] = (width, self.vocabulary)
         shapes["layers"] = {name: (self.layers, *shape) for name, shape in layer.items()}
         as_array = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
         return jax.tree.map(as_array, shapes, is_leaf=lambda x: isinstance(x, tuple))
@@ -46,7 +52,7 @@ class Decoder:
         return jax.tree.map(
             lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
             self.shapes(),
-            specs(**axes),
+            {name: spec for name, spec in specs(**axes).items() if name in self.shapes()},
         )
 
     def layer(self, w: PyTree, x: jax.Array) -> jax.Array:
@@ -62,20 +68,18 @@ class Decoder:
     def loss(self, data_axis: Any = None, **pipeline: Any) -> Callable[..., jax.Array]:
         """The loss. It pins the activations to `data_axis`, and given options it is a pipeline."""
 
-        def pinned(x: jax.Array) -> jax.Array:
-            return x if data_axis is None else lax.with_sharding_constraint(x, P(data_axis))
-
         def layer(w: PyTree, x: jax.Array) -> jax.Array:
-            return pinned(self.layer(w, pinned(x)))
+            return pinned(self.layer(w, pinned(x, data_axis)), data_axis)
 
         def loss(params: PyTree, tokens: jax.Array) -> jax.Array:
-            x = pinned(params["embedding"][tokens[:, :-1]])
+            x = pinned(params["embedding"][tokens[:, :-1]], data_axis)
             if pipeline:
                 x = js.parallel.pipeline(layer, params["layers"], x, **pipeline)
             else:
                 scanned = jax.checkpoint(lambda x, w: (layer(w, x), None), prevent_cse=False)
                 x, _ = lax.scan(scanned, x, params["layers"])
-            logits = (_normed(x) @ params["head"]).astype(jnp.float32)
+            head = params["embedding"].T if self.tied else params["head"]
+            logits = (_normed(x) @ head).astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
         return loss
@@ -89,6 +93,11 @@ def specs(fsdp: Any = None, model: Any = None, stage: Any = None) -> PyTree:
         **dict.fromkeys(("out", "down"), P(stage, model, fsdp)),
     }
     return {"embedding": P(model, fsdp), "head": P(fsdp, model), "layers": layers}
+
+
+def pinned(x: jax.Array, data_axis: Any) -> jax.Array:
+    """`x`, with its examples split over `data_axis` unless that is `None`."""
+    return x if data_axis is None else lax.with_sharding_constraint(x, P(data_axis))
 
 
 def _normed(x: jax.Array) -> jax.Array:

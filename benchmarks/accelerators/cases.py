@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from optax.projections import projection_non_negative
 
 import jaxopt_suite as js
-from benchmarks.accelerators import steps
+from benchmarks.accelerators import models, steps
 from benchmarks.accelerators.compilers import mesh_of
 from benchmarks.accelerators.counts import Counts, count
 from benchmarks.accelerators.steps import Optimizer, Step
@@ -56,6 +56,18 @@ class Case:
 
 def _clipped(opt: Optimizer) -> js.Optimizer:
     return js.clip(opt, global_norm=1.0)
+
+
+def _optax_clipped(opt: Optimizer) -> Optimizer:
+    return optax.chain(optax.clip_by_global_norm(1.0), opt)
+
+
+def _multi_steps(opt: Optimizer) -> Optimizer:
+    return optax.MultiSteps(opt, WINDOW).gradient_transformation()
+
+
+def _whole(**options: Any) -> Callable[[Mesh, Optimizer], Step]:
+    return functools.partial(steps.whole, **options)
 
 
 def _optax_muon() -> Optimizer:
@@ -133,28 +145,43 @@ def _sparse() -> Iterator[tuple[str, Case]]:
     yield "shard=parameters", Case(split, ours, devices=(8,))
 
 
+def _clipped_adamws() -> tuple[js.Optimizer, Optimizer]:
+    return _clipped(js.adamw(1e-3)), _optax_clipped(optax.adamw(1e-3))
+
+
 def _whole_steps() -> Iterator[tuple[str, Case]]:
-    ours, small = _clipped(js.adamw(1e-3)), _clipped(js.adamw(1e-3, **SMALLEST))
-    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-    whole = functools.partial(functools.partial, steps.whole)
-    yield "float32", Case(whole(), ours, theirs)
-    yield "float32, 4 micro-batches", Case(whole(microbatches=4), ours)
-    uneven = whole(microbatches=4, examples=9)
+    """Optax has no 8-bit state, so beside our smallest it keeps bfloat16 weights and state."""
+    adamws = ours, theirs = _clipped_adamws()
+    smallest = _clipped(js.adamw(1e-3, **SMALLEST)), theirs
+    windows = js.accumulate(ours, WINDOW), _multi_steps(theirs), WINDOW
+    yield "float32", Case(_whole(), *adamws)
+    yield "float32, 4 micro-batches", Case(_whole(microbatches=4), *adamws)
+    uneven = _whole(model=dataclasses.replace(models.STACK, examples=9), microbatches=4)
     yield "float32, 4 micro-batches and a remainder", Case(uneven, ours, devices=(1,))
-    yield "bfloat16 compute", Case(whole(compute_dtype="bfloat16"), ours)
-    yield "smallest", Case(whole(dtype="bfloat16"), small)
-    yield "smallest, 4 micro-batches", Case(whole(dtype="bfloat16", microbatches=4), small)
-    yield "accumulated", Case(whole(), js.accumulate(ours, WINDOW), window=WINDOW)
+    yield "bfloat16 compute", Case(_whole(compute_dtype="bfloat16"), *adamws)
+    yield "smallest", Case(_whole(dtype="bfloat16"), *smallest)
+    yield "smallest, 4 micro-batches", Case(_whole(dtype="bfloat16", microbatches=4), *smallest)
+    yield "accumulated", Case(_whole(), *windows)
     for shard in ("optimizer", "parameters"):
-        yield f"shard={shard}", Case(whole(shard=shard), ours, devices=(8,))
-        windowed = Case(whole(shard=shard), js.accumulate(ours, WINDOW), None, WINDOW, (8,))
-        yield f"shard={shard}, accumulated", windowed
-        in_parts = whole(shard=shard, microbatches=4)
-        yield f"shard={shard}, 4 micro-batches", Case(in_parts, ours, devices=(8,))
-    muons = _clipped(js.muon(1e-3, stacked="layers")), _clipped(_optax_muon())
-    yield "shard=parameters, muon", Case(whole(shard="parameters"), *muons, devices=(8,))
-    smallest = _clipped(js.muon(1e-3, stacked="layers", **SMALLEST))
-    yield "smallest, muon", Case(whole(dtype="bfloat16"), smallest)
+        yield f"shard={shard}", Case(_whole(shard=shard), *adamws, devices=(8,))
+        yield f"shard={shard}, accumulated", Case(_whole(shard=shard), *windows, devices=(8,))
+        in_parts = _whole(shard=shard, microbatches=4)
+        yield f"shard={shard}, 4 micro-batches", Case(in_parts, *adamws, devices=(8,))
+    muons = _clipped(js.muon(1e-3, stacked="layers")), _optax_clipped(_optax_muon())
+    yield "shard=parameters, muon", Case(_whole(shard="parameters"), *muons, devices=(8,))
+    small_muon = _clipped(js.muon(1e-3, stacked="layers", **SMALLEST))
+    yield "smallest, muon", Case(_whole(dtype="bfloat16"), small_muon, muons[1])
+
+
+def _data_parallel(model: models.Model) -> Iterator[tuple[str, Case]]:
+    def case(**options: Any) -> Case:
+        return Case(_whole(model=model, **options), *_clipped_adamws(), devices=(8,))
+
+    for shard in (None, "optimizer"):
+        yield f"shard={shard}, 4 micro-batches", case(shard=shard, microbatches=4)
+        narrow = case(shard=shard, microbatches=8, compute_dtype="bfloat16")
+        yield f"shard={shard}, 8 micro-batches, bfloat16", narrow
+    yield "shard=parameters, bfloat16", case(shard="parameters", compute_dtype="bfloat16")
 
 
 _GROUPS = {
@@ -163,5 +190,8 @@ _GROUPS = {
     "precision": _precision,
     "sparse": _sparse,
     "step": _whole_steps,
+    "mlp": lambda: _data_parallel(models.MLP),
+    "decoder": lambda: _data_parallel(models.DECODER),
+    "convnet": lambda: _data_parallel(models.CONVNET),
 }
 CASES = {f"{group}/{name}": case for group, make in _GROUPS.items() for name, case in make()}

@@ -14,7 +14,9 @@ from flax.training.train_state import TrainState
 from jax.sharding import Mesh
 
 import jaxopt_suite as js
+from benchmarks.accelerators.by_hand import ByHand
 from benchmarks.accelerators.compilers import compile_for
+from benchmarks.accelerators.models import STACK, Model
 from benchmarks.harness import PyTree, optimizer_step
 from benchmarks.workloads import abstract_tree
 
@@ -30,14 +32,6 @@ LEAVES = {
 }
 """215M weights, for the optimizer's step alone."""
 
-MODEL = {
-    "embedding": (32000, 2048),
-    "layers": {"up": (16, 2048, 8192), "down": (16, 8192, 2048)},
-    "head": (2048, 32000),
-}
-"""668M weights in 16 scanned and rematerialised MLP layers, for a whole step."""
-
-CONTEXT = 256
 TABLE, IDS = (1_000_000, 128), 4096
 
 
@@ -92,12 +86,12 @@ def in_nnx(mesh: Mesh, opt: Optimizer) -> Step:
 
 
 def whole(
-    mesh: Mesh, opt: Optimizer, dtype: str = "float32", examples: int = 8, **options: Any
+    mesh: Mesh, opt: Optimizer, model: Model = STACK, dtype: str = "float32", **options: Any
 ) -> Step:
-    """A step of the language model on `examples` per device. `options` are a `Trainer`'s."""
-    params = abstract_tree(MODEL, dtype)
-    tokens = jax.ShapeDtypeStruct((examples * mesh.size, CONTEXT + 1), jnp.int32)
-    return Step(mesh, *training(mesh, _model_loss, opt, params, tokens, **options), _size(params))
+    """A step of `model`, with weights of `dtype`. `options` are a `Trainer`'s."""
+    params = jax.tree.map(lambda x: x.update(dtype=dtype), model.params)
+    step = training(mesh, dataclasses.replace(model, params=params), opt, **options)
+    return Step(mesh, *step, _size(params))
 
 
 def lookup(
@@ -115,41 +109,25 @@ def lookup(
     def loss(params: PyTree, ids: jax.Array) -> jax.Array:
         return jnp.mean(model.apply(params, ids).astype(jnp.float32) ** 2)
 
-    step = training(mesh, loss, opt, params, ids, sparse="embedding", **options)
-    return Step(mesh, *step, IDS * table[1])
+    linear = Model(params, lambda _: loss, ids.update(shape=()), IDS // mesh.size)
+    sparse = {"sparse": "embedding"} if isinstance(opt, js.Optimizer) else {}
+    return Step(mesh, *training(mesh, linear, opt, **sparse, **options), IDS * table[1])
 
 
 def training(
-    mesh: Mesh,
-    loss: Callable[..., Any],
-    opt: Optimizer,
-    params: PyTree,
-    batch: PyTree,
-    **options: Any,
+    mesh: Mesh, model: Model, opt: Optimizer, **options: Any
 ) -> tuple[Callable[..., PyTree], tuple[PyTree, PyTree]]:
     """A step and its arguments: `Trainer`'s for our optimizer, and one by hand for optax's."""
-    by_example = jax.NamedSharding(mesh, jax.P("data"))
-    batch = jax.tree.map(lambda x: x.update(sharding=by_example), batch)
-    if isinstance(opt, js.Optimizer):
-        trainer = js.Trainer(loss, opt, mesh=mesh if mesh.size > 1 else None, **options)
-        state = trainer.init(params) if mesh.size > 1 else jax.eval_shape(trainer.init, params)
-        return trainer.step, (state, batch)
-
-    def step(carry: PyTree, batch: PyTree) -> PyTree:
-        value, grads = jax.value_and_grad(loss)(carry[0], batch)
-        return optimizer_step(opt)(carry, grads), value
-
-    return step, ((params, jax.eval_shape(opt.init, params)), batch)
-
-
-def _model_loss(params: PyTree, tokens: jax.Array) -> jax.Array:
-    @jax.checkpoint
-    def layer(x: jax.Array, w: PyTree) -> tuple[jax.Array, None]:
-        return x + jax.nn.gelu(x @ w["up"]) @ w["down"], None
-
-    x, _ = jax.lax.scan(layer, params["embedding"][tokens[:, :-1]], params["layers"])
-    logits = (x @ params["head"]).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+    size, by_example = model.examples * mesh.size, jax.NamedSharding(mesh, jax.P("data"))
+    batch = jax.tree.map(
+        lambda x: x.update(shape=(size, *x.shape), sharding=by_example), model.example
+    )
+    if not isinstance(opt, js.Optimizer):
+        step, carry = ByHand(model.loss, opt, mesh, **options).build(model.params, model.state)
+        return step, (carry, batch)
+    trainer = js.Trainer(model.loss(None), opt, mesh=mesh if mesh.size > 1 else None, **options)
+    init = trainer.init if mesh.size > 1 else functools.partial(jax.eval_shape, trainer.init)
+    return trainer.step, (init(model.params, model_state=model.state), batch)
 
 
 def _split(tree: PyTree, mesh: Mesh) -> PyTree:
