@@ -12,97 +12,109 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
+from benchmarks.accelerators.models import Model
 from benchmarks.harness import PyTree, optimizer_step
+
+Gradient = Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
+"""`(params, model_state, batch) -> ((loss, grads), model_state)`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ByHand:
-    """What a `Trainer` with these options does, for batches that the micro-batches divide.
+    """What a `Trainer` with these options does, for batches that the micro-batches divide."""
 
-    Attributes:
-        loss: Makes the loss, given the mesh axis to which to pin the activations, or `None`.
-    """
-
-    loss: Callable[[str | None], Callable[..., Any]]
+    model: Model
     opt: optax.GradientTransformation
     mesh: Mesh
     compute_dtype: str | None = None
     microbatches: int = 1
     shard: str | None = None
 
-    def build(self, params: PyTree, model_state: PyTree = None) -> tuple[Any, PyTree]:
-        """The step, and the shapes of its carry. `shard` splits them where it would split ours."""
-        split = js.parallel.init_sharded(optax.trace(0), params, self.mesh).trace
-        params = split if self.shard == "parameters" else params
-        state = jax.eval_shape(self.opt.init, params)
+    def build(self) -> tuple[Callable[..., PyTree], PyTree]:
+        """The step, and the shapes of its carry."""
+        params = self.model.params
+        state, updated = jax.eval_shape(self.opt.init, params), params
         if self.shard:
-            state = js.parallel.init_sharded(self.opt, params, self.mesh)
-        layout = _specs((params, state))
-        while_updating = _specs(split if self.shard else params)
+            updated = self._split(self._for_muon(params) if _is_muon(state) else params)
+            state = js.parallel.init_sharded(self.opt, updated, self.mesh)
+        if self.shard == "parameters":
+            params = self._split(params)
 
         def step(carry: PyTree, batch: PyTree) -> PyTree:
-            params, state, model_state = carry
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-                (loss, grads), model_state = self._gradient(params, model_state, batch, layout[0])
-                grads = optax.tree.cast_like(grads, params)
-                params, grads = (_pinned(x, while_updating) for x in (params, grads))
-                trained = _pinned(optimizer_step(self.opt)((params, state), grads), layout)
+                narrow = sharded_like(optax.tree.cast(carry[0], self.compute_dtype), params)
+                (loss, grads), model_state = self._gradient(params)(narrow, carry[2], batch)
+                grads = optax.tree.cast_like(sharded_like(grads, updated), params)
+                own = sharded_like(carry[0], updated if self.shard == "optimizer" else params)
+                trained = optimizer_step(self.opt)((own, carry[1]), grads)
+                trained = sharded_like(trained, (params, state))
             return (*trained, model_state), loss
 
-        return step, (params, state, model_state)
+        return step, (params, state, self.model.state)
 
-    def _gradient(self, params: PyTree, model_state: PyTree, batch: PyTree, specs: PyTree) -> Any:
-        """The batch's mean loss and gradient, and the next model state."""
-        params = optax.tree.cast(params, self.compute_dtype)
-        # Each device sums its own micro-batches' gradients, unless that would make batch
-        # statistics local, or hold all of FSDP's weights at once.
-        if self.microbatches == 1 or model_state is not None or self.shard == "parameters":
-            loss = self.loss("data" if self.mesh.size > 1 else None)
-            return self._mean(loss, _pinned(params, specs), model_state, batch, specs)
+    def _split(self, params: PyTree) -> PyTree:
+        """Each weight split along the dimension that `Trainer` would choose, unless it is split."""
+        return js.parallel.init_sharded(optax.trace(0), params, self.mesh).trace
 
-        @jax.shard_map(in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False)
-        def shares(params: PyTree, batch: PyTree) -> PyTree:
-            means, _ = self._mean(self.loss(None), params, None, batch, None)
-            return jax.tree.map(lambda x: x[None], means)
+    def _for_muon(self, params: PyTree) -> PyTree:
+        """Each stack split by layer, so that a device orthogonalises whole matrices."""
+        by_layer = jax.NamedSharding(self.mesh, P("data"))
+        return jax.tree.map(lambda x: x.update(sharding=by_layer) if x.ndim == 3 else x, params)
 
-        return jax.tree.map(lambda x: x.mean(0), shares(params, batch)), None
+    def _gradient(self, layout: PyTree) -> Gradient:
+        """Each device keeps its own sum, unless that would defeat FSDP."""
+        is_fsdp = self.shard == "parameters"
+        if self.microbatches > 1 and not is_fsdp:
+            return _per_device(_averaged(_of(self.model.loss(None)), self.microbatches))
+        loss = self.model.loss("data" if self.mesh.size > 1 else None)
+        gradient = _of(loss, layout if is_fsdp else None)
+        return _averaged(gradient, self.microbatches) if self.microbatches > 1 else gradient
 
-    def _mean(
-        self, loss: Any, params: PyTree, model_state: PyTree, batch: PyTree, specs: PyTree
-    ) -> Any:
-        def objective(params: PyTree, model_state: PyTree, batch: PyTree) -> Any:
-            if model_state is None:
-                return loss(params, batch), None
-            result = loss(params, batch, model_state)
-            return result.value, result.model_state
 
-        def gradient(model_state: PyTree, batch: PyTree) -> Any:
-            (value, model_state), grads = jax.value_and_grad(objective, has_aux=True)(
-                params, model_state, batch
-            )
-            return (
-                value,
-                _pinned(grads, specs) if self.shard == "parameters" else grads,
-            ), model_state
+def _of(loss: Callable[..., Any], layout: PyTree = None) -> Gradient:
+    def objective(params: PyTree, model_state: PyTree, batch: PyTree) -> Any:
+        params = params if layout is None else sharded_like(params, layout)
+        if model_state is None:
+            return loss(params, batch), None
+        result = loss(params, batch, model_state)
+        return result.value, result.model_state
 
+    def gradient(*arguments: PyTree) -> Any:
+        (value, model_state), grads = jax.value_and_grad(objective, has_aux=True)(*arguments)
+        return (value, grads), model_state
+
+    return gradient
+
+
+def _averaged(gradient: Gradient, count: int) -> Gradient:
+    """Over micro-batches, in float32. They are dealt so that no example leaves its device."""
+
+    def averaged(params: PyTree, model_state: PyTree, batch: PyTree) -> Any:
         def add_next(carry: PyTree, micro_batch: PyTree) -> tuple[PyTree, None]:
-            means, model_state = gradient(carry[1], micro_batch)
+            means, model_state = gradient(params, carry[1], micro_batch)
             return (optax.tree.add(carry[0], means), model_state), None
 
-        def dealt(x: jax.Array) -> jax.Array:  # No example leaves its device.
-            return x.reshape(-1, self.microbatches, *x.shape[1:]).swapaxes(0, 1)
-
-        if self.microbatches == 1:
-            return gradient(model_state, batch)
+        dealt = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
         zeros = optax.tree.zeros_like((0.0, params), jnp.float32)
-        (sums, model_state), _ = lax.scan(
-            add_next, (zeros, model_state), jax.tree.map(dealt, batch)
-        )
-        return optax.tree.scale(1 / self.microbatches, sums), model_state
+        (sums, model_state), _ = lax.scan(add_next, (zeros, model_state), dealt)
+        return optax.tree.scale(1 / count, sums), model_state
+
+    return averaged
 
 
-def _specs(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: getattr(x.sharding, "spec", P()), tree)
+def _per_device(gradient: Gradient) -> Gradient:
+    @jax.shard_map(in_specs=(P(), P(), P("data")), out_specs=P("data"), check_vma=False)
+    def shares(*arguments: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x[None], gradient(*arguments))
+
+    return lambda *arguments: jax.tree.map(lambda x: x.mean(0), shares(*arguments))
 
 
-_pinned = lax.with_sharding_constraint
+def sharded_like(tree: PyTree, shapes: PyTree) -> PyTree:
+    """`tree`, constrained to the shardings of `shapes`. A leaf without one is replicated."""
+    specs = jax.tree.map(lambda x: getattr(x.sharding, "spec", P()), shapes)
+    return lax.with_sharding_constraint(tree, specs)
+
+
+def _is_muon(state: PyTree) -> bool:
+    return bool(optax.tree.get_all_with_path(state, "MuonState"))

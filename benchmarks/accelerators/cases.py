@@ -62,6 +62,10 @@ def _optax_clipped(opt: Optimizer) -> Optimizer:
     return optax.chain(optax.clip_by_global_norm(1.0), opt)
 
 
+def _optax_guarded(opt: Optimizer) -> Optimizer:
+    return optax.apply_if_finite(opt, max_consecutive_errors=10)
+
+
 def _multi_steps(opt: Optimizer) -> Optimizer:
     return optax.MultiSteps(opt, WINDOW).gradient_transformation()
 
@@ -99,26 +103,34 @@ def _rules() -> Iterator[tuple[str, Case]]:
 def _wrappers() -> Iterator[tuple[str, Case]]:
     ours, theirs = guarded_adamw()
     yield "skip, clip, adamw", Case(steps.update, ours, theirs)
-    stepped = optax.MultiSteps(theirs, WINDOW).gradient_transformation()
-    yield "accumulated", Case(steps.update, js.accumulate(ours, WINDOW), stepped, WINDOW)
-    yield "accumulated sgd", Case(steps.update, js.accumulate(js.sgd(1e-3), WINDOW), None, WINDOW)
+    yield (
+        "accumulated",
+        Case(steps.update, js.accumulate(ours, WINDOW), _multi_steps(theirs), WINDOW),
+    )
+    sgds = js.accumulate(js.sgd(1e-3), WINDOW), _multi_steps(optax.sgd(1e-3))
+    yield "accumulated sgd", Case(steps.update, *sgds, WINDOW)
     yield "in Flax's TrainState", Case(steps.in_train_state, ours, theirs)
     yield "in nnx.Optimizer", Case(steps.in_nnx, ours, theirs)
     yield "loss_scale", Case(steps.update, js.loss_scale(_clipped(js.adamw(1e-3))))
     logmax = js.loss_scale(js.adamw(1e-3), mode="logmax")
     yield "loss_scale by logmax", Case(steps.update, logmax)
-    for limit in ("value", "norm", "adaptive"):
+    clips = {"value": optax.clip, "norm": optax.clip_by_block_rms}
+    for limit, clip in {**clips, "adaptive": optax.adaptive_grad_clip}.items():
         clipped = js.skip_nonfinite(js.clip(js.adamw(1e-3), **{limit: 1.0}))
-        yield f"clip by {limit}", Case(steps.update, clipped)
-    yield "skip, lamb", Case(steps.update, js.skip_nonfinite(js.lamb(1e-3)))
+        peer = _optax_guarded(optax.chain(clip(1.0), optax.adamw(1e-3)))
+        yield f"clip by {limit}", Case(steps.update, clipped, peer)
+    lambs = js.skip_nonfinite(js.lamb(1e-3)), _optax_guarded(optax.lamb(1e-3))
+    yield "skip, lamb", Case(steps.update, *lambs)
     yield "average_weights", Case(steps.update, js.average_weights(ours, 0.999))
     yield "skip_spikes", Case(steps.update, js.skip_spikes(_clipped(js.adamw(1e-3))))
     yield "skip_spikes inside clip", Case(steps.update, _clipped(js.skip_spikes(js.adamw(1e-3))))
-    yield "constrain", Case(steps.update, js.constrain(ours, projection_non_negative))
+    non_negative = optax.chain(theirs, optax.keep_params_nonnegative())
+    yield "constrain", Case(steps.update, js.constrain(ours, projection_non_negative), non_negative)
     yield "larc", Case(steps.update, js.larc(js.sgd(1e-3, momentum=0.9), eta=0.01))
     groups = {"tables": ("embedding|head", js.adamw(1e-3)), "rest": (True, js.adamw(1e-4))}
     yield "partition", Case(steps.update, js.skip_nonfinite(_clipped(js.partition(groups))))
-    yield "around optax.adamw", Case(steps.update, js.skip_nonfinite(_clipped(optax.adamw(1e-3))))
+    around = js.skip_nonfinite(_clipped(optax.adamw(1e-3)))
+    yield "around optax.adamw", Case(steps.update, around, theirs)
 
 
 def _precision() -> Iterator[tuple[str, Case]]:
@@ -133,16 +145,16 @@ def _precision() -> Iterator[tuple[str, Case]]:
 
 
 def _sparse() -> Iterator[tuple[str, Case]]:
-    ours, theirs = _clipped(js.adam(1e-3)), optax.chain(optax.clip_by_global_norm(1), optax.adam(1))
+    ours, theirs = _clipped(js.adam(1e-3)), _optax_clipped(optax.adam(1e-3))
     yield "float32", Case(steps.lookup, ours, theirs)
     for rows, width in [(10_000_000, 16), (1_000_000, 64)]:
         narrower = functools.partial(steps.lookup, table=(rows, width))
         yield f"rows of {width}", Case(narrower, ours, theirs)
     narrow = functools.partial(steps.lookup, dtype="bfloat16")
-    yield "smallest", Case(narrow, _clipped(js.adam(1e-3, **SMALLEST)))
-    yield "4 micro-batches", Case(functools.partial(steps.lookup, microbatches=4), ours)
+    yield "smallest", Case(narrow, _clipped(js.adam(1e-3, **SMALLEST)), theirs)
+    yield "4 micro-batches", Case(functools.partial(steps.lookup, microbatches=4), ours, theirs)
     split = functools.partial(steps.lookup, shard="parameters")
-    yield "shard=parameters", Case(split, ours, devices=(8,))
+    yield "shard=parameters", Case(split, ours, theirs, devices=(8,))
 
 
 def _clipped_adamws() -> tuple[js.Optimizer, Optimizer]:

@@ -19,6 +19,7 @@ _FREE = re.compile(
 )
 _FREE_CALLS = re.compile(r'custom_call_target="(ConcatBitcast|AllocateBuffer)"')
 _CONTRACTED = re.compile(r'lhs_contracting_dim(?:s=|ensions":)([{[][^]}]*)')
+_CUDNN = re.compile(r'dim_labels=\w+_(\w+)->.*custom_call_target="__cudnn\$conv(\w+)"')
 _PREFETCHES = ("copy-start", "slice-start")
 _LOOKUPS = ("slice", "dynamic-slice", "gather")
 _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}
@@ -31,7 +32,7 @@ class Counts:
     Attributes:
         moved: The bytes that kernels read from and write to the device's main memory.
         copied: The part of `moved` that belongs to plain copies.
-        flops: The floating-point operations of its matrix products.
+        flops: The floating-point operations of its matrix products and convolutions.
         sent: The bytes that it sends to other devices, if every collective runs.
         kernels: How many kernels are launched.
         conditionals: How many conditionals the program has.
@@ -104,9 +105,11 @@ def bytes_moved(kernel: Instruction) -> float:
 
 
 def _flops(kernel: Instruction) -> float:
-    """Two for each term of a matrix product: a cuBLAS call, a dot, or a TPU's convolution."""
+    """Two for each term of a product: a cuBLAS or cuDNN call, a dot, or a TPU's convolution."""
     if kernel.op == "fusion":
         return sum(map(_flops, kernel.called[0].instructions))
+    if cudnn := _CUDNN.search(kernel.attributes):
+        return _cudnn_flops(kernel, *cudnn.groups())
     if kernel.op == "convolution":  # The kernel's axis "i" is the one that a dot contracts.
         side, axes = 1, [re.findall(r"dim_labels=\w+_(\w+)->", kernel.attributes)[0].index("i")]
     elif found := _CONTRACTED.search(kernel.attributes):
@@ -115,6 +118,14 @@ def _flops(kernel: Instruction) -> float:
         return 0
     shape = kernel.operands[side].results[0].shape
     return 2 * math.prod(kernel.results[0].shape) * math.prod(shape[axis] for axis in axes)
+
+
+def _cudnn_flops(call: Instruction, filter_axes: str, kind: str) -> float:
+    """Each backward convolution has as many terms as the forward one."""
+    first, second, result = (x.results[0].shape for x in (*call.operands[:2], call))
+    backward = {"BackwardInput": (first, second), "BackwardFilter": (second, result)}
+    output, filters = backward.get(kind, (result, second))
+    return 2 * math.prod(output) * math.prod(filters) / filters[filter_axes.index("o")]
 
 
 def _read(value: Instruction, scope: list[Instruction]) -> float:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
+from benchmarks.accelerators.by_hand import sharded_like
 from benchmarks.accelerators.compilers import CHIPS, compile_for, mesh_of
 from benchmarks.accelerators.counts import Counts, count
 from benchmarks.decoder import Decoder
@@ -36,42 +37,32 @@ def grid(chip: str, **sizes: int) -> Mesh:
     return Mesh(devices.reshape(*sizes.values()), (*sizes,))
 
 
-def fsdp(chip: str, by: str) -> Measured:
-    """FSDP over 4 devices with tensor parallelism over 2, laid out `by` "hand" or by "Trainer"."""
+def fsdp(chip: str, by: str, pinned: bool = True) -> Measured:
+    """FSDP over 4 devices and tensor parallelism over 2, `by` "optax", "hand" or "Trainer"."""
     mesh = grid(chip, data=4, model=2)
-    params = SMALL.laid_out(mesh, model="model", fsdp="data" if by == "hand" else None)
-    return _ours(mesh, SMALL.loss("data"), params, (16, 512), shard="parameters")
+    params = SMALL.laid_out(mesh, model="model", fsdp=None if by == "Trainer" else "data")
+    problem = mesh, SMALL.loss("data" if pinned else None), params, (16, 512)
+    return _optaxs(*problem) if by == "optax" else _ours(*problem, shard="parameters")
 
 
-def fsdp_with_optax(chip: str) -> Measured:
-    """The same step with optax alone, with the state and the results sharded like the weights."""
-    mesh, opt = grid(chip, data=4, model=2), optax.adamw(1e-3)
-    opt = optax.chain(optax.clip_by_global_norm(1.0), opt)
-    params = SMALL.laid_out(mesh, model="model", fsdp="data")
-    state = optax.tree.map_params(opt, lambda _, w: w, jax.eval_shape(opt.init, params), params)
-    specs = jax.tree.map(lambda x: getattr(x.sharding, "spec", P()), (params, state))
-
-    def step(carry: PyTree, tokens: jax.Array) -> PyTree:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            loss, grads = jax.value_and_grad(SMALL.loss("data"))(carry[0], tokens)
-            return jax.lax.with_sharding_constraint(optimizer_step(opt)(carry, grads), specs), loss
-
-    return _measured(mesh, step, (params, state), (16, 512))
-
-
-def pipeline(chip: str, stages: int, data: int = 1, remat: bool = True, **options: Any) -> Measured:
+def pipeline(
+    chip: str, stages: int, data: int = 1, remat: bool = True, by: str = "Trainer", **options: Any
+) -> Measured:
     """16 sequences for each replica, one to a micro-batch."""
     mesh = grid(chip, data=data, stage=stages)
     loss = SMALL.loss(mesh=mesh, microbatches=MICROBATCHES, remat=remat)
-    params = SMALL.laid_out(mesh, stage="stage")
-    return _ours(mesh, loss, params, (MICROBATCHES * data, 512), **options)
+    problem = mesh, loss, SMALL.laid_out(mesh, stage="stage"), (MICROBATCHES * data, 512)
+    return _optaxs(*problem) if by == "optax" else _ours(*problem, **options)
 
 
-def large(chip: str) -> Measured:
+def large(chip: str, by: str = "Trainer") -> Measured:
     """70.6 billion weights on 256 chips, with a sequence of 2,048 tokens for each four."""
     mesh = grid(chip, data=64, model=4)
-    params, options = LARGE.laid_out(mesh, model="model"), dict(compute_dtype="bfloat16")
-    return _ours(mesh, LARGE.loss("data"), params, (64, 2048), shard="parameters", **options)
+    params = LARGE.laid_out(mesh, model="model", fsdp=None if by == "Trainer" else "data")
+    problem = mesh, LARGE.loss("data"), params, (64, 2048)
+    if by == "optax":
+        return _optaxs(*problem, compute_dtype="bfloat16")
+    return _ours(*problem, compute_dtype="bfloat16", shard="parameters")
 
 
 def _ours(
@@ -79,6 +70,22 @@ def _ours(
 ) -> Measured:
     trainer = js.Trainer(loss, js.clip(js.adamw(1e-3), global_norm=1.0), mesh=mesh, **options)
     return _measured(mesh, trainer.step, trainer.init(params), batch)
+
+
+def _optaxs(
+    mesh: Mesh, loss: Any, params: PyTree, batch: tuple[int, int], compute_dtype: str | None = None
+) -> Measured:
+    """The same step with optax alone, with the state and the results sharded like the weights."""
+    opt = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    state = optax.tree.map_params(opt, lambda _, w: w, jax.eval_shape(opt.init, params), params)
+    gradient = jax.value_and_grad(lambda w, x: loss(optax.tree.cast(w, compute_dtype), x))
+
+    def step(carry: PyTree, tokens: jax.Array) -> PyTree:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            value, grads = gradient(carry[0], tokens)
+            return sharded_like(optimizer_step(opt)(carry, grads), (params, state)), value
+
+    return _measured(mesh, step, (params, state), batch)
 
 
 def _measured(mesh: Mesh, step: Any, state: PyTree, batch: tuple[int, int]) -> Measured:
@@ -92,9 +99,10 @@ def _measured(mesh: Mesh, step: Any, state: PyTree, batch: tuple[int, int]) -> M
 
 
 ROWS = {
-    "FSDP and tensor parallelism, optax by hand": fsdp_with_optax,
+    "FSDP and tensor parallelism, optax by hand": lambda chip: fsdp(chip, "optax"),
     "  Trainer, laid out by hand": lambda chip: fsdp(chip, "hand"),
     "  Trainer, which adds the data axis": lambda chip: fsdp(chip, "Trainer"),
+    "  the same with no pinned activations": lambda chip: fsdp(chip, "Trainer", pinned=False),
     **{
         f"pipeline, {stages} stages{'' if remat else ', no remat'}": (
             lambda chip, stages=stages, remat=remat: pipeline(chip, stages, remat=remat)
@@ -104,7 +112,9 @@ ROWS = {
     },
     "pipeline, 4 stages × 2 replicas": lambda chip: pipeline(chip, 4, 2),
     "  with per_device=True": lambda chip: pipeline(chip, 4, 2, per_device=True),
+    "  optax by hand": lambda chip: pipeline(chip, 4, 2, by="optax"),
     "70B on 256 chips": large,
+    "  optax, sharded by hand": lambda chip: large(chip, "optax"),
 }
 
 

@@ -95,9 +95,11 @@ def _convolved(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def _batch_normed(x: jax.Array, w: PyTree, running: PyTree) -> tuple[jax.Array, PyTree]:
+    """By the statistics of all devices' examples, in `shard_map` too."""
     wide = x.astype(jnp.float32)
-    mean = wide.mean((0, 1, 2))
-    variance = jnp.mean(wide**2, (0, 1, 2)) - mean**2
+    moments = wide.mean((0, 1, 2)), jnp.mean(wide**2, (0, 1, 2))
+    mean, square = lax.pmean(moments, jax.sharding.get_abstract_mesh().manual_axes)
+    variance = square - mean**2
     normed = (wide - mean) * lax.rsqrt(variance + 1e-5) * w["scale"] + w["bias"]
     running = optax.incremental_update({"mean": mean, "variance": variance}, running, 0.1)
     return normed.astype(x.dtype), running

@@ -123,7 +123,7 @@ def training(
         lambda x: x.update(shape=(size, *x.shape), sharding=by_example), model.example
     )
     if not isinstance(opt, js.Optimizer):
-        step, carry = ByHand(model.loss, opt, mesh, **options).build(model.params, model.state)
+        step, carry = ByHand(model, opt, mesh, **options).build()
         return step, (carry, batch)
     trainer = js.Trainer(model.loss(None), opt, mesh=mesh if mesh.size > 1 else None, **options)
     init = trainer.init if mesh.size > 1 else functools.partial(jax.eval_shape, trainer.init)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.accelerators import meshes
 from tests.accelerators.support import each_chip
 
-optaxs = functools.cache(meshes.fsdp_with_optax)
+optaxs = functools.cache(lambda chip: meshes.fsdp(chip, "optax"))
 
 
 @each_chip
