@@ -118,16 +118,21 @@ def training(
     mesh: Mesh, model: Model, opt: Optimizer, **options: Any
 ) -> tuple[Callable[..., PyTree], tuple[PyTree, PyTree]]:
     """A step and its arguments: `Trainer`'s for our optimizer, and one by hand for optax's."""
-    size, by_example = model.examples * mesh.size, jax.NamedSharding(mesh, jax.P("data"))
-    batch = jax.tree.map(
-        lambda x: x.update(shape=(size, *x.shape), sharding=by_example), model.example
-    )
+    size = model.examples * mesh.size
+    batch = jax.tree.map(lambda x: x.update(shape=(size, *x.shape)), model.example)
     if not isinstance(opt, js.Optimizer):
         step, carry = ByHand(model, opt, mesh, **options).build()
-        return step, (carry, batch)
+        return step, (carry, _laid_out(batch, mesh, "data"))
     trainer = js.Trainer(model.loss(None), opt, mesh=mesh if mesh.size > 1 else None, **options)
-    init = trainer.init if mesh.size > 1 else functools.partial(jax.eval_shape, trainer.init)
-    return trainer.step, (init(model.params, model_state=model.state), batch)
+    init = functools.partial(trainer.init, model_state=model.state)
+    if mesh.size == 1:
+        return trainer.step, (jax.eval_shape(init, model.params), batch)
+    micro_batches = jax.eval_shape(trainer.place, batch)  # As a batch from the host arrives.
+    return trainer.step, (init(model.params), _laid_out(micro_batches, mesh, None, "data"))
+
+
+def _laid_out(tree: PyTree, mesh: Mesh, *spec: str | None) -> PyTree:
+    return jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P(*spec))), tree)
 
 
 def _split(tree: PyTree, mesh: Mesh) -> PyTree:
