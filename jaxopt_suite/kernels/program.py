@@ -1,7 +1,6 @@
 """A kernel's program: what to do with one element, as a graph of a few kinds of operation."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -65,13 +64,12 @@ def held_as(dtype: Any) -> np.dtype:
     raise UnsupportedError(f"uses {dtype}")
 
 
-def reachable(roots: list[Node], but: Collection[Node] = ()) -> list[Node]:
-    """The nodes that `roots` need, each after its inputs, `but` not what only those need."""
+def reachable(roots: list[Node]) -> list[Node]:
+    """The nodes that `roots` need, each after its inputs."""
     done: dict[Node, None] = {}
     stack = roots[::-1]
     while stack:
-        inputs = () if stack[-1] in but else stack[-1].inputs
-        if missing := [x for x in inputs if x not in done]:
+        if missing := [x for x in stack[-1].inputs if x not in done]:
             stack += missing[::-1]
         else:
             done[stack.pop()] = None

@@ -1,19 +1,16 @@
 """The CPU's one loop, in LLVM's text: a program, run on one block of a row after another.
 
-If the program needs block maxima, a first sweep over the block finds them, and leaves on the stack
-what the second needs. A short last block is copied to the stack and back, so the same code serves.
+A whole block is one vector. LLVM splits it between registers, whose instructions then overlap. A
+short last block is copied to the stack and back, so the same code serves.
 """
-
-import contextlib
-from collections.abc import Iterator
 
 import numpy as np
 
 from jaxopt_suite.arrays.blocks import BLOCK
 from jaxopt_suite.kernels.program import Node, Program, reachable
-from jaxopt_suite.kernels.vectors import BITS, LANES, MASK, Builder, Vector
+from jaxopt_suite.kernels.vectors import BITS, Builder, Vector
 
-_CACHE_LINE, _BYTES_AHEAD = 64, 1024  # A processor's own prefetcher stops at each page.
+_CACHE_LINE, _BYTES_AHEAD = 64, 2048  # A processor's own prefetcher stops at each page.
 
 _FUNCTION = """
 define private void @row(
@@ -73,12 +70,13 @@ class _Row:
         for i, output in enumerate(program.outputs, 1 + len(program.reads)):
             base, is_block = self._buffer(i), output.layout == "block"
             places.append(base if is_block else self._block_of(output.dtype, base, "copy_out"))
-        self._find_maxima([x.node for x in program.outputs])
-        with self._sweep("last") as build:  # An array may be written over, so all loads come first.
-            values = [build.convert(self._value(x.node), x.dtype) for x in program.outputs]
-            for output, value, place in zip(program.outputs, values, places, strict=True):
-                is_block = output.layout == "block"
-                build.store(value, place, "%block" if is_block else self._lane, one=is_block)
+        for node in reachable([x.node for x in program.outputs]):
+            if node not in self._known:
+                self._known[node] = self._computed(node)
+        build = self._in("compute")  # An array may be written over, so all loads come first.
+        for output, place in zip(program.outputs, places, strict=True):
+            value = build.convert(self._known[output.node], output.dtype)
+            build.store(value, place, "%block" if output.layout == "block" else None)
 
     def _in(self, part: str) -> Builder:
         self._build.lines = self.parts[part]
@@ -97,7 +95,7 @@ class _Row:
         else:
             part, index = ("entry", "%member") if node.op == "scalar" else ("begin", "%block")
             build = self._in(part)
-            self._known[node] = build.convert(build.load(dtype, base, index, one=True), node.dtype)
+            self._known[node] = build.convert(build.load(dtype, base, index), node.dtype)
 
     def _block_of(self, dtype: np.dtype, base: str, copy: str) -> str:
         """Where to find this block of an array: in place, or on the stack if it is short."""
@@ -109,76 +107,22 @@ class _Row:
             for line in range(0, BLOCK * dtype.itemsize, _CACHE_LINE):
                 build.prefetch(real, _BYTES_AHEAD + line)
             # Repeating an element as padding leaves the block's maximum alone.
-            first = self._in(copy).load(dtype, real, 0, one=True)
-            for lane in range(0, BLOCK, LANES):
-                build.store(first, padded, lane)
+            build.store(self._in(copy).load(dtype, real, 0), padded)
         self.parts[copy].append(f"call void @llvm.memcpy(ptr {to}, ptr {source}, i64 {size}, i1 0)")
         return self._in("begin").emit(f"select i1 %short, ptr {padded}, ptr {real}")
 
-    def _find_maxima(self, results: list[Node]) -> None:
-        """The first sweep. Non-negative floats sort like their bits, which compare faster."""
-        nodes = reachable(results)
-        maxima = [x for x in nodes if x.op == "largest"]
-        if not maxima:
-            return
-        early = reachable([x.inputs[0] for x in maxima])
-        late = {*nodes} - {*early, *maxima}
-        cheap = {x for x in early if x.dtype == MASK}  # Comparing again costs less than storing.
-        needed = {*results, *(x for node in late for x in node.inputs)}
-        for node in reversed(early):
-            needed.update(node.inputs if node in needed and node in cheap else ())
-        kept = {x: self._on_stack(x.dtype) for x in early if x in needed - cheap and x.inputs}
-        so_far, uniform = {x: self._on_stack(BITS) for x in maxima}, dict(self._known)
-        zero = self._build.constant(0, BITS)
-        for place in so_far.values():
-            self._in("compute").store(zero, place, 0)
-        with self._sweep("first") as build:
-            for node, place in so_far.items():
-                bits = build.bitcast(self._value(node.inputs[0]), BITS)
-                build.store(build.operation("max", bits, build.load(BITS, place, 0)), place, 0)
-            for node, place in kept.items():
-                build.store(self._value(node), place, self._lane)
-        self._in_memory |= {node: (node.dtype, place) for node, place in kept.items()}
-        self._known = uniform | {
-            node: build.bitcast(build.largest(build.load(BITS, place, 0)), node.dtype)
-            for node, place in so_far.items()
-        }
-
-    @contextlib.contextmanager
-    def _sweep(self, name: str) -> Iterator[Builder]:
-        """A loop over the block's vectors, whose first element is the block's `self._lane`."""
-        build, self._lane = self._in("compute"), f"%{name}.lane"
-        build.lines += [
-            *(f"br label %{name}.start", f"{name}.start:", f"br label %{name}.sweep"),
-            f"{name}.sweep:",
-            f"{self._lane} = phi i64 [ 0, %{name}.start ], [ %{name}.next, %{name}.sweep ]",
-        ]
-        yield build
-        build.lines += [
-            f"%{name}.next = add i64 {self._lane}, {LANES}",
-            f"%{name}.more = icmp ult i64 %{name}.next, %count",
-            f"br i1 %{name}.more, label %{name}.sweep, label %{name}.done",
-            f"{name}.done:",
-        ]
-
-    def _value(self, root: Node) -> Vector:
-        for node in reachable([root], but={*self._known, *self._in_memory}):
-            if node not in self._known:
-                self._known[node] = self._computed(node)
-        return self._known[root]
-
     def _computed(self, node: Node) -> Vector:
-        build = self._build
+        build = self._in("compute")
         if node in self._in_memory:
-            return build.convert(build.load(*self._in_memory[node], self._lane), node.dtype)
+            return build.convert(build.load(*self._in_memory[node]), node.dtype)
         if node.op == "constant":
             return build.constant(node.value, node.dtype)
         if node.op == "position":
-            start = build.splat("%start", BITS)
-            column = build.emit(f"add i64 %column, {self._lane}")
-            columns = build.counting_from(build.emit(f"trunc i64 {column} to i32"))
-            return build.operation("add", start, columns)
+            columns = build.counting_from(build.emit("trunc i64 %column to i32"))
+            return build.operation("add", build.splat("%start", BITS), columns)
         inputs = [self._known[x] for x in node.inputs]
+        if node.op == "largest":
+            return build.largest(*inputs)
         if node.op in ("convert", "bitcast"):
             return getattr(build, node.op)(inputs[0], node.dtype)
         return build.operation(node.op, *inputs)

@@ -154,9 +154,10 @@ class _Translator:
             return self._inline(rounding.counter_at, self.read(args[0]), position)
         if name == blocks.largest.__name__:
             return Node("largest", np.dtype(np.float32), (self.read(args[0]),))
-        if name in (blocks.multiply.__name__, blocks.divide.__name__):
-            op = "mul" if name == blocks.multiply.__name__ else "div"
-            return Node(op, np.dtype(np.float32), tuple(map(self.read, args)))
+        if name == blocks.multiply.__name__:
+            return self._inline(lax.mul, *map(self.read, args))
+        if name == blocks.divide.__name__:  # One division serves the whole block.
+            return self._inline(lambda x, divisor: x * (1 / divisor), *map(self.read, args))
         return None
 
     def _elementwise(

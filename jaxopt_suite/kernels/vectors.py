@@ -1,4 +1,4 @@
-"""LLVM's text for operations on vectors: the table of what a CPU does for each primitive."""
+"""LLVM's text for operations on vectors of one block: the table of what a CPU does for each primitive."""
 
 import itertools
 import struct
@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-LANES = 16  # One register of AVX-512, or two of AVX2, whose instructions then overlap.
+from jaxopt_suite.arrays.blocks import BLOCK
+
 BITS, MASK = np.dtype(np.uint32), np.dtype(bool)
 
 FUNCTIONS = "sqrt", "floor", "ceil", "exp", "log", "pow", "tanh"
@@ -101,32 +102,34 @@ class Builder:
         return Vector(self.emit(f"shufflevector {vector} {first}, {vector} poison, {zeros}"), dtype)
 
     def counting_from(self, first: str) -> Vector:
-        steps = Vector(f"<{', '.join(f'i32 {i}' for i in range(LANES))}>", BITS)
+        steps = Vector(f"<{', '.join(f'i32 {i}' for i in range(BLOCK))}>", BITS)
         return self.operation("add", self.splat(first, BITS), steps)
 
     def largest(self, x: Vector) -> Vector:
-        """The largest of the unsigned `x`, in every lane."""
-        return self.splat(self.emit(f"call i32 @llvm.vector.reduce.umax({self._typed(x)})"), BITS)
+        """The largest of the non-negative `x`, in every lane. Their bits compare faster."""
+        bits = self.emit(f"call i32 @llvm.vector.reduce.umax({self._typed(self.bitcast(x, BITS))})")
+        return self.bitcast(self.splat(bits, BITS), x.dtype)
 
     def address(self, dtype: np.dtype, base: str, index: int | str) -> str:
         return self.emit(f"getelementptr [{dtype.itemsize} x i8], ptr {base}, i64 {index}")
 
-    def load(self, dtype: np.dtype, base: str, index: int | str, *, one: bool = False) -> Vector:
-        """A vector from `index` on, or else the `one` value there, in every lane."""
+    def load(self, dtype: np.dtype, base: str, index: int | str | None = None) -> Vector:
+        """The block at `base`, or else the one value at `index`, in every lane."""
         if dtype == MASK:
-            return self.convert(self.load(np.dtype(np.uint8), base, index, one=one), MASK)
-        kind = scalar_type(dtype) if one else self._type(dtype)
-        value = self.emit(f"load {kind}, ptr {self.address(dtype, base, index)}, align 1")
-        return self.splat(value, dtype) if one else Vector(value, dtype)
+            return self.convert(self.load(np.dtype(np.uint8), base, index), MASK)
+        if index is None:
+            return Vector(self.emit(f"load {self._type(dtype)}, ptr {base}, align 1"), dtype)
+        address = self.address(dtype, base, index)
+        return self.splat(self.emit(f"load {scalar_type(dtype)}, ptr {address}, align 1"), dtype)
 
-    def store(self, x: Vector, base: str, index: int | str, *, one: bool = False) -> None:
-        """All of `x` from `index` on, or else only `one` of its lanes."""
+    def store(self, x: Vector, base: str, index: str | None = None) -> None:
+        """All of `x` at `base`, or else one of its lanes at `index`."""
         x = self.convert(x, np.dtype(np.uint8)) if x.dtype == MASK else x
         value = self._typed(x)
-        if one:
+        if index is not None:
             value = f"{scalar_type(x.dtype)} {self.emit(f'extractelement {value}, i32 0')}"
-        address = self.address(x.dtype, base, index)
-        self.lines.append(f"store {value}, ptr {address}, align 1")
+            base = self.address(x.dtype, base, index)
+        self.lines.append(f"store {value}, ptr {base}, align 1")
 
     def prefetch(self, base: str, offset: int) -> None:
         """It is harmless beyond an array's end."""
@@ -137,7 +140,7 @@ class Builder:
         return Vector(self.emit(f"{how} {self._typed(x)} to {self._type(dtype)}"), dtype)
 
     def _type(self, dtype: np.dtype) -> str:
-        return f"<{LANES} x {scalar_type(dtype)}>"
+        return f"<{BLOCK} x {scalar_type(dtype)}>"
 
     def _typed(self, *vectors: Vector) -> str:
         return ", ".join(f"{self._type(x.dtype)} {x.text}" for x in vectors)
