@@ -25,6 +25,12 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+@functools.partial(landmark, static=(1,))
+def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`x` as a `dtype` that it fits. A kernel neither saturates it, nor rounds it to 16 bits."""
+    return x.astype(dtype)
+
+
 def mix(x: jax.Array) -> jax.Array:
     """A bijection of uint32 in which every input bit affects every output bit."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)

@@ -22,7 +22,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite.arrays import blocks
 from jaxopt_suite.arrays.dtypes import is_narrow, saturate, wide_dtype
-from jaxopt_suite.arrays.rounding import from_bits, round_stochastically, to_bits
+from jaxopt_suite.arrays.rounding import cast, from_bits, round_stochastically, to_bits
 
 SMALL_LEAF = 4096
 """A leaf with fewer values than this keeps its state uncompressed: there is little to save."""
@@ -83,7 +83,7 @@ def encode(
     if dtype == jnp.float16:  # A finite value must not become an inf that no guard has seen.
         x = saturate(x, float(jnp.finfo(dtype).max)) + (x - x)  # An inf becomes a NaN.
     if is_narrow(dtype) and bits is not None:
-        x = round_stochastically(x.astype(jnp.float32), dtype, bits)
+        return Stored(cast(round_stochastically(x.astype(jnp.float32), dtype, bits), dtype))
     return Stored(x.astype(dtype))
 
 

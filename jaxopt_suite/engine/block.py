@@ -188,7 +188,7 @@ class Block(NamedTuple):
 def update_block(
     spec: LeafSpec, inputs: LeafInputs, block: Block, scales: Mapping[str, jax.Array | None]
 ) -> tuple[jax.Array, LeafState]:
-    """The update to add to the block's stored weight, and the block's new state.
+    """The block's new weight if `spec.applying`, or else its update, and the block's new state.
 
     `scales` are the new scales of 8-bit slots, where an earlier run has found them.
     """
@@ -223,8 +223,8 @@ def update_block(
         if old.data.dtype.itemsize < 4:
             bits = _random_bits(inputs, name, value.shape, block.indices if by_row else None)
         stored[name] = storage.encode(value, old.data.dtype, bits, scales.get(name))
-    update, residual = _rounded(spec, inputs, block, weight, update)
-    return update, LeafState(stored, residual)
+    result, residual = _rounded(spec, inputs, block, weight, update)
+    return result, LeafState(stored, residual)
 
 
 def name_hash(name: str) -> jax.Array:
@@ -280,10 +280,10 @@ def run_checked(rule: RuleFn, grad: jax.Array, slots: Slots, h: Context) -> tupl
 def _rounded(
     spec: LeafSpec, inputs: LeafInputs, block: Block, master: jax.Array | None, update: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The update that lands a 16-bit weight on its rounded new value, and its new residual."""
+    """The rounded new weight, or else the update that lands on it, and the new residual."""
     weight, residual = block.weight, block.state.residual
     if weight is None or not is_narrow(weight.dtype) or spec.rounding == "nearest":
-        return update, residual
+        return widen(weight) + update if spec.applying else update, residual
     assert master is not None
     target = master + update
     if spec.rounding == "stochastic":
@@ -293,6 +293,8 @@ def _rounded(
         rounded = rounding.round_nearest(target, weight.dtype)
     if residual is not None:
         residual = rounding.residual_of(target, rounded, weight.dtype)
+    if spec.applying:
+        return rounding.cast(rounded, weight.dtype), residual
     return rounded - widen(weight), residual
 
 

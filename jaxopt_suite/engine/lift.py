@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays import counts, scratch, sparse
 from jaxopt_suite.arrays.derivatives import barrier
-from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
+from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
 from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
 from jaxopt_suite.engine import fusing
@@ -156,16 +156,14 @@ def _run(
     step = _step_of(rows, inputs)
     block = Block(grad, weight, LeafState(slots, residual), rows.indices, rows.present, step)
 
-    update, new = update_block(spec, inputs, block, scales or {})
+    result, new = update_block(spec, inputs, block, scales or {})
 
     slots = {
         name: jax.tree.map(parts[name].put, state.slots[name], new.slots[name]) for name in slots
     }
     if param is None:
-        return rows.as_update(update), state._replace(slots=slots)
+        return rows.as_update(result), state._replace(slots=slots)
     state = LeafState(slots, jax.tree.map(rows.put, state.residual, new.residual))
     if rows.indices is None and for_xla:
-        update = fuse_on_tpu(update, jax.tree.leaves(state), inputs.step < 0)
-    if spec.applying:
-        return rows.put(param, widen(weight) + update), state
-    return rows.as_update(update), state
+        result = fuse_on_tpu(result, jax.tree.leaves(state), inputs.step < 0)
+    return rows.put(param, result) if spec.applying else rows.as_update(result), state

@@ -4,7 +4,6 @@ Each function takes a primitive's operands and parameters. A value of 8 or 16 bi
 returned, in the type that it is held as.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_suite.arrays.landmarks import landmark
-from jaxopt_suite.arrays.rounding import from_bits, round_nearest, to_bits
+from jaxopt_suite.arrays.rounding import cast, from_bits, round_nearest, to_bits
 from jaxopt_suite.kernels.program import UnsupportedError, held_as
 
 
@@ -39,12 +37,6 @@ def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -
         size, limit = jnp.abs(rounded), 2.0**2 ** (exponent_bits - 1)
         rounded *= jnp.where(size >= limit, np.float32(np.inf), (size >= 4 / limit).astype(x.dtype))
     return jnp.where(x != x, x, rounded)
-
-
-@functools.partial(landmark, static=(1,))
-def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A conversion between two held types, of a value that fits. It is one instruction."""
-    return x.astype(dtype)
 
 
 def convert(x: jax.Array, *, new_dtype: np.dtype) -> jax.Array:

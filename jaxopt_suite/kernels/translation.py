@@ -142,8 +142,8 @@ class _Translator:
         return node
 
     def _landmark(self, name: str, args: list[Any], results: Any) -> Node | None:
-        if name == rewrites.cast.__name__:
-            x, dtype = self.read(args[0]), results[0].aval.dtype
+        if name == rounding.cast.__name__:
+            x, dtype = self.read(args[0]), held_as(results[0].aval.dtype)
             return x if x.dtype == dtype else Node("convert", dtype, (x,))
         if name == norms.fused_norm.__name__:
             raise UnsupportedError("takes a norm")
