@@ -25,9 +25,10 @@ def guarded_adamw(*, fused: bool = False) -> tuple[js.Optimizer, optax.GradientT
 
 def twins(name: str, scale: int, **arguments: float) -> list[Contender]:
     tree = weights_and_gradients(transformer_shapes(scale))
+    target = 0.97 if name == "adamw" else 0.95
     return [
         applying("jaxopt_suite", getattr(js, name)(1e-3, **arguments), *tree),
-        applying("optax", getattr(optax, name)(1e-3, **arguments), *tree, target=0.95),
+        applying("optax", getattr(optax, name)(1e-3, **arguments), *tree, target=target),
         *(pytorch.fused_adamw(*tree) if name == "adamw" else ()),
     ]
 

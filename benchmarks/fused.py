@@ -67,7 +67,7 @@ def races(scale: int) -> Iterator[Race]:
     yield Race("fused/adamw", race("float32", 1.3))
     yield Race("fused/skip, clip, adamw", lambda: guarded(scale))
     yield Race("fused/bfloat16 state", race("float32", None, state_dtype="bfloat16"))
-    yield Race("fused/int8 state", race("float32", None, state_dtype="int8"))
+    yield Race("fused/int8 state", race("float32", 1, state_dtype="int8"))
     yield Race("fused/compensated bfloat16 weights", race("bfloat16", None))
     yield Race("fused/int8 state, stochastic bfloat16 weights", race("bfloat16", 1, **SMALLEST))
     yield Race("fused/compiling adamw", lambda: compiling(scale, "float32"), rounds=5)

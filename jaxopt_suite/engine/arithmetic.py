@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_suite.arrays import powers
-from jaxopt_suite.arrays.dtypes import abs_square, saturate
+from jaxopt_suite.arrays.dtypes import saturate
 from jaxopt_suite.arrays.norms import inverse_root, root
 from jaxopt_suite.engine.block import Context, RuleFn, Slots
 from jaxopt_suite.engine.slot import Slot
@@ -20,7 +20,19 @@ def limited(grad: jax.Array, *, headroom: int = 0) -> jax.Array:
     A rule that divides the gradient by the root of its squares takes the same step for any huge
     entry, whereas an infinite square would stop the weight for good.
     """
-    return saturate(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1 - headroom))
+    return saturate(grad, _limit(grad) / 2**headroom)
+
+
+def limited_square(grad: jax.Array) -> jax.Array:
+    """|`limited(grad)`|², with one bound to check. On a CPU a longer loop reads memory slower."""
+    if jnp.iscomplexobj(grad):
+        return limited_square(grad.real) + limited_square(grad.imag)
+    square, limit = grad * grad, _limit(grad) ** 2
+    return jnp.where(square > limit, limit, square)
+
+
+def _limit(grad: jax.Array) -> float:
+    return 2.0 ** (jnp.finfo(grad.dtype).maxexp // 2 - 1)
 
 
 def nan_if_infinite(grad: jax.Array) -> jax.Array:
@@ -59,9 +71,8 @@ def moments(
     grad: jax.Array, slots: Slots, b1: jax.Array, b2: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Adam's two averages, which are also written into `slots`."""
-    grad = limited(grad) + nan_if_infinite(grad)
-    slots["momentum"] = ema(slots["momentum"], grad, b1)
-    slots["second_moment"] = ema(slots["second_moment"], abs_square(grad), b2)
+    slots["momentum"] = ema(slots["momentum"], limited(grad) + nan_if_infinite(grad), b1)
+    slots["second_moment"] = ema(slots["second_moment"], limited_square(grad), b2)
     return slots["momentum"], slots["second_moment"]
 
 

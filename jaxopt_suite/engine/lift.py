@@ -16,12 +16,17 @@ from jaxopt_suite.arrays import counts, scratch, sparse
 from jaxopt_suite.arrays.derivatives import barrier
 from jaxopt_suite.arrays.dtypes import times, wide_dtype
 from jaxopt_suite.arrays.platforms import by_platform, fuse_on_tpu, ones_unless
-from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
+from jaxopt_suite.arrays.sparse import Gradient, MaskedRows, SparseRows
 from jaxopt_suite.engine import fusing
 from jaxopt_suite.engine.block import Block, Job, LeafInputs, LeafResult, LeafState, update_block
 from jaxopt_suite.engine.rows import Gathered, Masked, Rows
 
 _LARGE_LEAF = 2**16
+
+
+def is_large(grad: Gradient | None) -> bool:
+    """Whether a leaf is large enough for a CPU's cache to matter."""
+    return grad is not None and math.prod(grad.shape) >= _LARGE_LEAF
 
 
 def gathers(job: Job) -> bool:
@@ -129,7 +134,7 @@ def _has_large_temporaries(job: Job) -> bool:
     """
     narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(job.state))
     marked = job.spec.applying and job.spec.needs_scratch
-    large = math.prod(job.inputs.grad.shape) >= _LARGE_LEAF and not gathers(job)
+    large = is_large(job.inputs.grad) and not gathers(job)
     return large and (narrow or marked)
 
 

@@ -14,6 +14,7 @@ from jaxopt_suite.arrays.derivatives import has_tangent
 from jaxopt_suite.arrays.dtypes import is_narrow
 from jaxopt_suite.arrays.sparse import MaskedRows, SparseRows
 from jaxopt_suite.arrays.storage import Stored
+from jaxopt_suite.arrays.together import together
 from jaxopt_suite.core import hyperparams
 from jaxopt_suite.core.call import Call, Flag, Result, where
 from jaxopt_suite.core.hyperparams import Hyperparam, Hyperparams, Ranges
@@ -32,7 +33,7 @@ from jaxopt_suite.engine.block import (
     RuleFn,
     name_hash,
 )
-from jaxopt_suite.engine.lift import in_a_kernel, lift
+from jaxopt_suite.engine.lift import in_a_kernel, is_large, lift
 from jaxopt_suite.engine.reach import owners, with_inferred_reach
 from jaxopt_suite.engine.slot import Slot, check_shape, first_value, followed_axes, follows_rows
 
@@ -190,6 +191,8 @@ class Rule(BaseRule):
         tree, count = call.tree, counts.advanced(state.count)
         before, step = counts.saturated(state.count), counts.saturated(count)
         values = self.values(state.hyperparams, before, live)
+        if any(map(is_large, call.grads)):
+            values = together(values)
         variants = self.variants(tree, [i for i, g in enumerate(call.grads) if g is not None])
         leaves, missed = self._unpack(call, state, variants), _flatten(tree, state.missed)
         trained = {i: x for i, x in enumerate(leaves) if x and i in variants}

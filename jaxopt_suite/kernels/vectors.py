@@ -1,4 +1,4 @@
-"""LLVM's text for operations on vectors of one block: the table of what a CPU does for each primitive."""
+"""LLVM's text for operations on a block as one vector: what a CPU does for each primitive."""
 
 import itertools
 import struct

@@ -5,17 +5,16 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.arrays.norms import root
-from jaxopt_suite.engine.arithmetic import corrected, ema, limited, nan_if_infinite
+from jaxopt_suite.engine.arithmetic import corrected, ema, limited, limited_square, nan_if_infinite
 from jaxopt_suite.engine.from_rule import RuleOptions
 from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import with_common_options
 
 
 def _yogi(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
-    grad = limited(grad) + nan_if_infinite(grad)
-    m, v, square = ema(slots["momentum"], grad, h.b1), slots["second_moment"], abs_square(grad)
+    m = ema(slots["momentum"], limited(grad) + nan_if_infinite(grad), h.b1)
+    v, square = slots["second_moment"], limited_square(grad)
     v -= (1 - h.b2) * jnp.sign(v - square) * square
     direction = corrected(m, h.b1, h.step) / (root(corrected(v, h.b2, h.step)) + h.eps)
     return -h.learning_rate * direction, {"momentum": m, "second_moment": v}
