@@ -10,11 +10,10 @@ import itertools
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jaxopt_suite.arrays.explicit import unsharded
-from jaxopt_suite.autodiff import jaxprs
+from jaxopt_suite.autodiff import jaxprs, rebuilding
 from jaxopt_suite.autodiff.jaxprs import Values, bind, scan_operands
 from jaxopt_suite.autodiff.lookups import Corners, Lookup, is_lookup
 from jaxopt_suite.autodiff.uses import Usage, Views
@@ -68,14 +67,7 @@ class Prober:
     def _call(
         self, eqn: JaxprEqn, inner: list[Usage], kept: Views, operands: Values, probes: Values
     ) -> Results:
-        """A `jit` is inlined. A `checkpoint` is applied again to its rewritten body."""
-        run = functools.partial(self.run, inner[0], kept)
-        if jaxprs.name_of(eqn) not in jaxprs.CHECKPOINTS:
-            return run(operands, probes)
-        params = jaxprs.parameters(eqn)
-        prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
-        checkpointed = jax.checkpoint(run, prevent_cse=prevent_cse, policy=params["policy"])
-        return checkpointed(operands, probes)
+        return rebuilding.call(eqn, functools.partial(self.run, inner[0], kept), operands, probes)
 
     def _scan(
         self, eqn: JaxprEqn, inner: list[Usage], kept: Views, operands: Values, probes: Values
@@ -89,8 +81,7 @@ class Prober:
             results, corners = self.run(usage, kept, [*consts, *carry, *scanned[0]], scanned[1])
             return results[: len(init)], (results[len(init) :], corners)
 
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        carry, (ys, corners) = lax.scan(iteration, init, (xs, probes), **options)
+        carry, (ys, corners) = rebuilding.scan(eqn, iteration, init, (xs, probes))
         return carry + ys, corners
 
     def _cond(
@@ -108,12 +99,7 @@ class Prober:
 
         index, *args = operands
         branches = [functools.partial(branch, i) for i in range(len(inner))]
-        platforms = eqn.params.get("branches_platforms")
-        if platforms is None:
-            return lax.switch(index, branches, args, probes)
-        pairs = zip(platforms, branches, strict=True)
-        named = {name: run for names, run in pairs for name in names or ("default",)}
-        return lax.platform_dependent(args, probes, **named)
+        return rebuilding.branch(eqn, index, branches, args, probes)
 
     def _arrays(self, values: Values, kept: Views) -> Values:
         """`values`, with its whole array in the place of each view that is not `kept`."""

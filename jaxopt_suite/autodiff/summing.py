@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from jaxopt_suite.arrays.platforms import stored_on_gpu
-from jaxopt_suite.autodiff import jaxprs
+from jaxopt_suite.autodiff import jaxprs, rebuilding
 from jaxopt_suite.autodiff.jaxprs import Body, Values, bodies
 
 Add = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -87,12 +87,7 @@ def _destinations(body: Body, outputs: Sequence[_Sum | None]) -> dict[Any, _Sum]
 
 
 def _is_a_plain_jit(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is a `jit` with no sharding or layout, which inlining would lose."""
-    if eqn.primitive is not primitives.jit_p:
-        return False
-    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
-    return not any(isinstance(x, jax.sharding.Sharding) for x in shardings) and not any(layouts)
+    return eqn.primitive is primitives.jit_p and rebuilding.can_rebuild(eqn)
 
 
 def _contains_scan(eqn: JaxprEqn) -> bool:
@@ -133,7 +128,7 @@ def _scan(eqn: JaxprEqn, operands: Values, stacks: dict[int, _Sum], add: Any) ->
         return (results[: len(init)], new), results[len(init) :]
 
     start = init, {to.position: to.total for to in stacks.values()}
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    (state, totals), ys = lax.scan(iteration, start, (jnp.arange(options["length"]), xs), **options)
+    indices = jnp.arange(eqn.params["length"])
+    (state, totals), ys = rebuilding.scan(eqn, iteration, start, (indices, xs))
     added = {i: to._replace(total=totals[to.position]) for i, to in stacks.items()}
     return [added.get(i, x) for i, x in enumerate(state + ys)]

@@ -73,6 +73,11 @@ def analyse(closed: Any, inputs: Views, *, has_loss: bool) -> Usage:
     return _follow(body_of(closed), inputs, results)
 
 
+def analyse_body(body: Body, operands: Views) -> Usage:
+    """How a body uses those of its equation's operands that are weights."""
+    return _follow(body, operands, [False] * len(body.jaxpr.outvars))
+
+
 def _follow(body: Body, operands: Views, results: Sequence[bool]) -> Usage:
     """A body's usage, given its equation's operands and which of its results get a gradient."""
     reached = reached_variables(body, results)

@@ -125,19 +125,21 @@ class Evaluator:
         number: jax.Array,
     ) -> PyTree:
         inputs, carried = SharedInputs(state.params, settings, number=number), Carried.of(state)
+        outputs = functools.partial(self._run, fn.outputs)
 
-        def predict(examples: PyTree, index: jax.Array) -> PyTree:
-            run = functools.partial(self._run, fn.outputs, inputs, examples, carried, index)
+        def predict(outputs: Any, examples: PyTree, index: jax.Array) -> PyTree:
+            run = functools.partial(outputs, inputs, examples, carried, index)
             return _one_per_example(
                 alone(run, fn.device_axes) if fn.device_axes else run(), examples
             )
 
         parts, count = [], 0 if batch.stacked is None else batch_size(batch.stacked)
         if count:
-            stacked = lax.map(lambda x: predict(*x), (batch.stacked, jnp.arange(count)))
+            split = layout.gathering(outputs, batch)
+            stacked = lax.map(lambda x: predict(split, *x), (batch.stacked, jnp.arange(count)))
             parts.append(jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked))
         if not count or batch.remainder is not None:
-            parts.append(predict(batch.remainder, jnp.int32(count)))
+            parts.append(predict(outputs, batch.remainder, jnp.int32(count)))
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
     def _run(self, fn: Any, inputs: SharedInputs, *rest: Any) -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxopt_suite.arrays.dtypes import is_inexact, times
 from jaxopt_suite.arrays.sparse import dense, map_values
 from jaxopt_suite.autodiff.gradient import value_and_grad
+from jaxopt_suite.autodiff.jaxprs import describe
 from jaxopt_suite.core import assigned
 from jaxopt_suite.core.call import Call, begin, only, reporting_bad_weight
 from jaxopt_suite.core.selectors import Selector
@@ -47,11 +48,8 @@ class BatchLoss:
         """The optimizer's `Call` with the scaled gradient, and the forward pass's result."""
         if "weight" in extra:
             raise TypeError("Trainer.step: give the weight as js.Loss(loss, weight=...) instead")
-        scale = current_loss_scale(state.opt_state)
-        inputs = SharedInputs(state.params, self.settings, scale, step_key(state))
-        if assigned.positions(Tree(state.params)):  # The compiler keeps only what this depends on.
-            inputs = inputs._replace(weight=self.totals(state).weight)
-        totals = self.layout.sum_over(self._differentiate, inputs, self.batch, Carried.of(state))
+        args = self._inputs(state), self.batch, Carried.of(state)
+        totals = self.layout.sum_over(self._differentiate, *args, has_gradient=True)
         sums, grads = totals.sums
         grads = Tree(grads).with_leaves(totals.maxima)
         totals = totals._replace(sums=sums)
@@ -60,6 +58,12 @@ class BatchLoss:
         call = begin(grads, params, extra, applying=True)
         call = call.replace(specs=self.layout.specs(grads))
         return reporting_bad_weight(call).scaled(totals.factor), totals
+
+    def fallbacks(self, state: TrainState) -> dict[str, str]:
+        """The weights whose traffic is left to the compiler, each with the operation at fault."""
+        args = self._inputs(state), self.batch, Carried.of(state)
+        found, names = self.layout.fallbacks(self._differentiate, *args), Tree(state.params).names
+        return {names[i]: describe(found[i]) for i in sorted(found)}
 
     def batch_extra(self, state: TrainState, call: Call) -> dict[str, Any]:
         """What line searches and `optax.contrib.sam` ask for. None of it is scaled."""
@@ -83,6 +87,13 @@ class BatchLoss:
 
         grad = unscaled(call)
         return {"grad": grad, "value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
+
+    def _inputs(self, state: TrainState) -> SharedInputs:
+        scale = current_loss_scale(state.opt_state)
+        inputs = SharedInputs(state.params, self.settings, scale, step_key(state))
+        if assigned.positions(Tree(state.params)):  # The compiler keeps only what this depends on.
+            inputs = inputs._replace(weight=self.totals(state).weight)
+        return inputs
 
     def _differentiate(
         self, inputs: SharedInputs, batch: PyTree, carried: Carried, index: jax.Array

@@ -75,11 +75,17 @@ def unpadded(batch: Microbatches, axes: Axes) -> Microbatches:
     if not isinstance(padded := batch.stacked, _Padded):
         return batch
     stacked = jax.tree.map(lambda x: x[:, : padded.size], padded.stacked)
-    mesh = jax.sharding.get_abstract_mesh()
-    # Before JAX 0.12, XLA lets an uneven shard's padding into a scatter if other axes replicate it.
-    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > size_of(mesh, axes)
-    spec = P() if miscompiles else P(None, axes)
+    spec = P(None, splitting_axes(padded.size, axes))
     return batch._replace(stacked=lax.with_sharding_constraint(stacked, spec))
+
+
+def splitting_axes(size: int, axes: Axes) -> Axes:
+    """Those of the data axes that split a micro-batch of this size, inside a program."""
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = size_of(mesh, axes)
+    # Before JAX 0.12, XLA lets an uneven shard's padding into a scatter if other axes replicate it.
+    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > devices and size % devices
+    return () if miscompiles else axes
 
 
 def _cut(batch: PyTree, count: int, devices: int) -> Microbatches:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_suite.arrays.dtypes import times, wide_dtype
+from jaxopt_suite.arrays.dtypes import times, wide_dtype, widen
 from jaxopt_suite.arrays.maxima import contribution
 from jaxopt_suite.arrays.platforms import zero_unless
 from jaxopt_suite.arrays.sparse import SparseRows, map_values
+from jaxopt_suite.autodiff.dependence import Sources, sources
+from jaxopt_suite.autodiff.jaxprs import body_of
 from jaxopt_suite.autodiff.summing import add_results
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel.batches import batch_size, is_regular
@@ -111,14 +113,21 @@ def scan_over(fn: MicrobatchFn, shared: PyTree, stacked: PyTree, carried: Carrie
     if len(indices) == 1:
         return _totals_of_one(fn(*first), carried)
 
-    like, add_next = _adder(fn, *first)
+    traced = jax.make_jaxpr(fn, return_shape=True)(*first)
+    like, weigh_alike = traced[1], _has_one_weight(traced[0], shared)
+    add_next = _adder(*traced, shared, _unweighted if weigh_alike else weighted)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
     tallies = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like.tallies)
     maxima = jax.tree.map(lambda x: jnp.full(x.shape, -jnp.inf, x.dtype), like.maxima)
     carry = MicrobatchResult(jnp.zeros((), like.weight.dtype), zeros, carried, tallies, maxima)
     carry, stacked_rows = lax.scan(lambda sums, x: add_next(sums, *x), carry, (stacked, indices))
     sums = _map(lambda x, rows: x if rows is None else joined(rows), carry.means, stacked_rows)
-    return from_sums(carry._replace(means=sums))
+    totals = from_sums(carry._replace(means=sums))
+    return (
+        totals._replace(factor=jnp.full_like(totals.factor, 1 / len(indices)))
+        if weigh_alike
+        else totals
+    )
 
 
 def with_remainder(
@@ -130,7 +139,9 @@ def with_remainder(
     if batch.remainder is None:
         return totals
     index = jnp.int32(batch_size(batch.stacked))
-    like, add_next = _adder(fn, shared, batch.remainder, totals.carried, index)
+    last_args = shared, batch.remainder, totals.carried, index
+    jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(*last_args)
+    add_next = _adder(jaxpr, like, shared, weighted)
     for others, last in ((totals.sums, like.means), (totals.tallies, like.tallies)):
         results = Tree(others, "the other micro-batches' results")
         try:
@@ -169,13 +180,19 @@ def joined(*parts: SparseRows) -> SparseRows:
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
 
 
-def _adder(fn: MicrobatchFn, shared: PyTree, *example: PyTree) -> tuple[MicrobatchResult, Any]:
-    """The shapes of `fn`'s result, and `add_next`, which runs a micro-batch like `example`.
+def _has_one_weight(jaxpr: Any, shared: PyTree) -> bool:
+    """Whether all micro-batches weigh alike. A GPU's matrix products can then add to the sum."""
+    body, count = body_of(jaxpr), len(jax.tree.leaves(shared))
+    changing = [Sources([i] * (i >= count)) for i in range(len(body.jaxpr.invars))]
+    return not jaxpr.effects and not sources(body, changing)[0]
+
+
+def _adder(jaxpr: Any, like: MicrobatchResult, shared: PyTree, weigh: Any) -> Any:
+    """`add_next`, which runs a micro-batch through a traced `MicrobatchFn` whose result is `like`.
 
     `add_next` takes a result that holds the dense sums so far, and returns one with the new sums,
     and the micro-batch's sparse rows.
     """
-    jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(shared, *example)
 
     def add_next(before: MicrobatchResult, micro_batch: PyTree, index: jax.Array) -> Any:
         args = jax.tree.leaves((shared, micro_batch, before.carried, index))
@@ -184,16 +201,20 @@ def _adder(fn: MicrobatchFn, shared: PyTree, *example: PyTree) -> tuple[Microbat
             sums.get(tuple(path)) if field.name == "means" else None
             for (field, *path), _ in jax.tree.leaves_with_path(like)
         ]
-        leaves = add_results(jaxpr, args, targets, lambda x, mean, w: x + weighted(mean, w))
+        leaves = add_results(jaxpr, args, targets, lambda x, mean, w: x + weigh(mean, w))
         result = jax.tree.unflatten(jax.tree.structure(like), leaves)
         dense, rows = _split(result.means)
         tallies = jax.tree.map(jnp.add, before.tallies, result.counted_tallies())
         maxima = jax.tree.map(jnp.maximum, before.maxima, result.counted_maxima())
         weight = before.weight + result.weight
         after = MicrobatchResult(weight, dense, result.carried_on(before.carried), tallies, maxima)
-        return after, weighted(rows, result.weight)
+        return after, weigh(rows, result.weight)
 
-    return like, add_next
+    return add_next
+
+
+def _unweighted(means: PyTree, weight: jax.Array) -> PyTree:
+    return _map(lambda mean: None if mean is None else map_values(widen, mean), means)
 
 
 def _totals_of_one(result: MicrobatchResult, before: Carried) -> Totals:

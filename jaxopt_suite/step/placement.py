@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -29,6 +30,7 @@ from jaxopt_suite.step.microbatches import Microbatches, MicrobatchFn, Totals
 from jaxopt_suite.step.objective import SharedInputs
 from jaxopt_suite.step.stacks import Stack
 from jaxopt_suite.step.state import TrainState
+from jaxopt_suite.step.traffic import Traffic
 
 Start = Callable[[PyTree, PyTree, Any], TrainState]
 """`(params, model_state, key data) -> TrainState`."""
@@ -41,10 +43,26 @@ class StepLayout:
     """The sharding constraints inside a step. This base class, for one device, adds none."""
 
     def sum_over(
-        self, fn: MicrobatchFn, inputs: SharedInputs, batch: Microbatches, state: Carried
+        self,
+        fn: MicrobatchFn,
+        inputs: SharedInputs,
+        batch: Microbatches,
+        state: Carried,
+        *,
+        has_gradient: bool = False,
     ) -> Totals:
-        """The totals of `fn` over the whole batch."""
+        """The totals of `fn` over the whole batch. Its means may be `(metrics, gradient)`."""
         return microbatches.sum_over(fn, inputs, batch, state)
+
+    def gathering(self, fn: Callable[..., Any], batch: Microbatches) -> Callable[..., Any]:
+        """`fn`, which takes what a `MicrobatchFn` does, for the batch's stacked micro-batches."""
+        return fn
+
+    def fallbacks(
+        self, fn: MicrobatchFn, inputs: SharedInputs, batch: Microbatches, state: Carried
+    ) -> dict[int, JaxprEqn]:
+        """The weights whose traffic is left to the compiler, each with the operation at fault."""
+        return {}
 
     def micro_gradient(self, grads: PyTree) -> PyTree:
         """One micro-batch's gradient, sharded for summing."""
@@ -115,6 +133,7 @@ class MeshLayout(StepLayout):
         updating: The spec of each weight, and of its gradient, while the optimizer runs.
         device_axes: The data axes, if the loss sees one device's share of a micro-batch.
         whole_weights: Whether `gathered` leaves every weight whole.
+        traffic: What the devices exchange, if there are no `device_axes`.
     """
 
     state: TrainState
@@ -122,12 +141,19 @@ class MeshLayout(StepLayout):
     updating: PyTree
     device_axes: Axes
     whole_weights: bool
+    traffic: Traffic
 
     def sum_over(
-        self, fn: MicrobatchFn, inputs: SharedInputs, batch: Microbatches, state: Carried
+        self,
+        fn: MicrobatchFn,
+        inputs: SharedInputs,
+        batch: Microbatches,
+        state: Carried,
+        *,
+        has_gradient: bool = False,
     ) -> Totals:
         if not self.device_axes:
-            return super().sum_over(fn, inputs, batch, state)
+            return self.traffic.sum_over(fn, inputs, batch, state, has_gradient=has_gradient)
         inputs = inputs._replace(params=lax.with_sharding_constraint(inputs.params, self.gathered))
         return per_device.sum_over(
             fn,
@@ -138,6 +164,14 @@ class MeshLayout(StepLayout):
             whole_weights=self.whole_weights,
             specs=(None, self.updating),  # The sums are the metrics and the gradient.
         )
+
+    def gathering(self, fn: Callable[..., Any], batch: Microbatches) -> Callable[..., Any]:
+        return fn if self.device_axes else self.traffic.gathering(fn, batch)
+
+    def fallbacks(
+        self, fn: MicrobatchFn, inputs: SharedInputs, batch: Microbatches, state: Carried
+    ) -> dict[int, JaxprEqn]:
+        return {} if self.device_axes else self.traffic.fallbacks(fn, inputs, batch, state)
 
     def micro_gradient(self, grads: PyTree) -> PyTree:
         return grads if self.device_axes else self._pin_dense(grads, grads)
@@ -310,7 +344,11 @@ class OnMesh:
         )
         split = size_of(mesh, others) > 1 or any(map(any, jax.tree.leaves(gathered)))
         device_axes = axes.batch if self._per_device else ()
-        return MeshLayout(specs, gathered, updating, device_axes, whole_weights=not split)
+        at_rest, in_update = ([spec or P() for spec in Tree(x).leaves] for x in (stored, updating))
+        is_split = [bool(set(meshes.axes_in(spec)) & set(axes.batch)) for spec in at_rest]
+        gathers = set(np.flatnonzero(is_split).tolist()) if self._shard == "parameters" else set()
+        traffic = Traffic(axes.batch, at_rest, in_update, frozenset(gathers - tables))
+        return MeshLayout(specs, gathered, updating, device_axes, not split, traffic)
 
 
 Placement = OneDevice | OnMesh

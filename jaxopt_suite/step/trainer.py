@@ -60,7 +60,7 @@ class Trainer:
             `"optimizer"` for its state, `"parameters"` for the weights too.
         shard_axis: Which of several data axes `shard` splits over: by default the last.
         per_device: Whether `loss_fn` gets one device's share of a micro-batch, under the data axes'
-            names. Gradients are then reduced once per step, not once per micro-batch.
+            names. Statistics across examples are then each device's own.
         keep_dtype: A selector of the weights that `compute_dtype` does not cast.
         diagnostics: Whether the metrics include the norms of each trained leaf's gradient, update
             and weights, as in `grad_norm/encoder/kernel`.
@@ -290,6 +290,14 @@ class Trainer:
     def nonfinite_leaves(self, state: TrainState, batch: PyTree) -> list[str]:
         """The paths of the leaves whose gradient on `batch` holds an inf or a NaN."""
         return self._training.nonfinite_leaves(_checked(state), batch)
+
+    def fallback_leaves(self, state: TrainState, batch: PyTree) -> dict[str, str]:
+        """The weights whose traffic is left to XLA, each with the operation that is the cause.
+
+        Such a weight's gradient may be reduced once per micro-batch, and under FSDP its layer's
+        activations may move between devices. That costs only time. The step is traced, not run.
+        """
+        return self._training.fallback_leaves(_checked(state), batch)
 
     def _check_weight(self, state: TrainState, batch: PyTree) -> None:
         """An `accumulate` window must weigh its batches in proportion to their examples."""

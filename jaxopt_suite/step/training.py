@@ -1,5 +1,6 @@
 """The programs that run a model in its training mode."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -117,6 +118,10 @@ class Training:
         finite = np.isfinite(self._placement.run(self._nonfinite_leaves, state, batch, settings))
         return [name for name, ok in zip(Tree(state.params).names, finite, strict=True) if not ok]
 
+    def fallback_leaves(self, state: TrainState, batch: PyTree) -> dict[str, str]:
+        state, settings = _split(self._in_mode(state))
+        return dict(self._placement.run(self._fallback_leaves, state, batch, settings).found)
+
     def _in_mode(self, state: TrainState) -> TrainState:
         params = self.mode.of(state.params, state.opt_state)
         return state if params is state.params else state._replace(params=params)
@@ -208,6 +213,17 @@ class Training:
         self, layout: StepLayout, state: TrainState, batch: Microbatches, settings: Settings
     ) -> jax.Array:
         return self._on(layout, batch, settings).gradient(state, {})[0].measured()[1]
+
+    def _fallback_leaves(
+        self, layout: StepLayout, state: TrainState, batch: Microbatches, settings: Settings
+    ) -> "_Fallbacks":
+        return _Fallbacks(tuple(self._on(layout, batch, settings).fallbacks(state).items()))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Fallbacks:
+    found: tuple[tuple[str, str], ...]
 
 
 def _split(state: TrainState) -> tuple[TrainState, Settings]:

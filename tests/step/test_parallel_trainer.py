@@ -114,9 +114,9 @@ def test_per_device_reduces_once_in_float32_outside_the_loop(shard):
     assert sorted(whole) == sorted(x.size for x in PARAMS.values())
 
 
-def test_otherwise_each_micro_batch_is_reduced():
+def test_by_default_the_gradient_is_reduced_once_too():
     found = exchanged(js.Trainer(loss_fn, SGD, mesh=MESH, microbatches=3), PARAMS, make_batch(24))
-    assert [c.repeats for c in found if c.size == PARAMS["kernel"].size] == [3]
+    assert [c.repeats for c in found if c.size == PARAMS["kernel"].size] == [1]
 
 
 @covering(shard=rotating(SHARDS, 2), per_device=[False, True], strength=1)
