@@ -148,10 +148,10 @@ def time_race(race: Race, rounds: int) -> list[Timing]:
     ]
 
 
-def copy_bandwidth(size: int, rounds: int) -> float:
+def copy_bandwidth(size: int, rounds: int, calls: int = 1) -> float:
     """Bytes read and written per second when `size` bytes are copied over others."""
     source = jnp.ones(size // 4, jnp.float32)
     # The destination is read so that XLA writes in place: fresh pages would time the allocator.
-    copy = jitted("copy", lambda to, x: jnp.maximum(to, x), source, source, useful_bytes=3 * size)
+    copy = jitted("copy", lambda to, x: jnp.maximum(to, x), source, source, calls=calls)
     (timing,) = time_race(Race("copy", lambda: [copy]), rounds)
     return 3 * size / timing.seconds

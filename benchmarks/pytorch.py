@@ -8,6 +8,17 @@ import numpy as np
 from benchmarks.harness import Contender, PyTree, nbytes
 
 
+def device() -> str | None:
+    """PyTorch's name for JAX's device, or `None` without a PyTorch that runs there."""
+    if not importlib.util.find_spec("torch"):
+        return None
+    import torch
+
+    if jax.default_backend() == "gpu" and torch.cuda.is_available():
+        return "cuda"
+    return "cpu" if jax.default_backend() == "cpu" else None
+
+
 def fused_adamw(
     params: PyTree,
     grads: PyTree,
@@ -17,23 +28,20 @@ def fused_adamw(
     target: float | None = None,
 ) -> list[Contender]:
     """One contender, or none without a PyTorch that runs on JAX's device."""
-    if not importlib.util.find_spec("torch"):
+    if (where := device()) is None:
         return []
     import torch
 
-    device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
-    if device is None or (device == "cuda" and not torch.cuda.is_available()):
-        return []
-    weights = [torch.tensor(np.asarray(x), device=device) for x in jax.tree.leaves(params)]
+    weights = [torch.tensor(np.asarray(x), device=where) for x in jax.tree.leaves(params)]
     for weight, grad in zip(weights, jax.tree.leaves(grads), strict=True):
-        weight.grad = torch.tensor(np.asarray(grad), device=device)
+        weight.grad = torch.tensor(np.asarray(grad), device=where)
     opt = torch.optim.AdamW(weights, 1e-3, weight_decay=1e-4, fused=True)
 
     def run() -> None:
         for _ in range(calls):
             if not guarded or torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
                 opt.step()
-        if device == "cuda":
+        if where == "cuda":
             torch.cuda.synchronize()
 
     size = nbytes(params)

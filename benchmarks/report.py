@@ -1,7 +1,13 @@
-"""Printing and drawing results."""
+"""Printing and drawing results, and naming what they were measured on."""
 
+import importlib.metadata
+import os
+import platform
+import re
 from collections.abc import Sequence
 from pathlib import Path
+
+import jax
 
 from benchmarks.harness import Timing
 
@@ -9,6 +15,20 @@ PEERS = ("optax", "PyTorch", "flashoptim")
 """How the names of other libraries' contenders start. The rest are variants of our own."""
 
 HEADER = f"  {'':<30}{'time':>11}{'ratio':>9}{'state':>11}{'scratch':>11}{'bandwidth':>18}  target"
+
+
+def hardware() -> str:
+    device = jax.devices()[0]
+    if device.platform != "cpu":
+        return device.device_kind
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
+
+
+def versions() -> dict[str, str]:
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    return {n: installed[n] for n in ("jax", "optax", "torch", "flashoptim-jax") if n in installed}
 
 
 def line(timing: Timing, copy_speed: float) -> str:

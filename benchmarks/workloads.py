@@ -1,6 +1,7 @@
 """The weights that the races update."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,19 @@ import numpy as np
 from benchmarks.harness import PyTree
 
 
+def filling_scale() -> int:
+    """The widest model for which the largest race, some 35 copies of it, fits on the device."""
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+    return 1 if memory is None else max(1, math.isqrt(memory // (35 * 118 * 10**6)))
+
+
 def transformer_shapes(scale: int) -> PyTree:
-    """A table and 8 blocks. At scale 1 the width is 512: 29.4M weights in 97 leaves."""
+    """A table and 8 blocks. At scale 1 the width is 512: 29.4M weights in 97 leaves.
+
+    Scale 0 is a toy of one matrix, to try a benchmark's code on.
+    """
+    if scale == 0:
+        return {"kernel": (64, 64)}
     d = 512 * scale
 
     def dense(inputs: int, outputs: int) -> PyTree:

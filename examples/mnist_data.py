@@ -52,6 +52,12 @@ def load(directory: Path | None = None) -> Mnist:
     return Mnist(train, test, f"{sizes} from {folder}")
 
 
+def cache() -> Path:
+    """Where `--download` keeps all of MNIST."""
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "jaxopt_suite", "mnist")
+
+
 def download(directory: Path, mirror: str = MIRROR, *, timeout: float = 30.0) -> None:
     """Fetch the files that `directory` lacks or holds damaged, and check their MD5 sums.
 
@@ -87,8 +93,7 @@ def from_arguments(args: argparse.Namespace) -> Mnist:
     directory = args.data and args.data.expanduser()
     try:
         if args.download:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            directory = directory or cache / "jaxopt_suite" / "mnist"
+            directory = directory or cache()
             download(directory, args.mirror or MIRROR)
         return load(directory)
     except DataError as error:

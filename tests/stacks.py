@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import jaxopt_suite as js
-from tests import numpy_reference as ref
+from benchmarks import numpy_reference as ref
 from tests.support import RULES
 
 # Options that exercise more of a rule than its defaults, or make it move faster.

@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 
 import jaxopt_suite as js
+from benchmarks import numpy_reference
 from jaxopt_suite.arrays.rounding import with_residual
 from jaxopt_suite.core import states
 from jaxopt_suite.core.rule import RuleState
-from tests import numpy_reference, stacks
+from tests import stacks
 from tests.sampling import rotating
 from tests.support import RULES, checking_leaks, for_tables, wide
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
-from tests import numpy_reference
+from benchmarks import numpy_reference
 from tests.support import RULES, assert_close, assert_equal, train
 
 LAST = 2**31 - 1

@@ -8,9 +8,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
-from benchmarks import hlo
+from benchmarks import hlo, numpy_reference
 from benchmarks.collectives import collectives
-from tests import numpy_reference
 from tests.compiler import FULL
 from tests.platforms import PLATFORMS
 from tests.sampling import covering

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxopt_suite as js
-from tests import numpy_reference
+from benchmarks import numpy_reference
 from tests.sampling import covering, rotating
 from tests.sparse_support import (
     SHAPE,

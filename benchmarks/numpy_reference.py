@@ -325,6 +325,28 @@ class SkipNonfinite(Wrapper):
             self.inner.step(params, {k: np.zeros_like(g) for k, g in grads.items()}, rows, 0, flush)
 
 
+class SkipSpikes(Wrapper):
+    """By the gradient's norm alone, and with no lasting shift."""
+
+    def __init__(self, inner, window):
+        super().__init__(inner, window=window, recent=[])
+
+    def step(self, params, grads, rows, weight, flush):
+        size = norm([norm(g) for g in grads.values()])
+        usual = [x for x, is_spike in self.recent[-self.window :] if not is_spike]
+        is_judged = len(usual) >= self.window // 2
+        is_spike = is_judged and size > np.mean(usual) + 6 * np.std(usual, ddof=1)
+        self.recent.append((size, is_spike))
+        if not is_spike:
+            self.inner.step(params, grads, rows, weight, flush)
+
+
+class NonNegative(Wrapper):
+    def step(self, params, grads, rows, weight, flush):
+        self.inner.step(params, grads, rows, weight, flush)
+        params.update({k: np.maximum(params[k], 0) for k in grads})
+
+
 class Accumulate(Wrapper):
     def __init__(self, inner, steps):
         super().__init__(inner, steps=steps, window=[])
