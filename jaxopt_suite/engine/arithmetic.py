@@ -85,11 +85,13 @@ def plain_adam(
     return -h.learning_rate * direction, slots
 
 
-def corrected_momentum(m: jax.Array, grad: jax.Array, h: Context) -> jax.Array:
-    """Adam's m̂, one step ahead if `h.nesterov`."""
+def scaled_momentum(m: jax.Array, grad: jax.Array, h: Context, scale: jax.Array) -> jax.Array:
+    """`scale` times Adam's m̂, one step ahead if `h.nesterov`. The scalars are multiplied first."""
+    now = scale / bias(h.b1, h.step)
     if h.nesterov:
-        return ema(corrected(m, h.b1, h.step + 1), corrected(limited(grad), h.b1, h.step), h.b1)
-    return corrected(m, h.b1, h.step)
+        ahead = scale / bias(h.b1, h.step + 1)
+        return h.b1 * ahead * m + (1 - h.b1) * now * limited(grad)
+    return now * m
 
 
 def over_root(x: jax.Array, square: jax.Array, h: Context) -> jax.Array:

@@ -8,10 +8,10 @@ from jaxopt_suite.arrays.dtypes import abs_square
 from jaxopt_suite.arrays.norms import root
 from jaxopt_suite.engine.arithmetic import (
     corrected,
-    corrected_momentum,
     ema,
     limited,
     nan_if_infinite,
+    scaled_momentum,
 )
 from jaxopt_suite.engine.from_rule import MaskOptions
 from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Selector, Slot, Slots, from_rule
@@ -22,8 +22,8 @@ def _adabelief(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Sl
     grad = limited(grad, headroom=1) + nan_if_infinite(grad)
     m = ema(slots["momentum"], grad, h.b1)
     s = ema(slots["variance"], abs_square(grad - m), h.b2) + h.eps_root
-    direction = corrected_momentum(m, grad, h) / (root(corrected(s, h.b2, h.step)) + h.eps)
-    return -h.learning_rate * direction, {"momentum": m, "variance": s}
+    descent = scaled_momentum(m, grad, h, -h.learning_rate)
+    return descent / (root(corrected(s, h.b2, h.step)) + h.eps), {"momentum": m, "variance": s}
 
 
 @with_common_options

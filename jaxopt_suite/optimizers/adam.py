@@ -11,9 +11,9 @@ from jaxopt_suite.arrays.powers import power
 from jaxopt_suite.engine.arithmetic import (
     bias,
     corrected,
-    corrected_momentum,
     limited,
     moments,
+    scaled_momentum,
     trust_ratio,
 )
 from jaxopt_suite.engine.block import RuleFn
@@ -29,8 +29,8 @@ def _direction(m_hat: jax.Array, v_hat: jax.Array, h: Context) -> jax.Array:
 
 def _adam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:
     m, v = moments(grad, slots, h.b1, h.b2)
-    m_hat = corrected_momentum(m, grad, h)
-    return -h.learning_rate * _direction(m_hat, corrected(v, h.b2, h.step), h), slots
+    descent = scaled_momentum(m, grad, h, -h.learning_rate)
+    return _direction(descent, corrected(v, h.b2, h.step), h), slots
 
 
 def _amsgrad(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]:

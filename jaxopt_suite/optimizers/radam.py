@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_suite.arrays.norms import root
 from jaxopt_suite.arrays.powers import log, power
-from jaxopt_suite.engine.arithmetic import bias, corrected, corrected_momentum, moments
+from jaxopt_suite.engine.arithmetic import bias, corrected, moments, scaled_momentum
 from jaxopt_suite.engine.from_rule import RuleOptions
 from jaxopt_suite.extend import Context, Hyperparam, Optimizer, Slot, Slots, from_rule
 from jaxopt_suite.optimizers._arguments import flags, with_common_options
@@ -20,7 +20,7 @@ def _radam(grad: jax.Array, slots: Slots, h: Context) -> tuple[jax.Array, Slots]
     variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
     r = root(jnp.where(adaptive, variance, 1))
     divisor = jnp.where(adaptive, root(corrected(v, h.b2, h.step) + h.eps_root) + h.eps, 1)
-    return -h.learning_rate * r * corrected_momentum(m, grad, h) / divisor, slots
+    return scaled_momentum(m, grad, h, -h.learning_rate * r) / divisor, slots
 
 
 def _effective_length(decay: jax.Array, step: jax.Array) -> jax.Array:
