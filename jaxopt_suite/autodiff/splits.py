@@ -15,11 +15,11 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.specs import axes_of, size_of
-from jaxopt_suite.autodiff.dimensions import moved, shape_of
+from jaxopt_suite.autodiff.dimensions import moved, shape_of, summed
 from jaxopt_suite.autodiff.flow import Flow, Question
 from jaxopt_suite.autodiff.jaxprs import Body, name_of, scan_operands
 from jaxopt_suite.autodiff.rebuilding import can_rebuild
-from jaxopt_suite.autodiff.uses import Kind, analyse_body
+from jaxopt_suite.autodiff.uses import Kind, analyse
 from jaxopt_suite.autodiff.views import View
 
 Dimensions = dict[int, tuple[Hashable, ...]]
@@ -35,12 +35,14 @@ class Split:
         examples: The dimensions that run over examples.
         weights: If there are none of those, the positions of the split weights that it is made of.
         stored: The dimensions along which it is split as those weights are.
+        is_lost: Whether it holds examples that no dimension runs over, as after some reshapes.
     """
 
     is_data: bool = False
     examples: Dimensions = dataclasses.field(default_factory=dict)
     weights: frozenset[int] = frozenset()
     stored: Dimensions = dataclasses.field(default_factory=dict)
+    is_lost: bool = False
 
 
 @dataclasses.dataclass
@@ -72,7 +74,8 @@ class Splits(Question[Split]):
         is_data, examples = first.is_data or second.is_data, second.examples | first.examples
         if examples:
             return Split(is_data, examples)
-        return Split(is_data, {}, first.weights | second.weights, first.stored or second.stored)
+        weights, stored = first.weights | second.weights, first.stored or second.stored
+        return Split(is_data, {}, weights, stored, first.is_lost or second.is_lost)
 
     def inside(self, eqn: JaxprEqn, body: Body, operands: Sequence[Split]) -> dict[Var, Split]:
         inputs = super().inside(eqn, body, operands)
@@ -102,9 +105,11 @@ class Splits(Question[Split]):
 
         is_data = any(x.is_data for x in operands.values())
         if any(x.examples for x in operands.values()):
-            return Split(is_data, followed("examples"))
+            examples, is_reduced = followed("examples"), summed(eqn) or "axes" in eqn.params
+            return Split(is_data, examples, is_lost=not (examples or is_reduced))
         weights = frozenset().union(*(x.weights for x in operands.values()))
-        return Split(is_data, {}, weights, followed("stored"))
+        is_lost = any(x.is_lost for x in operands.values())
+        return Split(is_data, {}, weights, followed("stored"), is_lost)
 
     def _constrained(self, split: Split, sharding: Any) -> Split:
         """A layout that the user asks for takes the place of the one that a value had."""
@@ -127,13 +132,16 @@ class Splits(Question[Split]):
 
 def _shared_weights(eqn: JaxprEqn, body: Body, operands: Sequence[Split]) -> list[Var]:
     """The inputs of a scan's body that are split weights, of which each iteration needs all."""
-    consts, _, _ = scan_operands(eqn, list(operands))
-    views = [View(i) if x.weights else None for i, x in enumerate(consts)]
-    if not any(views):
+    consts, _, _ = scan_operands(eqn, body.jaxpr.invars)
+    shared = {i: var for i, var in enumerate(consts) if operands[i].weights}
+    if not shared:
         return []
-    uses = analyse_body(body, views + [None] * (len(operands) - len(views))).uses
-    in_part = {use.view.weight for use in uses if use.kind is not Kind.OPAQUE}
-    return [body.jaxpr.invars[x.weight] for x in views if x and x.weight not in in_part]
+    views = [View(i) if i in shared else None for i in range(len(operands))]
+    for kind, view, path, _ in analyse(body.jaxpr, views, has_loss=False).uses:
+        may_be_a_stack = len(shape_of(consts[view.weight])) > 2 and not summed(path[-1])
+        if kind is not Kind.OPAQUE or may_be_a_stack:
+            shared.pop(view.weight, None)
+    return [*shared.values()]
 
 
 def _shifted(split: Split, by: int) -> Split:
@@ -141,7 +149,7 @@ def _shifted(split: Split, by: int) -> Split:
         {i + by: axes for i, axes in dimensions.items() if i + by >= 0}
         for dimensions in (split.examples, split.stored)
     )
-    return Split(split.is_data, examples, split.weights, stored)
+    return dataclasses.replace(split, examples=examples, stored=stored)
 
 
 def _is_typed_by_sharding(var: Any) -> bool:

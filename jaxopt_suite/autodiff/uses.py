@@ -69,13 +69,9 @@ class Usage:
 
 def analyse(closed: Any, inputs: Views, *, has_loss: bool) -> Usage:
     """How a jaxpr uses those inputs that are weights. Its loss, if any, is its first output."""
-    results = [has_loss and i == 0 for i in range(len(closed.out_avals))]
-    return _follow(body_of(closed), inputs, results)
-
-
-def analyse_body(body: Body, operands: Views) -> Usage:
-    """How a body uses those of its equation's operands that are weights."""
-    return _follow(body, operands, [False] * len(body.jaxpr.outvars))
+    body = body_of(closed)
+    results = [has_loss and i == 0 for i in range(len(body.jaxpr.outvars))]
+    return _follow(body, inputs, results)
 
 
 def _follow(body: Body, operands: Views, results: Sequence[bool]) -> Usage:

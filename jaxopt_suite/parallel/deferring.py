@@ -43,13 +43,20 @@ class _Whole(enum.IntEnum):
 
 
 class _Demand(NamedTuple):
-    """What needs a value. `gradients` are the weights whose gradient is linear in it."""
+    """What needs a value.
+
+    Attributes:
+        gradients: The weights whose gradient is linear in it.
+        operation: One that needs it whole.
+    """
 
     gradients: frozenset[int] = frozenset()
     whole: _Whole = _Whole.NEVER
+    operation: JaxprEqn | None = None
 
     def __or__(self, other: "_Demand") -> "_Demand":
-        return _Demand(self.gradients | other.gradients, max(self.whole, other.whole))
+        gradients, whole = self.gradients | other.gradients, max(self.whole, other.whole)
+        return _Demand(gradients, whole, self.operation or other.operation)
 
     @property
     def is_deferred(self) -> bool:
@@ -171,7 +178,7 @@ def _through_bodies(plan: Plan, eqn: JaxprEqn) -> None:
         for var, i in inner.flow.body.operands.items():
             demand = inner.demands[var]
             if eqn.primitive is primitives.scan_p:  # No partial sum enters a loop.
-                demand |= _IN_FULL
+                demand |= _IN_FULL._replace(operation=eqn)
             plan.add(eqn.invars[i], demand)
 
 
@@ -183,11 +190,12 @@ def _through(plan: Plan, eqn: JaxprEqn) -> None:
     if has_examples or demand.whole is not _Whole.FOR_THE_EXAMPLES:
         is_understood = linear or _along_examples(plan, eqn)
         if has_examples or demand.whole or not is_understood:
-            plan.missed |= dict.fromkeys(demand.gradients, eqn)
+            plan.missed |= dict.fromkeys(demand.gradients, demand.operation or eqn)
     if has_examples or demand.whole is _Whole.FOR_THE_EXAMPLES:
         demand = other = _Demand(whole=_Whole.FOR_THE_EXAMPLES)
     else:
-        demand, other = _IN_FULL if demand.whole else demand, _IN_FULL
+        other = _IN_FULL._replace(operation=eqn)
+        demand = other if demand.whole else demand
     for i, atom in enumerate(eqn.invars):
         plan.add(atom, demand if i in linear else other)
 

@@ -23,8 +23,6 @@ from jaxopt_suite.autodiff.rebuilding import rebuilt
 from jaxopt_suite.autodiff.splits import Dimensions, Split
 from jaxopt_suite.parallel.meshes import Axes
 
-_PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
-
 
 def run(flow: Flow[Split], axes: Axes, args: Values) -> Values:
     """The outputs of a jaxpr, whose weights are gathered over `axes` as they are needed."""
@@ -88,10 +86,10 @@ def missed(flow: Flow[Split]) -> Iterator[tuple[int, JaxprEqn]]:
         if eqn in flow.inner:
             for inner in flow.inner[eqn]:
                 yield from missed(inner)
-        elif any(x.is_data for x in splits):
-            lost = eqn.primitive in _PRODUCTS and not _are_met(splits)
-            if lost or _is_opaque(eqn):
-                yield from ((weight, eqn) for x in splits for weight in x.weights)
+            continue
+        is_hidden = _is_opaque(eqn) and any(x.is_data for x in splits)
+        if is_hidden or (summed(eqn) and any(x.is_lost for x in splits)):
+            yield from ((weight, eqn) for x in splits for weight in x.weights)
 
 
 def _are_met(splits: list[Split]) -> bool:
