@@ -7,7 +7,7 @@ free to choose other splits, so only speed may depend on what is found here.
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var, primitives
@@ -35,14 +35,14 @@ class Split:
         examples: The dimensions that run over examples.
         weights: If there are none of those, the positions of the split weights that it is made of.
         stored: The dimensions along which it is split as those weights are.
-        is_lost: Whether it holds examples that no dimension runs over, as after some reshapes.
+        lost_by: If it holds examples that no dimension runs over, the operation that mixed them.
     """
 
     is_data: bool = False
     examples: Dimensions = dataclasses.field(default_factory=dict)
     weights: frozenset[int] = frozenset()
     stored: Dimensions = dataclasses.field(default_factory=dict)
-    is_lost: bool = False
+    lost_by: JaxprEqn | None = None
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ class Splits(Question[Split]):
         if examples:
             return Split(is_data, examples)
         weights, stored = first.weights | second.weights, first.stored or second.stored
-        return Split(is_data, {}, weights, stored, first.is_lost or second.is_lost)
+        return Split(is_data, {}, weights, stored, first.lost_by or second.lost_by)
 
     def inside(self, eqn: JaxprEqn, body: Body, operands: Sequence[Split]) -> dict[Var, Split]:
         inputs = super().inside(eqn, body, operands)
@@ -106,10 +106,9 @@ class Splits(Question[Split]):
         is_data = any(x.is_data for x in operands.values())
         if any(x.examples for x in operands.values()):
             examples, is_reduced = followed("examples"), summed(eqn) or "axes" in eqn.params
-            return Split(is_data, examples, is_lost=not (examples or is_reduced))
+            return Split(is_data, examples, lost_by=None if examples or is_reduced else eqn)
         weights = frozenset().union(*(x.weights for x in operands.values()))
-        is_lost = any(x.is_lost for x in operands.values())
-        return Split(is_data, {}, weights, followed("stored"), is_lost)
+        return Split(is_data, {}, weights, followed("stored"), lost_by(operands.values()))
 
     def _constrained(self, split: Split, sharding: Any) -> Split:
         """A layout that the user asks for takes the place of the one that a value had."""
@@ -128,6 +127,10 @@ class Splits(Question[Split]):
         named = {i: axes_of(x) for i, x in enumerate(spec) if x is not P.UNCONSTRAINED}
         split = {i: axes for i, axes in named.items() if set(axes) & set(self.axes)}
         return split or {i: x for i, x in before.items() if i < len(spec) and i not in named}
+
+
+def lost_by(splits: Iterable[Split]) -> JaxprEqn | None:
+    return next((x.lost_by for x in splits if x.lost_by), None)
 
 
 def _shared_weights(eqn: JaxprEqn, body: Body, operands: Sequence[Split]) -> list[Var]:

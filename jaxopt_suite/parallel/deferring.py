@@ -22,7 +22,7 @@ from jaxopt_suite.autodiff.dimensions import shape_of, summed
 from jaxopt_suite.autodiff.flow import Flow
 from jaxopt_suite.autodiff.jaxprs import Values, name_of
 from jaxopt_suite.autodiff.rebuilding import rebuilt
-from jaxopt_suite.autodiff.splits import Split
+from jaxopt_suite.autodiff.splits import Split, lost_by
 from jaxopt_suite.parallel import partial_sums
 from jaxopt_suite.parallel.meshes import Axes
 from jaxopt_suite.parallel.partial_sums import (
@@ -190,7 +190,8 @@ def _through(plan: Plan, eqn: JaxprEqn) -> None:
     if has_examples or demand.whole is not _Whole.FOR_THE_EXAMPLES:
         is_understood = linear or _along_examples(plan, eqn)
         if has_examples or demand.whole or not is_understood:
-            plan.missed |= dict.fromkeys(demand.gradients, demand.operation or eqn)
+            cause = lost_by(flow.of(eqn.invars)) or demand.operation or eqn
+            plan.missed |= dict.fromkeys(demand.gradients, cause)
     if has_examples or demand.whole is _Whole.FOR_THE_EXAMPLES:
         demand = other = _Demand(whole=_Whole.FOR_THE_EXAMPLES)
     else:

@@ -20,7 +20,7 @@ from jaxopt_suite.autodiff.dimensions import moved, shape_of, summed
 from jaxopt_suite.autodiff.flow import Flow
 from jaxopt_suite.autodiff.jaxprs import Values
 from jaxopt_suite.autodiff.rebuilding import rebuilt
-from jaxopt_suite.autodiff.splits import Dimensions, Split
+from jaxopt_suite.autodiff.splits import Dimensions, Split, lost_by
 from jaxopt_suite.parallel.meshes import Axes
 
 
@@ -65,6 +65,8 @@ class _Scope:
                     results[0], eqn, operands[0], splits[0].stored
                 )
             return results
+        if summed(eqn):
+            operands = [*map(_pinned, operands, splits)]
         results = jaxprs.bind(eqn, operands)
         if eqn.primitive is primitives.gather_p:
             return [*map(_pinned, results, flow.of(eqn.outvars))]
@@ -88,8 +90,9 @@ def missed(flow: Flow[Split]) -> Iterator[tuple[int, JaxprEqn]]:
                 yield from missed(inner)
             continue
         is_hidden = _is_opaque(eqn) and any(x.is_data for x in splits)
-        if is_hidden or (summed(eqn) and any(x.is_lost for x in splits)):
-            yield from ((weight, eqn) for x in splits for weight in x.weights)
+        cause = eqn if is_hidden else lost_by(splits) if summed(eqn) else None
+        if cause:
+            yield from ((weight, cause) for x in splits for weight in x.weights)
 
 
 def _are_met(splits: list[Split]) -> bool:

@@ -1,0 +1,162 @@
+"""What four devices exchange in a step, read from the compiled program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jaxopt_suite as js
+from benchmarks.collectives import collectives
+from tests.parallel import random_models
+from tests.parallel.random_models import LAYERS, WIDTH, WRAPPERS
+from tests.sampling import rotating
+from tests.support import assert_close
+
+pytestmark = pytest.mark.cpu
+
+MESH = js.parallel.data_mesh()
+BATCH = np.random.default_rng(0).normal(size=(60, 7, WIDTH)).astype(np.float32)
+# These exchange statistics or examples themselves, or their gradients are no linear sums.
+SPECIAL = {"batch norm", "of the mean", "gated by the batch", "strided", "adapted", "shifted"}
+SPECIAL |= {"clipped weight gradient", "custom_vjp"}
+BLOCKS = [[x] for x in LAYERS if x not in SPECIAL]
+BLOCKS += [["dense", x] for x in WRAPPERS if x not in SPECIAL]
+
+
+def model(*blocks):
+    """The loss and the weights of some blocks in a row."""
+    shapes, layers = zip(*map(random_models.block, blocks), strict=True)
+
+    def loss(params, x):
+        for w, layer in zip(params, layers, strict=True):
+            x = layer(w, x)
+        return jnp.mean(x**2)
+
+    return loss, [[jnp.full(shape, 0.1) for shape in own] for own in shapes]
+
+
+def started(loss, params, mesh=MESH, **options):
+    trainer = js.Trainer(loss, js.sgd(1.0), mesh=mesh, **options)
+    return trainer, trainer.init(params)
+
+
+def exchanged(trainer, state, batch=BATCH):
+    """The collectives on anything but scalars."""
+    compiled = jax.jit(trainer.step).lower(state, trainer.place(batch)).compile()
+    return [x for x in collectives(compiled) if x.size > 1]
+
+
+def holds_examples(collective):
+    return any(n % 15 == 0 for n in collective.shape)
+
+
+@pytest.mark.parametrize("block", rotating(BLOCKS, 4), ids=" in ".join)
+def test_no_gradient_is_reduced_inside_the_loop(block):
+    trainer, state = started(*model(block), microbatches=3)
+    assert {x.repeats for x in exchanged(trainer, state)} <= {1}
+    assert trainer.fallback_leaves(state, BATCH) == {}
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"), [("clipped weight gradient", "`min`"), ("custom_vjp", "`integer_pow`")]
+)
+def test_a_gradient_that_is_needed_whole_falls_back_alone(layer, cause):
+    trainer, state = started(*model([layer], ["tied"]), microbatches=3)
+    repeats = {x.size: x.repeats for x in exchanged(trainer, state)}
+    assert repeats == {WIDTH * WIDTH: 3, WIDTH * 16: 1}
+    ((name, operation),) = trainer.fallback_leaves(state, BATCH).items()
+    assert name == "0/0"
+    assert operation.startswith(cause) and "random_models.py" in operation
+
+
+def test_examples_that_a_reshape_hides_are_named_as_the_cause():
+    def loss(w, x):
+        return jnp.mean((x.swapaxes(0, 1).reshape(-1, WIDTH) @ w["kernel"]) ** 2)
+
+    for options in (dict(microbatches=3), dict(shard="parameters")):
+        trainer, state = started(loss, {"kernel": jnp.eye(WIDTH)}, **options)
+        assert trainer.fallback_leaves(state, BATCH)["kernel"].startswith("`reshape`")
+
+
+@pytest.mark.parametrize("options", [dict(mesh=None), dict(per_device=True)])
+def test_nothing_falls_back_where_xla_places_no_collective(options):
+    trainer, state = started(*model(["custom_vjp"]), microbatches=3, **options)
+    assert trainer.fallback_leaves(state, BATCH) == {}
+
+
+def test_replicas_of_fsdp_reduce_between_them_once():
+    mesh = jax.make_mesh((2, 2), ("replica", "fsdp"))
+    options = dict(data_axis=mesh.axis_names, shard="parameters", microbatches=3)
+    found = exchanged(*started(*model(["tied"]), mesh, **options))
+    halves = [x.repeats for x in found if x.kind == "all-reduce" and x.size == WIDTH * 16 // 2]
+    assert halves == [1]
+
+
+def wide_loss(w, x):
+    return jnp.mean(wide_outputs(w, x) ** 2)
+
+
+def wide_outputs(w, x):
+    """Its weights are so large beside the batch that XLA would rather move the examples."""
+    layer = jax.checkpoint(lambda x, w: (x + jnp.tanh(x @ w), None))
+    return lax.scan(layer, jnp.tile(x[:, 0], 64), w)[0]
+
+
+def test_fsdp_moves_no_examples_in_training_evaluation_or_prediction(monkeypatch):
+    w = np.random.default_rng(0).normal(0, 0.05, (2, 512, 512)).astype(np.float32)
+    trainer, state = started(wide_loss, w, shard="parameters")
+    found = exchanged(trainer, state)
+    assert not any(map(holds_examples, found))
+    assert max(x.size for x in found) == w[0].size
+
+    programs, run = [], js.parallel.meshes.compiled
+
+    def recording(*args, **options):
+        jitted = run(*args, **options)
+        return lambda *xs: programs.append(jitted.lower(*xs).compile()) or jitted(*xs)
+
+    monkeypatch.setattr(js.parallel.meshes, "compiled", recording)
+    assert_close(trainer.evaluate(state, [BATCH])["loss"], wide_loss(w, BATCH))
+    assert_close(trainer.predict(state, [BATCH], wide_outputs), wide_outputs(w, BATCH), atol=1e-4)
+    moved = [[x.repeats for x in collectives(one) if holds_examples(x)] for one in programs]
+    assert moved == [[], [1]]  # Every device gets the predictions.
+
+
+def test_fsdp_gathers_a_recurrent_weight_before_its_loop():
+    found = exchanged(*started(*model(["recurrent"]), shard="parameters"))
+    assert {x.repeats for x in found if x.kind == "all-gather"} == {1}
+
+
+def test_fsdp_gathers_one_layer_of_an_indexed_stack():
+    found = exchanged(*started(*model(["dense", "fori_loop"]), shard="parameters"))
+    assert max(x.size for x in found if x.kind == "all-gather") == WIDTH * WIDTH
+
+
+def test_fsdp_names_a_weight_that_enters_a_while_loop():
+    trainer, state = started(*model(["custom_vjp with loops"], ["LoRA"]), shard="parameters")
+    ((name, operation),) = trainer.fallback_leaves(state, BATCH).items()
+    assert name == "0/0" and operation.startswith("`while`")
+
+
+def test_experts_stay_on_the_devices_that_their_user_chose():
+    def loss(w, x):
+        dealt = lax.with_sharding_constraint(x.reshape(4, -1, 4, WIDTH).swapaxes(0, 2), P("data"))
+        return jnp.mean(jnp.einsum("etsd,edf->etsf", dealt, w) ** 2)
+
+    w = jax.device_put(jnp.ones((4, WIDTH, 32)), jax.NamedSharding(MESH, P("data")))
+    found = exchanged(*started(loss, w, shard="parameters"), BATCH[:, :4])
+    assert {x.kind for x in found} == {"all-to-all"}
+
+
+@pytest.mark.parametrize("weight", [0.0, 0.25])
+def test_micro_batches_of_one_constant_weight(weight):
+    def loss(w, x):
+        return js.Loss(jnp.mean(x @ w) * weight / weight, weight=weight)
+
+    trainer, state = started(loss, jnp.zeros(WIDTH), microbatches=3)
+    state, metrics = trainer.step(state, BATCH)
+    assert_close(state.params, -BATCH.mean((0, 1)) * (weight > 0), atol=1e-6)
+    assert (metrics["empty"], metrics["skipped"]) == (weight == 0, False)
+    assert metrics["batch_weight"] == 3 * weight
