@@ -1,6 +1,7 @@
 """The gradient of a whole batch, as the call that an optimizer receives."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import optax
 from jax import lax
 
 from jaxopt_suite.arrays.dtypes import is_inexact, times
+from jaxopt_suite.arrays.platforms import stored_on_gpu
 from jaxopt_suite.arrays.sparse import dense, map_values
 from jaxopt_suite.autodiff.gradient import value_and_grad
 from jaxopt_suite.autodiff.jaxprs import describe
@@ -18,6 +20,7 @@ from jaxopt_suite.core.selectors import Selector
 from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree, Tree
 from jaxopt_suite.modules.models import Settings
+from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.step import fp8
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, MicrobatchResult, Totals, weighted
@@ -95,10 +98,22 @@ class BatchLoss:
             inputs = inputs._replace(weight=self.totals(state).weight)
         return inputs
 
+    def _as_stored(self, params: PyTree) -> PyTree:
+        """`params`, with the convolutions' kernels in the layout that they have outside the loop.
+
+        A GPU would hold a transposed copy of each, though its cast can transpose it for free.
+        """
+        if self.batch.stacked is None or batch_size(self.batch.stacked) == 1:
+            return params
+        tree = Tree(params)
+        cast = itertools.compress(enumerate(tree.leaves), self.objective.casts(tree))
+        return tree.with_leaves({i: stored_on_gpu(x) for i, x in cast if x.ndim > 3})
+
     def _differentiate(
         self, inputs: SharedInputs, batch: PyTree, carried: Carried, index: jax.Array
     ) -> MicrobatchResult:
         """Differentiate one micro-batch. The means are its metrics and its scaled gradient."""
+        inputs = inputs._replace(params=self._as_stored(inputs.params))
         model = Tree(inputs.params)
         is_assigned = self.stage.assigns(model)
         needed = [a or b for a, b in zip(self.stage.reads(model), is_assigned, strict=True)]
