@@ -2,15 +2,10 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import json
-import math
 import os
-import platform
 import re
 from pathlib import Path
-
-import jax
 
 from benchmarks import (
     dense,
@@ -24,29 +19,10 @@ from benchmarks import (
     training,
 )
 from benchmarks.harness import copy_bandwidth, time_race
+from benchmarks.workloads import filling_scale
 
 TOPICS = (dense, small_leaves, training, sparse, low_precision, fused, loop)
 DEVICES = "devices/bytes held and sent"
-
-
-def hardware() -> str:
-    device = jax.devices()[0]
-    if device.platform != "cpu":
-        return device.device_kind
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
-
-
-def filling_scale() -> int:
-    """The widest model for which the largest race, some 35 copies of it, fits on the device."""
-    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
-    return 1 if memory is None else max(1, math.isqrt(memory // (35 * 118 * 10**6)))
-
-
-def versions() -> dict[str, str]:
-    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    return {n: installed[n] for n in ("jax", "optax", "torch", "flashoptim-jax") if n in installed}
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -83,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
         return
 
     copy_speed = copy_bandwidth(2**28 * args.scale**2, args.rounds)
-    setting = {"hardware": hardware(), **versions(), "scale": args.scale}
+    setting = {"hardware": report.hardware(), **report.versions(), "scale": args.scale}
     title = ", ".join(f"{key}: {value}" for key, value in setting.items())
     print(title)
     print(f"A copy moves {copy_speed / 1e9:.1f} GB/s. A ratio is a peer's time over ours.\n")
