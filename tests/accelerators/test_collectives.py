@@ -7,21 +7,21 @@ from benchmarks.accelerators import meshes
 from benchmarks.accelerators.compilers import compile_for
 from benchmarks.accelerators.counts import count
 from tests.accelerators.support import H100, array, each_chip, optaxs, ours
+from tests.sampling import rotating
+
+GUARDED = [
+    "wrappers/skip, clip, adamw",
+    "wrappers/loss_scale",
+    "wrappers/clip by adaptive",
+    "wrappers/around optax.adamw",
+    "rules/lamb",
+    "sparse/shard=parameters",
+    "step/shard=optimizer",
+]
 
 
 @each_chip
-@pytest.mark.parametrize(
-    "name",
-    [
-        "wrappers/skip, clip, adamw",
-        "wrappers/loss_scale",
-        "wrappers/clip by adaptive",
-        "wrappers/around optax.adamw",
-        "rules/lamb",
-        "sparse/shard=parameters",
-        "step/shard=optimizer",
-    ],
-)
+@pytest.mark.parametrize("name", rotating(GUARDED, 2))
 def test_no_collective_is_inside_a_conditional(chip, name):
     counts = ours(name, chip, 8)
     assert counts.collectives

@@ -1,20 +1,20 @@
 """A scanned decoder on meshes of several axes."""
 
-import functools
-
 import pytest
 
 from benchmarks.accelerators import meshes
 from tests.accelerators.support import each_chip
+from tests.sampling import rotating
 
-optaxs = functools.cache(lambda chip: meshes.fsdp(chip, "optax"))
+LAYOUTS = [("hand", True), ("Trainer", True), ("Trainer", False)]
 
 
 @each_chip
-@pytest.mark.parametrize("by", ["hand", "Trainer"])
-def test_fsdp_costs_what_a_step_sharded_by_hand_does(chip, by):
-    ours, theirs = meshes.fsdp(chip, by).counts, optaxs(chip).counts
-    for name in ("peak", "moved", "sent"):
+@pytest.mark.parametrize(("by", "pinned"), rotating(LAYOUTS, 1))
+def test_fsdp_costs_what_a_step_sharded_by_hand_does(chip, by, pinned):
+    ours, theirs = meshes.fsdp(chip, by, pinned).counts, meshes.fsdp(chip, "optax").counts
+    assert 0 < ours.sent <= 1.001 * theirs.sent
+    for name in ("peak", "moved"):
         assert 0 < getattr(ours, name) <= 1.05 * getattr(theirs, name), name
     stacks = [x.shape[1:] for x in meshes.SMALL.shapes()["layers"].values()]
     halves = {

@@ -3,11 +3,23 @@
 import pytest
 
 from benchmarks.accelerators.cases import CASES
-from tests.accelerators.support import H100, TPU, each_chip, optaxs, ours
+from tests.accelerators.support import H100, NEXT_TO_NOTHING, TPU, each_chip, optaxs, ours
+from tests.sampling import rotating
 from tests.support import RULES
 
 GUARDED = "wrappers/skip, clip, adamw"
-NEXT_TO_NOTHING = 0.005  # A megabyte in all, for scalars, vectors and partial sums.
+FLOORS = {
+    "loss_scale": 32,
+    "loss_scale by logmax": 32,
+    "clip by value": 32,
+    "clip by norm": 32,
+    "partition": 32,
+    "average_weights": 40,
+    "skip_spikes": 32,
+    "skip_spikes inside clip": 32,
+    "constrain": 32,
+    "larc": 28,
+}
 
 
 @each_chip
@@ -39,24 +51,10 @@ def test_update_costs_no_more_than_apply(chip, name):
 
 
 @each_chip
-@pytest.mark.parametrize(
-    ("name", "floor"),
-    [
-        ("loss_scale", 32),
-        ("loss_scale by logmax", 32),
-        ("clip by value", 32),
-        ("clip by norm", 32),
-        ("partition", 32),
-        ("average_weights", 40),
-        ("skip_spikes", 32),
-        ("skip_spikes inside clip", 32),
-        ("constrain", 32),
-        ("larc", 28),
-    ],
-)
-def test_a_wrapper_adds_only_what_it_must_read_and_write(chip, name, floor):
+@pytest.mark.parametrize("name", rotating(FLOORS, 3))
+def test_a_wrapper_adds_only_what_it_must_read_and_write(chip, name):
     counts = ours(f"wrappers/{name}", chip)
-    assert counts.moved <= floor + 0.3
+    assert counts.moved <= FLOORS[name] + 0.3
     assert counts.scratch <= NEXT_TO_NOTHING
     assert (counts.conditionals, counts.loops) == (0, 0)
 
@@ -66,7 +64,7 @@ def test_every_rule_is_reported():
 
 
 @each_chip
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("rules/")])
+@pytest.mark.parametrize("name", rotating([name for name in CASES if name.startswith("rules/")], 6))
 def test_a_rule(chip, name):
     counts = ours(name, chip)
     refreshes = 3 * (name == "rules/soap")  # One for each stack of matrices.

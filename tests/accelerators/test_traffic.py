@@ -1,0 +1,54 @@
+"""What each of eight H100s sends in data-parallel training. Sizes are bytes per weight."""
+
+import jax
+import pytest
+
+from benchmarks.accelerators.cases import CASES
+from benchmarks.accelerators.models import CONVNET, CONVOLUTIONS
+from tests.accelerators.support import H100, NEXT_TO_NOTHING, optaxs, ours
+from tests.sampling import covering, rotating
+
+ALL_REDUCE = 2 * 7 / 8 * 4  # Of one float32 number, around a ring.
+MICROBATCHES = {4: "4 micro-batches", 8: "8 micro-batches, bfloat16"}
+LEFT_TO_XLA = {  # The peaks when XLA alone decides what to send, and when.
+    "mlp": {4: 20.26, 8: 18.45, "parameters": 4.53},
+    "decoder": {4: 17.45, 8: 18.50, "parameters": 5.30},
+    "convnet": {4: 24.43, 8: 22.77, "parameters": 5.54},
+}
+WITH_A_PEER = [name for name, case in CASES.items() if case.optax and 8 in case.devices]
+WHOLE_STEPS = [name for name in CASES if name.split("/")[0] in ("step", *LEFT_TO_XLA)]
+
+
+def for_statistics(microbatches):
+    """Each micro-batch reduces two moments of each channel, and then their two gradients."""
+    channels = sum(kernel[-1] for kernel, _ in CONVOLUTIONS.values())
+    weights = sum(x.size for x in jax.tree.leaves(CONVNET.params))
+    return microbatches * 4 * channels * ALL_REDUCE / weights
+
+
+@covering(model=[*LEFT_TO_XLA], shard=[None, "optimizer"], microbatches=[*MICROBATCHES])
+def test_gradients_travel_once_in_float32(model, shard, microbatches):
+    counts = ours(f"{model}/shard={shard}, {MICROBATCHES[microbatches]}", H100, 8)
+    statistics = for_statistics(microbatches) if model == "convnet" else 0
+    assert ALL_REDUCE - NEXT_TO_NOTHING <= counts.sent - statistics <= 7.2
+    assert counts.peak <= (13 if shard else LEFT_TO_XLA[model][microbatches] + 3)
+
+
+@pytest.mark.parametrize("model", LEFT_TO_XLA)
+def test_fsdp_needs_no_pinned_activations(model):
+    counts = ours(f"{model}/shard=parameters, bfloat16", H100, 8)
+    assert 0 < counts.sent <= 6
+    assert round(counts.peak, 2) <= LEFT_TO_XLA[model]["parameters"]
+
+
+def test_every_whole_step_on_eight_devices_has_a_peer():
+    assert {name for name in WHOLE_STEPS if 8 in CASES[name].devices} <= {*WITH_A_PEER}
+
+
+@pytest.mark.parametrize(
+    "name",
+    rotating([name for name in WITH_A_PEER if name in WHOLE_STEPS], 2)
+    + rotating([name for name in WITH_A_PEER if name not in WHOLE_STEPS], 1),
+)
+def test_we_send_no_more_than_optax_sharded_by_hand(name):
+    assert ours(name, H100, 8).sent <= optaxs(name, H100, 8).sent + NEXT_TO_NOTHING
