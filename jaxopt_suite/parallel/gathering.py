@@ -1,7 +1,8 @@
 """FSDP: each split weight is gathered where it meets the examples, and those stay where they are.
 
 Left alone, XLA would often move the activations to the weights instead, at several times the
-traffic. The gathers are placed after differentiation, so none is kept for the backward pass.
+traffic. The gathers are placed after differentiation, so the backward pass of a scanned or a
+rematerialised layer gathers again, and no stack of whole layers is saved for it.
 """
 
 import functools
@@ -50,26 +51,22 @@ class _Scope:
         return jaxprs.evaluate(flow.body, args, functools.partial(self._equation, flow))
 
     def _equation(self, flow: Flow[Split], eqn: JaxprEqn, operands: Values) -> Values:
-        splits, operands = flow.of(eqn.invars), list(operands)
-        for i in _needed(flow, eqn):
-            operands[i] = self._whole(operands[i], splits[i].stored)
+        splits, needed = flow.of(eqn.invars), _needed(flow, eqn)
+        operands = [
+            self._whole(x, splits[i].stored) if i in needed else x for i, x in enumerate(operands)
+        ]
         if any(map(_meets_weights, flow.inner.get(eqn, ()))):
             if eqn.primitive is primitives.jit_p:
                 return self.run(flow.inner[eqn][0], operands)
             runs = [functools.partial(run, inner, self._axes) for inner in flow.inner[eqn]]
             return rebuilt(eqn, runs, operands)
-        if eqn in flow.inner or not _are_met(splits) or _is_opaque(eqn):
-            results = jaxprs.bind(eqn, operands)
-            if _rearranges(eqn) and splits[0].weights and results[0] is not operands[0]:
-                self._origins[id(results[0])] = _Origin(
-                    results[0], eqn, operands[0], splits[0].stored
-                )
-            return results
-        if summed(eqn):
+        if needed and summed(eqn):
             operands = [*map(_pinned, operands, splits)]
         results = jaxprs.bind(eqn, operands)
-        if eqn.primitive is primitives.gather_p:
+        if eqn.primitive is primitives.gather_p and _are_met(splits):
             return [*map(_pinned, results, flow.of(eqn.outvars))]
+        if _rearranges(eqn) and splits[0].weights and results[0] is not operands[0]:
+            self._origins[id(results[0])] = _Origin(results[0], eqn, operands[0], splits[0].stored)
         return results
 
     def _whole(self, x: jax.Array, stored: Dimensions) -> jax.Array:
@@ -135,18 +132,23 @@ def _needed(flow: Flow[Split], eqn: JaxprEqn) -> list[int]:
 
 def _may_stay(eqn: JaxprEqn, splits: list[Split], weight: int) -> bool:
     """Whether fewer bytes travel if this operand is not gathered."""
+    sizes = [math.prod(shape_of(x)) for x in (*eqn.invars, eqn.outvars[0])]
     if eqn.primitive is primitives.gather_p and weight == 0:  # Its rows are fetched instead.
-        table, rows = (math.prod(shape_of(x)) for x in (eqn.invars[0], eqn.outvars[0]))
-        return rows < table
+        return sizes[-1] < sizes[0]
+    own = _places(eqn, weight, splits[weight].stored)
+    if any(own & _places(eqn, i, x.examples) for i, x in enumerate(splits)):
+        return True  # The user has split the other operand to match it, as for experts.
+    if eqn.primitive is not primitives.dot_general_p or not own:
+        return False
+    # XLA would reduce the result, or else gather the examples, about twice as often as the weight.
+    return 2 * sizes[-1 if min(own) < 0 else 1 - weight] < sizes[weight]
 
-    # The user may have split the other operand to match it, as in expert parallelism.
-    def places(operand: int, dimensions: Dimensions) -> set[Any]:
-        kept = moved(eqn, operand, 0)
-        sums = {x[operand]: ("sum", i) for i, x in enumerate(summed(eqn)) if operand in x}
-        return {(kept | sums).get(i) for i in dimensions} - {None}
 
-    own = places(weight, splits[weight].stored)
-    return any(own & places(i, x.examples) for i, x in enumerate(splits))
+def _places(eqn: JaxprEqn, operand: int, dimensions: Dimensions) -> set[int]:
+    """Where these dimensions of an operand are in the result. Those that it sums are negative."""
+    sums = {x[operand]: ~i for i, x in enumerate(summed(eqn)) if operand in x}
+    places = moved(eqn, operand, 0) | sums
+    return {places[i] for i in dimensions if i in places}
 
 
 def _gathered(x: jax.Array, stored: Dimensions, axes: Axes) -> jax.Array:
