@@ -18,6 +18,7 @@ from jaxopt_suite.parallel import batches, meshes, processes
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.parallel.layout import sharding_of
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes
+from jaxopt_suite.parallel.miscompiles import splitting_axes
 from jaxopt_suite.step import stacks
 from jaxopt_suite.step.microbatches import Microbatches, cut
 from jaxopt_suite.step.stacks import Stack
@@ -77,15 +78,6 @@ def unpadded(batch: Microbatches, axes: Axes) -> Microbatches:
     stacked = jax.tree.map(lambda x: x[:, : padded.size], padded.stacked)
     spec = P(None, splitting_axes(padded.size, axes))
     return batch._replace(stacked=lax.with_sharding_constraint(stacked, spec))
-
-
-def splitting_axes(size: int, axes: Axes) -> Axes:
-    """Those of the data axes that split a micro-batch of this size, inside a program."""
-    mesh = jax.sharding.get_abstract_mesh()
-    devices = size_of(mesh, axes)
-    # Before JAX 0.12, XLA lets an uneven shard's padding into a scatter if other axes replicate it.
-    miscompiles = jax.__version_info__ < (0, 12) and mesh.size > devices and size % devices
-    return () if miscompiles else axes
 
 
 def _cut(batch: PyTree, count: int, devices: int) -> Microbatches:

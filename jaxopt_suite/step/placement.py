@@ -23,6 +23,7 @@ from jaxopt_suite.core.stage import Stage
 from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import batches, layout, meshes, processes
 from jaxopt_suite.parallel.meshes import AnyMesh, Axes, DataAxes
+from jaxopt_suite.parallel.miscompiles import with_right_convolutions
 from jaxopt_suite.step import microbatches, per_device, stacks
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.mesh_batches import BatchPlacer, Part, unpadded
@@ -272,7 +273,8 @@ class OnMesh:
     def _compile(self, fn: Program, step_layout: MeshLayout, updates: bool) -> Any:
         def one(state: TrainState, batch: Microbatches, *args: Any) -> Any:
             state = lax.with_sharding_constraint(state, step_layout.state)
-            return fn(step_layout, state, unpadded(batch, self._axes.batch), *args)
+            run, axes = functools.partial(fn, step_layout), self._axes.batch
+            return with_right_convolutions(run, axes, state, unpadded(batch, axes), *args)
 
         results, donated = ((step_layout.state, P()), 0) if updates else (P(), ())
         return meshes.compiled(_named_like(fn, one), self._mesh, results, donate_argnums=donated)

@@ -19,10 +19,10 @@ from jaxopt_suite.core.tree import PyTree, Tree, is_leaf
 from jaxopt_suite.parallel import deferring, gathering
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.parallel.meshes import Axes, axes_in
+from jaxopt_suite.parallel.miscompiles import splitting_axes
 from jaxopt_suite.parallel.partial_sums import is_partial
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
-from jaxopt_suite.step.mesh_batches import splitting_axes
 from jaxopt_suite.step.microbatches import Microbatches, MicrobatchFn, MicrobatchResult, Totals
 from jaxopt_suite.step.objective import SharedInputs
 

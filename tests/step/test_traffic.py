@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -68,7 +69,8 @@ def test_a_gradient_that_is_needed_whole_falls_back_alone(layer, cause):
     assert repeats == {WIDTH * WIDTH: 3, WIDTH * 16: 1}
     ((name, operation),) = trainer.fallback_leaves(state, BATCH).items()
     assert name == "0/0"
-    assert operation.startswith(cause) and "random_models.py" in operation
+    assert operation.startswith(cause)
+    assert "random_models.py" in operation
 
 
 def test_examples_that_a_reshape_hides_are_named_as_the_cause():
@@ -94,18 +96,37 @@ def test_replicas_of_fsdp_reduce_between_them_once():
     assert halves == [1]
 
 
+@pytest.mark.parametrize("options", [{}, dict(microbatches=3), dict(per_device=True)])
+def test_a_depthwise_kernel_gets_its_gradient_on_a_mesh_with_a_further_axis(options):
+    loss, params = model(["depthwise", "remat"])
+    expected = jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, BATCH))
+    trainer, state = started(loss, params, jax.make_mesh((2, 2), ("model", "data")), **options)
+    assert_close(trainer.step(state, BATCH)[0].params, expected, atol=1e-6)
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="XLA's gradient is right")
+def test_that_gradient_is_refused_where_it_cannot_be_mended():
+    loss, params = model(["depthwise"])
+    mesh = jax.make_mesh((2, 2), ("model", "data"))
+    trainer = js.Trainer(loss, optax.lbfgs(), mesh=mesh)
+    with pytest.raises(
+        ValueError, match="grouped convolution inside `while`"
+    ):
+        trainer.step(trainer.init(params), BATCH)
+
+
 def wide_loss(w, x):
     return jnp.mean(wide_outputs(w, x) ** 2)
 
 
 def wide_outputs(w, x):
-    """Its weights are so large beside the batch that XLA would rather move the examples."""
+    """Left alone, XLA splits these activations by feature."""
     layer = jax.checkpoint(lambda x, w: (x + jnp.tanh(x @ w), None))
-    return lax.scan(layer, jnp.tile(x[:, 0], 64), w)[0]
+    return lax.scan(layer, jnp.tile(x[:, 0], 8), w)[0]
 
 
 def test_fsdp_moves_no_examples_in_training_evaluation_or_prediction(monkeypatch):
-    w = np.random.default_rng(0).normal(0, 0.05, (2, 512, 512)).astype(np.float32)
+    w = np.random.default_rng(0).normal(0, 0.05, (2, 64, 64)).astype(np.float32)
     trainer, state = started(wide_loss, w, shard="parameters")
     found = exchanged(trainer, state)
     assert not any(map(holds_examples, found))
@@ -124,6 +145,14 @@ def test_fsdp_moves_no_examples_in_training_evaluation_or_prediction(monkeypatch
     assert moved == [[], [1]]  # Every device gets the predictions.
 
 
+def test_fsdp_gathers_no_weight_that_is_far_larger_than_its_examples():
+    def loss(w, x):
+        return jnp.mean((jnp.tile(x[:, 0], 64) @ w) ** 2)
+
+    found = exchanged(*started(loss, jnp.zeros((512, 512)), shard="parameters"))
+    assert max(x.size for x in found) == 60 * 512
+
+
 def test_fsdp_gathers_a_recurrent_weight_before_its_loop():
     found = exchanged(*started(*model(["recurrent"]), shard="parameters"))
     assert {x.repeats for x in found if x.kind == "all-gather"} == {1}
@@ -137,7 +166,8 @@ def test_fsdp_gathers_one_layer_of_an_indexed_stack():
 def test_fsdp_names_a_weight_that_enters_a_while_loop():
     trainer, state = started(*model(["custom_vjp with loops"], ["LoRA"]), shard="parameters")
     ((name, operation),) = trainer.fallback_leaves(state, BATCH).items()
-    assert name == "0/0" and operation.startswith("`while`")
+    assert name == "0/0"
+    assert operation.startswith("`while`")
 
 
 def test_experts_stay_on_the_devices_that_their_user_chose():
