@@ -39,8 +39,10 @@ def fused_adamw(
 
     def run() -> None:
         for _ in range(calls):
-            if not guarded or torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
-                opt.step()
+            if guarded:  # As `GradScaler` tells a fused step to skip, so that the host never waits.
+                norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                opt.found_inf = (~norm.isfinite()).float()
+            opt.step()
         if where == "cuda":
             torch.cuda.synchronize()
 

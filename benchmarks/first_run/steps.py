@@ -1,6 +1,7 @@
 """Whole training steps as contenders: `Trainer`'s, and the same by hand with optax."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 import jaxopt_suite as js
 from benchmarks.decoder import Decoder
@@ -17,13 +17,16 @@ from benchmarks.harness import Contender, PyTree, optimizer_step
 from benchmarks.workloads import random_tree
 
 Loss = Callable[[PyTree, PyTree], jax.Array]
+Gradient = Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]]
 
 SEQUENCES = 4  # For each device and micro-batch.
 
 
 def compute_dtype() -> str:
-    """A CPU may have to emulate bfloat16."""
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    """A CPU may have to emulate bfloat16, and before Ampere a GPU refuses attention in it."""
+    device = jax.devices()[0]
+    is_old = re.match(r"[1-7]\.", getattr(device, "compute_capability", ""))
+    return "float32" if device.platform == "cpu" or is_old else "bfloat16"
 
 
 def decoder(scale: int, parts: int = 1) -> tuple[Decoder, PyTree, np.ndarray, str]:
@@ -46,21 +49,13 @@ def ours(loss: Loss, params: PyTree, batches: Sequence[PyTree], **options: Any) 
     return _stepping("Trainer.step", trainer.step, trainer.init(params), placed)
 
 
-def by_hand(loss: Loss, params: PyTree, batches: Sequence[PyTree], dtype: str) -> Contender:
-    """Each batch is a stack of micro-batches. The state is laid out as `params` is."""
+def by_hand(gradient: Gradient, params: PyTree, batches: Sequence[PyTree], dtype: str) -> Contender:
+    """The state is laid out as `params` is."""
     opt = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
-    differentiate = jax.value_and_grad(lambda w, x: loss(optax.tree.cast(w, dtype), x))
 
     def step(carry: PyTree, batch: jax.Array) -> tuple[PyTree, jax.Array]:
-        def add(total: PyTree, part: jax.Array) -> tuple[PyTree, None]:
-            return optax.tree.add(total, differentiate(carry[0], part)), None
-
-        if len(batch) == 1:
-            value, grads = differentiate(carry[0], batch[0])
-        else:
-            total, _ = lax.scan(add, (0.0, optax.tree.zeros_like(carry[0])), batch)
-            value, grads = optax.tree.scale(1 / len(batch), total)
-        return optimizer_step(opt)(carry, grads), value
+        value, grads = gradient(optax.tree.cast(carry[0], dtype), batch)
+        return optimizer_step(opt)(carry, optax.tree.cast(grads, "float32")), value
 
     carry = jax.tree.map(jnp.copy, params), opt.init(params)
     layout = jax.tree.map(lambda x: x.sharding, carry)

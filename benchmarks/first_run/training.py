@@ -22,7 +22,7 @@ def lookups(rows: int) -> list[Contender]:
     batches = np.random.default_rng(0).integers(rows, size=(64, IDS), dtype=np.int32)
     return [
         steps.ours(loss, params, batches, sparse="table"),
-        steps.by_hand(loss, params, jax.device_put([*batches[:, None]]), "float32"),
+        steps.by_hand(jax.value_and_grad(loss), params, jax.device_put([*batches]), "float32"),
     ]
 
 
@@ -34,9 +34,12 @@ def section(small: bool) -> Section:
     def decoding() -> list[Contender]:
         return [
             steps.ours(model.loss(), params, [tokens], compute_dtype=dtype),
-            steps.by_hand(model.loss(), params, [jnp.asarray(tokens[None])], dtype),
+            steps.by_hand(jax.value_and_grad(model.loss()), params, [jnp.asarray(tokens)], dtype),
         ]
 
     races = {f"{IDS:,} rows of a {rows:,}×{WIDTH} table": functools.partial(lookups, rows)}
-    note = f"Gradients and clipped AdamW. Ours also guards each step, and optax does not. {words}"
+    note = (
+        "Gradients and clipped AdamW. Ours also guards each step, and optax does not. Of the "
+        f"table, ours updates the rows that were looked up, and optax every row. {words}"
+    )
     return racing(note, races if small else races | {"decoder": decoding})
