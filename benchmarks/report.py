@@ -27,8 +27,9 @@ def hardware() -> str:
 
 
 def versions() -> dict[str, str]:
-    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    return {n: installed[n] for n in ("jax", "optax", "torch", "flashoptim-jax") if n in installed}
+    names = "jax", "optax", "torch", "flashoptim-jax"
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
+    return {name: package.version for name, package in found.items() if package}
 
 
 def line(timing: Timing, copy_speed: float) -> str:

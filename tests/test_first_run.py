@@ -1,6 +1,8 @@
 """The first run reports what is wrong, survives what breaks, and works on a bare machine."""
 
 import inspect
+import os
+import types
 
 import jax
 import numpy as np
@@ -8,8 +10,8 @@ import pytest
 
 import jaxopt_suite as js
 from benchmarks.first_run import __main__ as command
-from benchmarks.first_run import checks, progress, rules, worker, wrappers
-from benchmarks.report import hardware
+from benchmarks.first_run import checks, progress, rules, steps, worker, wrappers
+from benchmarks.report import hardware, versions
 from tests.pages import ROOT
 from tests.sampling import rotating
 from tests.support import RULES
@@ -60,6 +62,28 @@ def test_a_wrapper_that_did_nothing_would_fail(name, monkeypatch):
     monkeypatch.setattr(checks.Check, "on_device", lambda _, *problem: bare.on_host(*problem))
     with np.errstate(invalid="ignore"):
         assert not wrappers.check(name).run().ok
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [("7.5", "float32"), ("8.0", "bfloat16"), ("12.0", "bfloat16"), ("gfx942", "bfloat16")],
+)
+def test_the_decoder_computes_in_what_the_card_has(capability, dtype, monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr(jax, "devices", lambda: [card])
+    assert steps.compute_dtype() == dtype
+
+
+def test_the_one_card_is_among_those_that_the_user_chose(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2")
+    worker.hide_other_cards()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "5"
+
+
+def test_another_packages_remains_do_not_hide_the_versions(monkeypatch, tmp_path):
+    (tmp_path / "removed-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert versions()["jax"] == jax.__version__
 
 
 def test_a_wrong_number_is_reported(monkeypatch, tmp_path):

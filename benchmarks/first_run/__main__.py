@@ -13,12 +13,12 @@ SECTIONS = {  # Each module's title, and its share of the time.
     "machine": ("Machine", 30),
     "rules": ("Rules against float64", 110),
     "wrappers": ("Wrappers against float64", 50),
+    "precision": ("Low precision against float64", 40),
     "mnist": ("MNIST", 55),
     "updates": ("Optimizer steps beside optax", 100),
     "pytorch": ("Optimizer steps beside PyTorch", 40),
     "training": ("Training steps", 55),
     "devices": ("Several devices", 60),
-    "precision": ("Low precision against float64", 30),
 }
 SECONDS = 470  # Which leaves ten of the eight minutes to start and to stop.
 FAILED, INCOMPLETE = 1, 3
@@ -37,10 +37,14 @@ def verdict(sections: Sequence[Progress]) -> tuple[int, str]:
     return status, " ".join(wrong + failed + unfinished) or "Everything ran, and all checks passed."
 
 
+def device(sections: Sequence[Progress]) -> str:
+    found = sections[0].results.get("Device")
+    return found.rows[0][0] if found else "an unknown device"
+
+
 def write(sections: Sequence[Progress], path: Path) -> None:
-    facts = {name: result.rows[0][0] for name, result in sections[0].results.items()}
-    paragraphs = [f"# First run on {facts.get('Device', 'an unknown device')}"]
-    paragraphs += [verdict(sections)[1], *(x for s in sections for x in s.markdown() if x)]
+    paragraphs = [f"# First run on {device(sections)}", verdict(sections)[1]]
+    paragraphs += [x for section in sections for x in section.markdown() if x]
     path.write_text("\n\n".join(paragraphs) + "\n", "utf-8")
 
 
@@ -49,10 +53,10 @@ def run(sections: Sequence[Progress], path: Path, small: bool, seconds: float) -
     end = time.monotonic() + seconds
     write(sections, path)
     try:
-        for _ in range(2):
-            queue = [section for section in sections if section.unreached]
+        while time.monotonic() < end and (queue := [s for s in sections if s.unreached]):
             for i, section in enumerate(queue):
-                print(section.title, flush=True)
+                where = "" if section is sections[0] else f", on {device(sections)}"
+                print(section.title + where, flush=True)
                 now, part = time.monotonic(), section.share / sum(s.share for s in queue[i:])
                 section.advance(small, deadline=now + part * (end - now))
                 write(sections, path)

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from benchmarks.first_run import Section
-from benchmarks.first_run.checks import Check, bias, checking, exported
+from benchmarks.first_run.checks import Check, bias, checking
 from benchmarks.first_run.rules import pair
 
 NOTE = (
@@ -35,6 +35,6 @@ def section(small: bool) -> Section:
         "muon, iterating in bfloat16": lambda: Check(*pair("muon", ns_dtype="bfloat16"), 0.05),
         "adamw, bfloat16 state": lambda: small_state("adamw", "bfloat16", 0.01),
     }
-    for name in exported("optimizers"):
+    for name in ("adamw", "adafactor", "muon"):  # By element, factored, and as a whole matrix.
         checks[f"{name}, int8 state"] = functools.partial(small_state, name, "int8", 0.1)
     return checking(NOTE, "Setting", dict([*checks.items()][:1]) if small else checks)

@@ -13,12 +13,13 @@ from benchmarks.workloads import transformer_shapes, weights_and_gradients
 
 
 def section(small: bool) -> Section:
+    backend = jax.default_backend()  # If PyTorch's CUDA loaded first, JAX might fall to the CPU.
     try:
-        import torch  # Before JAX starts, so that each CUDA library is the one that PyTorch needs.
+        import torch
     except (ImportError, OSError) as error:
         return Section(f"Skipped, since PyTorch cannot be imported: {error}", (), {})
     if pytorch.device() is None:
-        return Section(f"Skipped, since this PyTorch has no {jax.default_backend()}.", (), {})
+        return Section(f"Skipped, since this PyTorch has no {backend}.", (), {})
     scale = scale_for(small)
     tree = weights_and_gradients(transformer_shapes(scale))
 

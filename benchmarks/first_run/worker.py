@@ -4,9 +4,17 @@ import faulthandler
 import gc
 import importlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+ON_EVERY_CARD = ".machine", ".devices"
+
+
+def hide_other_cards() -> None:
+    """JAX takes seconds to start each card that it sees."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 def work(module: str, small: bool, names: Sequence[str] | None, record: str) -> None:
@@ -22,4 +30,7 @@ def work(module: str, small: bool, names: Sequence[str] | None, record: str) -> 
 
 if __name__ == "__main__":
     faulthandler.enable()
-    work(*json.loads(sys.argv[1]))
+    module, *arguments = json.loads(sys.argv[1])
+    if not module.endswith(ON_EVERY_CARD):
+        hide_other_cards()
+    work(module, *arguments)
