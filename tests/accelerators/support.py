@@ -9,7 +9,6 @@ from benchmarks.accelerators.cases import CASES
 from benchmarks.accelerators.compilers import CHIPS, compile_for, mesh_of
 
 H100, TPU = CHIPS
-NEXT_TO_NOTHING = 0.005  # A megabyte in all, for scalars, vectors and partial sums.
 each_chip = pytest.mark.parametrize("chip", CHIPS)
 
 

@@ -3,11 +3,12 @@
 import pytest
 
 from benchmarks.accelerators.cases import CASES
-from tests.accelerators.support import H100, NEXT_TO_NOTHING, TPU, each_chip, optaxs, ours
+from tests.accelerators.support import H100, TPU, each_chip, optaxs, ours
 from tests.sampling import rotating
 from tests.support import RULES
 
 GUARDED = "wrappers/skip, clip, adamw"
+NEXT_TO_NOTHING = 0.005  # A megabyte in all, for scalars, vectors and partial sums.
 FLOORS = {
     "loss_scale": 32,
     "loss_scale by logmax": 32,

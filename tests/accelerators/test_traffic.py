@@ -5,10 +5,11 @@ import pytest
 
 from benchmarks.accelerators.cases import CASES
 from benchmarks.accelerators.models import CONVNET, CONVOLUTIONS, STACK
-from tests.accelerators.support import H100, NEXT_TO_NOTHING, optaxs, ours
+from tests.accelerators.support import H100, optaxs, ours
 from tests.sampling import covering, rotating
 
 ALL_REDUCE = 2 * 7 / 8 * 4  # Of one float32 number, around a ring.
+SCALARS = 1e-4  # For the loss and the norms.
 MICROBATCHES = {4: "4 micro-batches", 8: "8 micro-batches, bfloat16"}
 LEFT_TO_XLA = {  # The peaks when XLA alone decides what to send, and when.
     "mlp": {4: 20.26, 8: 18.45, "parameters": 4.53},
@@ -19,7 +20,6 @@ HIGHER_PEAKS = {  # Each is just below the peak of optax's step by hand.
     "convnet/shard=optimizer, 4 micro-batches": 16.0,  # cuDNN needs the kernels transposed.
     "convnet/shard=parameters, bfloat16": 7.0,  # A gathered kernel is half of all the weights.
 }
-REPLICATED_MUON = "step/smallest, muon"
 WITH_A_PEER = [name for name, case in CASES.items() if case.optax and 8 in case.devices]
 WHOLE_STEPS = [name for name in CASES if name.split("/")[0] in ("step", *LEFT_TO_XLA)]
 
@@ -38,7 +38,7 @@ def for_statistics(microbatches):
 def test_gradients_travel_once_in_float32(model, shard, microbatches):
     counts = ours(name := f"{model}/shard={shard}, {MICROBATCHES[microbatches]}", H100, 8)
     statistics = for_statistics(microbatches) if model == "convnet" else 0
-    assert ALL_REDUCE - NEXT_TO_NOTHING <= counts.sent - statistics <= 7.2
+    assert ALL_REDUCE - SCALARS <= counts.sent - statistics <= 7.2
     assert counts.peak <= HIGHER_PEAKS.get(
         name, 13 if shard else LEFT_TO_XLA[model][microbatches] + 3
     )
@@ -62,8 +62,10 @@ def test_every_whole_step_on_eight_devices_has_a_peer():
 )
 def test_we_send_no_more_than_optax_sharded_by_hand(name):
     counts, theirs = ours(name, H100, 8), optaxs(name, H100, 8)
-    allowed = theirs.sent + NEXT_TO_NOTHING
-    if name == REPLICATED_MUON:  # Optax orthogonalises every matrix on every device.
+    allowed = theirs.sent + SCALARS
+    if name == "wrappers/clip by adaptive":  # A norm is three sums, so that none overflows.
+        allowed += 2 * theirs.sent
+    if name == "step/smallest, muon":  # Optax orthogonalises every matrix on every device.
         assert counts.flops < theirs.flops / 3
         allowed += 7 / 8 * 2 * size_of(STACK.params["layers"]) / size_of(STACK.params)
     assert counts.sent <= allowed

@@ -54,7 +54,7 @@ class Case:
     def draw(cls, seed):
         random = Random(seed)
         count = random.choice([1, 2, 2, 3, 4])
-        case = cls(
+        return cls(
             Model.draw(random),
             mesh=random.choice(MESHES),
             shard=random.choice([None, "optimizer", "parameters"]),
@@ -64,12 +64,6 @@ class Case:
             remainder=random.choice([0, 0, 0, count - 1]),
             length=random.choice([3, 4, 8]),
         )
-        # Before JAX 0.12, XLA multiplies a grouped convolution's gradient by the size of an axis
-        # that does not split the batch, under a plain `jit` too.
-        is_grouped = any(names[0] in ("strided", "depthwise") for names in case.model.blocks)
-        if is_grouped and "model" in case.mesh and jax.__version_info__ < (0, 12):
-            return dataclasses.replace(case, mesh=MESHES[0])
-        return case
 
     def batch(self, rng):
         """It has padding, and sometimes a micro-batch of nothing else."""
