@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, primitives
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -93,7 +94,7 @@ class Splits(Question[Split]):
     def _result(self, eqn: JaxprEqn, operands: dict[int, Split], index: int) -> Split:
         result = eqn.outvars[index]
         shape = shape_of(result)
-        if not operands or math.prod(shape) <= 1 or _is_typed_by_sharding(result):
+        if not operands or math.prod(shape) <= 1 or not _takes_constraints(result):
             return self.nothing
 
         def followed(field: str) -> Dimensions:
@@ -117,11 +118,9 @@ class Splits(Question[Split]):
         if split.examples:
             return Split(split.is_data, self._dimensions(sharding.spec, split.examples))
         stored = self._dimensions(sharding.spec, split.stored)
-        return (
-            Split(split.is_data, {}, split.weights, stored)
-            if split.weights and stored
-            else Split(split.is_data)
-        )
+        if split.weights and stored:
+            return Split(split.is_data, weights=split.weights, stored=stored)
+        return Split(split.is_data)
 
     def _dimensions(self, spec: P, before: Dimensions) -> Dimensions:
         named = {i: axes_of(x) for i, x in enumerate(spec) if x is not P.UNCONSTRAINED}
@@ -155,7 +154,6 @@ def _shifted(split: Split, by: int) -> Split:
     return dataclasses.replace(split, examples=examples, stored=stored)
 
 
-def _is_typed_by_sharding(var: Any) -> bool:
-    """Whether the user's code shards it itself, under Explicit axes."""
-    sharding = getattr(var.aval, "sharding", None)
-    return sharding is None or bool(sharding.mesh.explicit_axes)
+def _takes_constraints(var: Var) -> bool:
+    """A mutable reference takes none, nor does an array that the user shards by Explicit axes."""
+    return isinstance(var.aval, ShapedArray) and not var.aval.sharding.mesh.explicit_axes

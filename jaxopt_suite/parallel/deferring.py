@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, primitives
-from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.autodiff import jaxprs
 from jaxopt_suite.autodiff.dimensions import shape_of, summed
@@ -30,6 +29,7 @@ from jaxopt_suite.parallel.partial_sums import (
     FACTORS,
     PartialSum,
     can_contract,
+    in_full,
     is_partial,
 )
 
@@ -117,7 +117,7 @@ def run(plan: Plan, args: Values) -> Values:
         if not any(map(is_partial, operands)):
             return jaxprs.bind(eqn, operands)
         linear = _linear_operands(plan, eqn)
-        terms = [_as_term(x, over) if i in linear else _in_full(x) for i, x in enumerate(operands)]
+        terms = [_as_term(x, over) if i in linear else in_full(x) for i, x in enumerate(operands)]
         if not any(map(is_partial, terms)):
             return jaxprs.bind(eqn, terms)
         return partial_sums.mapped(eqn, terms)
@@ -136,7 +136,7 @@ def _run_bodies(plan: Plan, eqn: JaxprEqn, operands: Values) -> Values:
     def run_body(inner: Plan, args: Values) -> Values:
         results = run(inner, args)
         pairs = zip(results, demands, strict=False)
-        alike = [PartialSum.of(x, over) if to.is_deferred else _in_full(x) for x, to in pairs]
+        alike = [PartialSum.of(x, over) if to.is_deferred else in_full(x) for x, to in pairs]
         return alike + results[len(alike) :]
 
     carry = zip(body.carry, demands, strict=False)
@@ -150,10 +150,6 @@ def _run_bodies(plan: Plan, eqn: JaxprEqn, operands: Values) -> Values:
 
 def _as_term(x: Any, over: Axes) -> PartialSum:
     return x if is_partial(x) else PartialSum.of(x, over)
-
-
-def _in_full(x: Any) -> Any:
-    return x.total(P()) if is_partial(x) else x
 
 
 def _plan(flow: Flow[Split], over: Axes, results: Sequence[_Demand]) -> Plan:

@@ -107,6 +107,11 @@ def _is_opaque(eqn: JaxprEqn) -> bool:
     return bool(jaxprs.bodies(eqn)) and not jaxprs.name_of(eqn).startswith("scatter")
 
 
+def _combines_nothing(eqn: JaxprEqn) -> bool:
+    """Whether no result is made from several operands. A callback may have no result at all."""
+    return not eqn.outvars or jaxprs.name_of(eqn) == "optimization_barrier"
+
+
 def _rearranges(eqn: JaxprEqn) -> bool:
     """Whether `eqn` holds all the entries of its one operand, each in at least as many bytes."""
     if eqn.primitive is primitives.convert_element_type_p:
@@ -125,7 +130,7 @@ def _needed(flow: Flow[Split], eqn: JaxprEqn) -> list[int]:
         whole = {i for var, i in inner.body.operands.items() if inner.facts[var].weights == set()}
         consts = len(splits) - len(inner.body.carry) - len(inner.body.scanned)
         return [i for i in whole if splits[i].weights and i < consts]
-    if _is_opaque(eqn):
+    if _is_opaque(eqn) or _combines_nothing(eqn):
         return []
     return [i for i, x in enumerate(splits) if x.weights and not _may_stay(eqn, splits, i)]
 

@@ -14,16 +14,19 @@ from jax.sharding import PartitionSpec as P
 
 from jaxopt_suite.arrays.specs import restricted, size_of
 from jaxopt_suite.autodiff.jaxprs import Values, bind, name_of
-from jaxopt_suite.parallel.meshes import Axes, axes_in
+from jaxopt_suite.parallel.meshes import Axes
 
 ADDITIVE = {"add", "add_any", "sub", "neg", "conj", "real", "imag", "select_n", "reduce_sum"}
 ADDITIVE |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "concatenate", "split"}
 ADDITIVE |= {"stack", "unstack", "pad", "slice", "dynamic_slice", "dynamic_update_slice"}
-ADDITIVE |= {"scatter-add", "convert_element_type", "copy", "sharding_constraint"}
+ADDITIVE |= {"scatter-add", "convert_element_type", "copy", "sharding_constraint", "cumsum"}
 """The operations that are linear in all of their floating operands together."""
 
 FACTORS = {"mul": (0, 1), "dot_general": (0, 1), "div": (0,)}
 """The operations that are linear in any one of these operands."""
+
+# Padding breaks a promise about the indices, and a sharding names the mesh outside `shard_map`.
+_FOR_A_SHARE = {"indices_are_sorted": False, "unique_indices": False, "out_sharding": None}
 
 
 @jax.tree_util.register_dataclass
@@ -53,37 +56,24 @@ class PartialSum:
         """This, after a scan has given `parts` a leading axis."""
         return dataclasses.replace(self, axis=self.axis + 1)
 
-    def total(self, spec: P) -> jax.Array:
-        return reduced(jnp.moveaxis(self.parts, self.axis, 0), spec, self.over)
-
 
 def is_partial(x: Any) -> bool:
     return isinstance(x, PartialSum)
 
 
-def reduced(stacked: jax.Array, spec: P, axes: Axes) -> jax.Array:
-    """The sum of the devices' arrays, of which each gets the part that `spec` gives it."""
-    if not _is_whole_mesh(axes) or not any(spec := restricted(spec, axes)):
-        return stacked.sum(0)
-
-    def own_part(x: jax.Array) -> jax.Array:
-        x = x[0]
-        for dimension, entry in enumerate(spec):
-            if entry:
-                x = lax.psum_scatter(x, entry, scatter_dimension=dimension, tiled=True)
-        return lax.psum(x, tuple(axis for axis in axes if axis not in axes_in(spec)))
-
-    return jax.shard_map(own_part, in_specs=P(axes), out_specs=spec)(stacked)
+def in_full(x: Any) -> Any:
+    """`x`, which the devices add up if it is a partial sum."""
+    return x.parts.sum(x.axis) if is_partial(x) else x
 
 
 def can_contract(eqn: JaxprEqn, over: Axes) -> bool:
-    """Under `vmap` a convolution becomes a grouped one, whose operands XLA would gather."""
-    return _is_whole_mesh(over) or name_of(eqn) != "conv_general_dilated"
+    """A `shard_map` over only some of the mesh's axes can crash XLA."""
+    return not _needs_shard_map(eqn) or _count(over) == jax.sharding.get_abstract_mesh().size
 
 
 def contracted(eqn: JaxprEqn, operands: Values, along: dict[int, int], over: Axes) -> PartialSum:
     """The result of `eqn`, which sums over these dimensions of these operands, device by device."""
-    promises = {x: False for x in ("indices_are_sorted", "unique_indices") if x in eqn.params}
+    changes = {name: x for name, x in _FOR_A_SHARE.items() if name in eqn.params}
     count, axes = _count(over), [along.get(i, 0) for i in range(len(operands))]
 
     def shares(i: int, x: Any) -> jax.Array:
@@ -95,19 +85,30 @@ def contracted(eqn: JaxprEqn, operands: Values, along: dict[int, int], over: Axe
         return x.reshape(*before, count, math.ceil(size / count), *after)
 
     def part(*own: jax.Array) -> jax.Array:
-        return bind(eqn, own, **promises)[0]
+        return bind(eqn, own, **changes)[0]
 
-    return PartialSum(
-        _on_each(part, axes, over, [*map(shares, range(len(axes)), operands)]), 0, over
-    )
+    on_each = _under_shard_map if _needs_shard_map(eqn) else _under_vmap
+    parts = on_each(part, axes, over, [shares(i, x) for i, x in enumerate(operands)])
+    return PartialSum(parts, 0, over)
 
 
-def _on_each(fn: Callable[..., Any], axes: list[int], over: Axes, args: Values) -> jax.Array:
-    """Like `vmap`, along axes that have an entry for each device."""
-    if not _is_whole_mesh(over):  # A `shard_map` over some of the axes can crash XLA.
-        split = [_by_device(x, axis, over) for x, axis in zip(args, axes, strict=True)]
-        return _by_device(jax.vmap(fn, tuple(axes))(*split), 0, over)
+def _needs_shard_map(eqn: JaxprEqn) -> bool:
+    """Under `vmap` a convolution becomes a grouped one, whose operands XLA would gather.
 
+    All else runs under `vmap`, because `checkify` fails on a `shard_map`.
+    """
+    return name_of(eqn) == "conv_general_dilated"
+
+
+def _under_vmap(fn: Callable[..., Any], axes: list[int], over: Axes, args: Values) -> jax.Array:
+    """`fn` on each device's entry along these axes, with its results stacked."""
+    split = [_by_device(x, axis, over) for x, axis in zip(args, axes, strict=True)]
+    return _by_device(jax.vmap(fn, tuple(axes))(*split), 0, over)
+
+
+def _under_shard_map(
+    fn: Callable[..., Any], axes: list[int], over: Axes, args: Values
+) -> jax.Array:
     def alone(*own: jax.Array) -> jax.Array:
         return fn(*map(jnp.squeeze, own, axes))[None]
 
@@ -146,7 +147,3 @@ def _by_device(x: jax.Array, axis: int, over: Axes) -> jax.Array:
 
 def _count(over: Axes) -> int:
     return size_of(jax.sharding.get_abstract_mesh(), over)
-
-
-def _is_whole_mesh(over: Axes) -> bool:
-    return _count(over) == jax.sharding.get_abstract_mesh().size

@@ -113,9 +113,9 @@ def scan_over(fn: MicrobatchFn, shared: PyTree, stacked: PyTree, carried: Carrie
     if len(indices) == 1:
         return _totals_of_one(fn(*first), carried)
 
-    traced = jax.make_jaxpr(fn, return_shape=True)(*first)
-    like, weigh_alike = traced[1], _has_one_weight(traced[0], shared)
-    add_next = _adder(*traced, shared, _unweighted if weigh_alike else weighted)
+    jaxpr, like = jax.make_jaxpr(fn, return_shape=True)(*first)
+    weigh_alike = _weigh_alike(jaxpr, shared)
+    add_next = _adder(jaxpr, like, shared, _unweighted if weigh_alike else weighted)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), _split(like.means)[0])
     tallies = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like.tallies)
     maxima = jax.tree.map(lambda x: jnp.full(x.shape, -jnp.inf, x.dtype), like.maxima)
@@ -123,11 +123,9 @@ def scan_over(fn: MicrobatchFn, shared: PyTree, stacked: PyTree, carried: Carrie
     carry, stacked_rows = lax.scan(lambda sums, x: add_next(sums, *x), carry, (stacked, indices))
     sums = _map(lambda x, rows: x if rows is None else joined(rows), carry.means, stacked_rows)
     totals = from_sums(carry._replace(means=sums))
-    return (
-        totals._replace(factor=jnp.full_like(totals.factor, 1 / len(indices)))
-        if weigh_alike
-        else totals
-    )
+    if weigh_alike:
+        return totals._replace(factor=jnp.full_like(totals.factor, 1 / len(indices)))
+    return totals
 
 
 def with_remainder(
@@ -180,11 +178,11 @@ def joined(*parts: SparseRows) -> SparseRows:
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *flat)
 
 
-def _has_one_weight(jaxpr: Any, shared: PyTree) -> bool:
+def _weigh_alike(jaxpr: Any, shared: PyTree) -> bool:
     """Whether all micro-batches weigh alike. A GPU's matrix products can then add to the sum."""
     body, count = body_of(jaxpr), len(jax.tree.leaves(shared))
-    changing = [Sources([i] * (i >= count)) for i in range(len(body.jaxpr.invars))]
-    return not jaxpr.effects and not sources(body, changing)[0]
+    of_weight, *_ = sources(body, [Sources([i]) for i in range(len(body.jaxpr.invars))])
+    return not jaxpr.effects and all(i < count for i in of_weight)
 
 
 def _adder(jaxpr: Any, like: MicrobatchResult, shared: PyTree, weigh: Any) -> Any:

@@ -15,8 +15,7 @@ from jaxopt_suite.arrays.sparse import SparseRows
 from jaxopt_suite.arrays.specs import axes_of, size_of
 from jaxopt_suite.autodiff.jaxprs import bodies, body_of, equations, is_high_level
 from jaxopt_suite.core.tree import PyTree, is_leaf
-from jaxopt_suite.parallel.meshes import Axes
-from jaxopt_suite.parallel.partial_sums import reduced
+from jaxopt_suite.parallel.meshes import Axes, axes_in
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, MicrobatchFn, MicrobatchResult, Totals
@@ -64,7 +63,7 @@ def sum_over(
     def summed(path: Any, stacked: Any) -> Any:
         if isinstance(stacked, SparseRows):
             return microbatches.joined(stacked)
-        return None if stacked is None else reduced(stacked, by_path.get(path, P()), axes)
+        return None if stacked is None else _summed(stacked, by_path.get(path, P()), axes)
 
     if batch.stacked is None or jax.tree.leaves(batch.stacked)[0].shape[1] % devices:
         # Leftover examples would have statistics of their own. The compiler splits these instead.
@@ -132,6 +131,22 @@ def _with_vmap(share: DeviceFn, common: PyTree, stacked: PyTree, axes: Axes) -> 
     for axis in reversed(axes):
         share = jax.vmap(share, (None, 1), axis_name=axis, spmd_axis_name=axis)
     return jax.tree.map(pinned, share(common, jax.tree.map(by_device, stacked)))
+
+
+def _summed(stacked: jax.Array, spec: P, axes: Axes) -> jax.Array:
+    """The sum of the devices' arrays, of which each gets the part that `spec` gives it."""
+    has_other_axes = set(jax.sharding.get_abstract_mesh().axis_names) != set(axes)
+    if has_other_axes or not any(spec):
+        return stacked.sum(0)
+
+    def own_part(x: jax.Array) -> jax.Array:
+        x = x[0]
+        for dimension, entry in enumerate(spec):
+            if entry:
+                x = lax.psum_scatter(x, entry, scatter_dimension=dimension, tiled=True)
+        return lax.psum(x, tuple(axis for axis in axes if axis not in axes_in(spec)))
+
+    return jax.shard_map(own_part, in_specs=P(axes), out_specs=spec)(stacked)
 
 
 def _merge_state(weights: jax.Array, stacked: jax.Array) -> jax.Array:

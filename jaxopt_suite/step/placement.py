@@ -346,10 +346,10 @@ class OnMesh:
         )
         split = size_of(mesh, others) > 1 or any(map(any, jax.tree.leaves(gathered)))
         device_axes = axes.batch if self._per_device else ()
-        at_rest, in_update = ([spec or P() for spec in Tree(x).leaves] for x in (stored, updating))
+        at_rest = [spec or P() for spec in Tree(stored).leaves]
         is_split = [bool(set(meshes.axes_in(spec)) & set(axes.batch)) for spec in at_rest]
         gathers = set(np.flatnonzero(is_split).tolist()) if self._shard == "parameters" else set()
-        traffic = Traffic(axes.batch, at_rest, in_update, frozenset(gathers - tables))
+        traffic = Traffic(axes.batch, at_rest, frozenset(gathers - tables))
         return MeshLayout(specs, gathered, updating, device_axes, not split, traffic)
 
 

@@ -20,7 +20,7 @@ from jaxopt_suite.parallel import deferring, gathering
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.parallel.meshes import Axes, axes_in
 from jaxopt_suite.parallel.miscompiles import splitting_axes
-from jaxopt_suite.parallel.partial_sums import is_partial
+from jaxopt_suite.parallel.partial_sums import in_full, is_partial
 from jaxopt_suite.step import microbatches
 from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.microbatches import Microbatches, MicrobatchFn, MicrobatchResult, Totals
@@ -34,13 +34,11 @@ class Traffic:
     Attributes:
         axes: The mesh axes that split a batch.
         stored: The spec of each weight.
-        updating: The spec of each weight's gradient, as the optimizer gets it.
         gathers: The weights that are to be gathered where they are used.
     """
 
     axes: Axes
     stored: Sequence[P]
-    updating: Sequence[P]
     gathers: frozenset[int]
 
     def sum_over(
@@ -56,12 +54,10 @@ class Traffic:
         if not self._is_split(batch):
             return microbatches.sum_over(fn, inputs, batch, carried)
         run = self.gathering(fn, batch)
-        defers = has_gradient and batch_size(batch.stacked) > 1
-        run = functools.partial(self._deferred, run) if defers else run
+        if has_gradient and batch_size(batch.stacked) > 1:
+            run = functools.partial(self._deferred, run)
         totals = microbatches.scan_over(run, inputs, batch.stacked, carried)
-        if defers:
-            metrics, gradient = totals.sums
-            totals = totals._replace(sums=(metrics, self._reduced(gradient)))
+        totals = totals._replace(sums=jax.tree.map(in_full, totals.sums, is_leaf=is_partial))
         return microbatches.with_remainder(totals, fn, inputs, batch, carried)
 
     def gathering(self, fn: Any, batch: Microbatches) -> Any:
@@ -115,12 +111,6 @@ class Traffic:
         return deferring.plan(
             flow, self._deferred_axes, [x if isinstance(x, int) else None for x in outputs]
         )
-
-    def _reduced(self, gradient: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(gradient, lambda x: is_leaf(x) or is_partial(x))
-        pairs = zip(leaves, self.updating, strict=True)
-        totals = (x.total(spec) if is_partial(x) else x for x, spec in pairs)
-        return jax.tree.unflatten(structure, totals)
 
     def _traced(
         self, fn: Any, inputs: SharedInputs, batch: PyTree, carried: Carried, index: jax.Array

@@ -1,6 +1,7 @@
 """The programs that run a model in its training mode."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -22,6 +23,7 @@ from jaxopt_suite.core.tree import PyTree, Tree, leaves_with_paths, show
 from jaxopt_suite.modules import models, variables
 from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.modules.modes import TrainingMode
+from jaxopt_suite.parallel.meshes import is_abstract
 from jaxopt_suite.step import spikes, statistics
 from jaxopt_suite.step.batch_weights import WEIGHT, Weighing, lengths
 from jaxopt_suite.step.carried import Carried
@@ -120,7 +122,10 @@ class Training:
 
     def fallback_leaves(self, state: TrainState, batch: PyTree) -> dict[str, str]:
         state, settings = _split(self._in_mode(state))
-        return dict(self._placement.run(self._fallback_leaves, state, batch, settings).found)
+        run = functools.partial(self._placement.run, self._fallback_leaves)
+        if is_abstract((state, batch)):
+            run = functools.partial(jax.eval_shape, run)
+        return dict(run(state, batch, settings).found)
 
     def _in_mode(self, state: TrainState) -> TrainState:
         params = self.mode.of(state.params, state.opt_state)

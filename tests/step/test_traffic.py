@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxopt_suite as js
@@ -109,9 +110,7 @@ def test_that_gradient_is_refused_where_it_cannot_be_mended():
     loss, params = model(["depthwise"])
     mesh = jax.make_mesh((2, 2), ("model", "data"))
     trainer = js.Trainer(loss, optax.lbfgs(), mesh=mesh)
-    with pytest.raises(
-        ValueError, match="grouped convolution inside `while`"
-    ):
+    with pytest.raises(ValueError, match="grouped convolution inside `while`"):
         trainer.step(trainer.init(params), BATCH)
 
 
@@ -161,6 +160,52 @@ def test_fsdp_gathers_a_recurrent_weight_before_its_loop():
 def test_fsdp_gathers_one_layer_of_an_indexed_stack():
     found = exchanged(*started(*model(["dense", "fori_loop"]), shard="parameters"))
     assert max(x.size for x in found if x.kind == "all-gather") == WIDTH * WIDTH
+
+
+def test_fsdp_gathers_no_stack_at_a_barrier():
+    def loss(w, x):
+        return wide_loss(*lax.optimization_barrier((w, x)))
+
+    found = exchanged(*started(loss, jnp.zeros((2, 64, 64)), shard="parameters"))
+    assert max(x.size for x in found) == 64 * 64
+
+
+def test_a_callback_and_a_mutable_reference_may_take_a_split_weight_and_examples():
+    def loss(w, x):
+        jax.debug.callback(lambda *_: None, w, x)
+        ref = jax.new_ref(jnp.broadcast_to(w, x.shape))
+        ref[...] += x
+        return jnp.mean(ref[...] ** 2)
+
+    trainer, state = started(loss, jnp.zeros(WIDTH), shard="parameters")
+    assert_close(trainer.step(state, BATCH)[0].params, -2 * BATCH.mean((0, 1)) / WIDTH, atol=1e-6)
+
+
+@pytest.mark.parametrize("layer", ["dense", "depthwise"])
+def test_a_step_with_micro_batches_can_be_vmapped(layer):
+    trainer, state = started(*model([layer]), microbatches=3, shard="optimizer")
+    _, metrics = jax.eval_shape(jax.vmap(trainer.step, (None, 0)), state, np.stack([BATCH] * 2))
+    assert metrics["loss"].shape == (2,)
+
+
+def test_a_check_in_the_loss_is_reported_from_a_later_micro_batch():
+    def loss(w, x):
+        checkify.debug_check(jnp.all(x < 100), "too large")
+        return jnp.mean(x @ w)
+
+    trainer, state = started(loss, jnp.zeros(WIDTH), microbatches=3, shard="optimizer")
+    batch = BATCH.copy()
+    batch[-1] = 100
+    error, _ = jax.jit(checkify.checkify(trainer.step))(state, batch)
+    assert "too large" in error.get()
+
+
+def test_fallbacks_are_named_without_devices_or_arrays():
+    loss, params = model(["custom_vjp"], ["tied"])
+    params, batch = jax.eval_shape(lambda *xs: xs, params, BATCH)
+    mesh = jax.sharding.AbstractMesh((10,), ("data",))
+    trainer, state = started(loss, params, mesh, microbatches=3)
+    assert list(trainer.fallback_leaves(state, batch)) == ["0/0"]
 
 
 def test_fsdp_names_a_weight_that_enters_a_while_loop():
