@@ -122,7 +122,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             return False
         return config.option.both_tiers or _is_slow(item) == config.option.slow
 
-    kept = sampling.every_nth([item for item in items if wanted(item)], config.option.sample)
+    kept = sampling.halved([item for item in items if wanted(item)])
+    kept = sampling.every_nth(kept, config.option.sample)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
 

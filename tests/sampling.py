@@ -5,6 +5,7 @@ header, and `--seed` repeats a run. Both settings live in the environment, so th
 and the processes that tests start agree on them.
 """
 
+import collections
 import inspect
 import itertools
 import os
@@ -55,6 +56,18 @@ def every_nth(values, n):
     """A sample that is spread evenly over a list, from a start that depends on the seed."""
     start = random.Random(seed()).randrange(min(n, len(values)) or 1)
     return values[start::n]
+
+
+def halved(items):
+    """Pytest's items, with only half of the cases of each test that is marked `halved`."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("halved"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    left_out = set()
+    for name, own in cases.items():
+        left_out |= set(own) - set(rotating(own, (len(own) + 1) // 2, salt=name))
+    return [item for item in items if item not in left_out]
 
 
 def covering(*, valid=None, strength=2, **axes):

@@ -102,3 +102,24 @@ def test_there_is_a_seed_outside_git(tmp_path, monkeypatch):
     assert sampling.commit(tmp_path) == "0"
     monkeypatch.setenv("PATH", str(tmp_path))
     assert sampling.commit() == "0"
+
+
+class Item:
+    def __init__(self, nodeid):
+        self.nodeid = nodeid
+
+    def get_closest_marker(self, name):
+        return name in self.nodeid
+
+
+def test_only_a_marked_test_is_halved_and_other_seeds_reach_its_other_cases(monkeypatch):
+    marked, plain = ([Item(f"{name}[{i}]") for i in range(5)] for name in ("halved", "plain"))
+    reached = set()
+    for seed in range(10):
+        monkeypatch.setenv(sampling.SEED, str(seed))
+        kept = sampling.halved(marked + plain)
+        assert kept[3:] == plain
+        reached.update(kept[:3])
+    assert reached == set(marked)
+    monkeypatch.setenv(sampling.EXHAUSTIVE, "1")
+    assert sampling.halved(marked) == marked

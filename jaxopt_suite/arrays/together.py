@@ -40,4 +40,5 @@ _together.def_abstract_eval(lambda *scalars: scalars)
 mlir.register_lowering(_together, lambda _, *scalars: scalars)
 mlir.register_lowering(_together, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[_together] = lambda scalars, tangents: (_together.bind(*scalars), tangents)
+ad.primitive_transposes[_together] = lambda cotangents, *_: cotangents
 batching.primitive_batchers[_together] = lambda scalars, axes: (scalars, axes)

@@ -54,3 +54,7 @@ def test_both_of_adams_moments_wait_for_the_same_scalars():
     passes = re.findall(r"f32\[256,256\]\S* fusion\((.*?%grads.*?)\)", text)
     first, second = ({*re.findall(r"%(?!carry|grads)[\w.]+", operands)} for operands in passes)
     assert first == second != set()
+
+
+def test_it_can_be_transposed():
+    assert jax.linear_transpose(pair, 0.0, 0.0)((2.0, 3.0)) == (2, 3)
