@@ -28,6 +28,7 @@ def test_contenders_take_turns_and_the_median_counts(monkeypatch):
     assert (ours.seconds, peer.seconds, peer.ratio, peer.missed) == (2, 6, 3, True)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "race",
     rotating(

@@ -323,6 +323,7 @@ def assert_moved_alike(case, start, actual, expected, last_place):
         assert np.linalg.norm(actual[name] - w) <= share * moved + slack, (name, case)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", SEEDS)
 def test_combination(seed, tmp_path):
     rng = np.random.default_rng(seed)

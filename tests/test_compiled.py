@@ -42,6 +42,7 @@ def test_scratch_is_under_two_percent_of_the_weights(name):
     assert memory.alias_size_in_bytes > 0.99 * nbytes(carry)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(KINDS, 3))
 def test_the_whole_step_lowers_for_cuda_and_tpu_and_never_calls_the_host(name):
     def loss_fn(params, ids, key):

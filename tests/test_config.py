@@ -71,6 +71,7 @@ def adam(**arguments):
     return {"type": "adam", "learning_rate": 0.1, **arguments}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("make", RULES.values(), ids=RULES)
 def test_every_rule_with_every_option(make):
     assert_round_trip(make(jnp.float32(0.1)))

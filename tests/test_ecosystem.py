@@ -41,6 +41,7 @@ def optax_loop(tx, params=PARAMS, grads=GRADS):
     return params, state
 
 
+@pytest.mark.halved
 def test_flax_train_state(name):
     state = train_state.TrainState.create(apply_fn=None, params=PARAMS, tx=make(name))
     restored = flax.serialization.from_bytes(
@@ -152,6 +153,7 @@ FOREIGN = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("kind", rotating(FOREIGN, 2))
 def test_wrappers_around_foreign_transformations(kind):
     opt = js.loss_scale(js.accumulate(js.clip(FOREIGN[kind], global_norm=1), 2), initial=4)

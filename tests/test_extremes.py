@@ -41,6 +41,7 @@ def test_a_gradient_that_is_clipped_before_the_window_is_not_skipped():
     assert_close(train(opt, jnp.zeros(()), [jnp.float32(1e35)] * 2, weight=8192)[0], -1.0)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", sorted(RULES.keys() - {"sgd", "sgld"}))
 @pytest.mark.parametrize("size", [1e18, 1e30])
 def test_a_huge_gradient_gives_the_step_of_float64(name, size):

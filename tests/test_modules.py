@@ -34,6 +34,7 @@ def arrays(model):
     return eqx.filter(model, eqx.is_array)
 
 
+@pytest.mark.halved
 @covering(
     filtered=[False, True], opt=[js.adamw(0.1), js.clip(optax.adamw(0.1), norm=1e9)], strength=1
 )
@@ -55,6 +56,7 @@ def test_weights_that_equinox_has_widened_are_explained():
         opt.update(gradient(model), state, arrays(model))
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @covering(
     kind=[AxisType.Auto, AxisType.Explicit],
@@ -78,6 +80,7 @@ def test_nnx_with_state_that_is_not_shaped_like_its_split_weight(opt, kind):
         assert types(opt.update(params, state, params)[1])[0] == types(state)[0]
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @covering(
     wrap=[lambda x: x, js.skip_nonfinite, lambda x: js.average_weights(js.accumulate(x, 1), 0.999)],

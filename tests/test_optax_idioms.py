@@ -79,6 +79,7 @@ def test_devices_average_the_loss():
     assert_close(jax.pmap(step, "i")(jnp.array([1.0, 9.0])), np.full(2, 4.1))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("read", "expected"),
     [
@@ -146,6 +147,7 @@ def test_an_optax_transformation_gets_float32_and_its_functions_the_weights_dtyp
     assert seen == ["float32", "float32", "float32", "bfloat16"]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("opt", "error"),
     [

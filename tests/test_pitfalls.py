@@ -67,6 +67,7 @@ def test_the_rule_runs_once_per_window():
     assert js.step_count(state) == 2
 
 
+@pytest.mark.halved
 @either_sgd
 @pytest.mark.parametrize("limit", ["global_norm", "norm"])
 @pytest.mark.parametrize(
@@ -96,6 +97,7 @@ def test_norm_of_many_bfloat16_leaves():
     assert_close(-1 / updates[1], np.sqrt(297))
 
 
+@pytest.mark.halved
 @either_sgd
 @pytest.mark.parametrize("mode", ["dynamic", "logmax"])
 def test_the_loss_scale_rests_at_its_minimum(sgd, mode):
@@ -105,6 +107,7 @@ def test_the_loss_scale_rests_at_its_minimum(sgd, mode):
     assert train(opt, w, [js.scale_loss(0.5, state)], state)[0] == -0.5
 
 
+@pytest.mark.halved
 @covering(
     guard=[js.skip_nonfinite, js.loss_scale], make=[*map(RULES.get, KINDS), optax.adamw], strength=1
 )
@@ -123,6 +126,7 @@ def test_adam_on_float16_weights(opt):
     )
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 9))
 def test_a_zero_gradient_on_float16_weights_is_harmless(name):
     w = jnp.zeros(2, jnp.float16)
@@ -152,6 +156,7 @@ def test_setting_a_scheduled_rate_is_an_error():
         js.set_hyperparams(state, learning_rate=0.5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("make", rotating([*map(RULES.get, KINDS), optax.adamw], 4))
 def test_a_frozen_leaf_never_changes(make):
     opt, params = (
@@ -166,6 +171,7 @@ def test_a_frozen_leaf_never_changes(make):
     assert all(x.shape != (7,) for x in jax.tree.leaves(state))
 
 
+@pytest.mark.halved
 @either_sgd
 def test_an_integer_leaf_is_untouched_by_wrappers(sgd):
     opt = js.loss_scale(

@@ -40,11 +40,13 @@ def check_both_parts(opt, axis=0, early=6):
     assert_close(new(grown), train(opt, new(w), map(new, grads[early:]))[0])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(sorted(RULES.keys() - SEES_THE_WHOLE_LEAF), 4))
 def test_a_rule(name):
     check_both_parts(RULES[name](0.1, **for_tables(name)))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "opt",
     rotating(
@@ -63,6 +65,7 @@ def test_new_columns_as_in_an_output_layer(opt):
     check_both_parts(opt, axis=1)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", sorted(SEES_THE_WHOLE_LEAF))
 def test_a_rule_that_sees_the_whole_leaf_keeps_its_slots_and_trains_on(name):
     opt, w = RULES[name](0.1), normal(0, NEW, 3)
@@ -87,6 +90,7 @@ def test_a_new_row_of_a_factored_matrix_starts_its_average_from_its_first_gradie
     )
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", ["muon", "soap"])
 def test_a_hidden_matrix_can_grow(name):
     opt, w = RULES[name](0.1, matrices=True), normal(0, NEW, 4)
@@ -111,6 +115,7 @@ def test_sparse_rows_of_three_ages(each_platform):
 GROWTHS = [((70, 64), (90, 64)), ((64, 70), (64, 200)), ((5000,), (5100,)), ((64, 70), (66, 80))]
 
 
+@pytest.mark.halved
 @covering(shapes=rotating(GROWTHS, 2), rule=[js.adam, js.adagrad], strength=1)
 def test_int8_state_and_residuals_keep_their_bits(rule, shapes):
     old, new = shapes
@@ -167,6 +172,7 @@ def test_a_rule_that_never_reads_the_step_gets_the_structure_of_init():
     assert jax.tree.structure(state) == jax.tree.structure(opt.init(w))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("inner", [optax.adam(0.1), optax.adagrad(optax.constant_schedule(0.1))])
 def test_wrapped_optax_treats_new_rows_as_new(inner):
     check_both_parts(js.skip_nonfinite(inner))
@@ -290,6 +296,7 @@ def test_fit_goes_on_from_a_grown_state_that_was_saved_into_its_folder(tmp_path)
     assert_close(state.params["table"][8:], lookup_params(16)["table"][8:] - 0.1)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("framework", ["nnx", "equinox"])
 def test_a_module_whose_structure_holds_its_size(framework):
     def make(rows):

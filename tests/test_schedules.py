@@ -87,17 +87,20 @@ def test_every_constructor_has_a_formula_here():
     assert {*EXAMPLES, "Schedule"} == set(s.__all__)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("schedule", "formula"), FORMULAS, ids=[x.name for x, _ in FORMULAS])
 def test_follows_its_formula_up_to_the_last_step(schedule, formula):
     assert_values(schedule, STEPS, [formula(k) for k in STEPS.tolist()])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("case", RECORDED.values(), ids=list(RECORDED))
 def test_follows_keras(case):
     values = jax.jit(from_keras(case["config"]))(np.array(case["steps"]))
     np.testing.assert_allclose(values, case["values"], rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("ours", "theirs", "arguments"),
     [
@@ -135,6 +138,7 @@ def test_boundaries_are_exact_where_float32_cannot_tell_steps_apart():
     assert_values(s.polynomial(1, 0, 0.1, n, cycle=True), [n, n + 1], [0, 0.5**0.1])
 
 
+@pytest.mark.halved
 @every_kind
 def test_takes_any_kind_of_step(schedule):
     for step, same in [(np.uint8(200), 200), (7.0, 7), (-3, 0), (10**30, LAST)]:
@@ -165,6 +169,7 @@ def test_is_a_value(schedule):
     assert sum(schedule == other for other, _ in FORMULAS) == 1
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "make",
     [

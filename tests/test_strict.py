@@ -33,6 +33,7 @@ def strict():
         yield
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(OPTIMIZERS, 7))
 def test_optimizers(name):
     opt = OPTIMIZERS[name]

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxopt_suite as js
 from tests.arrays.support import on_each_platform
@@ -9,6 +10,7 @@ from tests.compiler import FULL
 from tests.support import assert_close
 
 
+@pytest.mark.halved
 @on_each_platform(
     shape=[(), (1,), (3,), (70, 70)], dtype=["float32", "bfloat16", "complex64"], strength=1
 )
@@ -24,6 +26,7 @@ def test_grad_norm(platform, shape, dtype):
             assert_close(metrics["grad_norm"], entry * np.prod(shape) ** 0.5, rtol=1e-5, atol=0)
 
 
+@pytest.mark.halved
 @on_each_platform(shape=[(), (3,), (70, 70)], dtype=["float32", "bfloat16", "float16", "complex64"])
 def test_one_bad_entry_is_found(platform, shape, dtype):
     opt, w = js.skip_nonfinite(js.sgd(1.0)), np.zeros(shape, jax.numpy.dtype(dtype))
@@ -34,6 +37,7 @@ def test_one_bad_entry_is_found(platform, shape, dtype):
         assert js.skipped_count(update(grad, opt.init(w), w)[1]) == 1
 
 
+@pytest.mark.halved
 @on_each_platform(limit=["norm", "global_norm"], strength=1)
 def test_the_derivative_of_clipping(platform, limit):
     opt, w = js.clip(js.sgd(1.0), **{limit: 1.0}), np.zeros(2, np.float32)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxopt_suite.arrays import scatter
 from jaxopt_suite.arrays.duplicates import sum_duplicates
@@ -12,6 +13,7 @@ from tests.support import assert_equal
 END = 1000
 
 
+@pytest.mark.halved
 @on_each_platform(count=[1, 8, 9, 600])
 def test_duplicates_are_summed_however_long_their_run(platform, count):
     rng = np.random.default_rng(count)
@@ -33,6 +35,7 @@ def test_a_nan_stays_in_its_own_row(platform):
     np.testing.assert_array_equal(sum_duplicates(indices, values, END)[1], [4, 3, np.nan, 0, 0])
 
 
+@pytest.mark.halved
 @on_each_platform(
     kind={"bfloat16": (64, "bfloat16"), "narrow": (16, "float32")},
     indices=[[0, 5, 2**16 - 1, 2**16], [2**16, 2**16 + 1], []],

@@ -14,6 +14,7 @@ from tests.sparse_support import SHAPE, random_rows, random_table, summed, touch
 from tests.support import assert_close, assert_equal
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("shape", [(11,), SHAPE, (11, 2, 3)])
 def test_repeats_are_summed_and_padding_is_ignored(shape):
     rng = np.random.default_rng(0)
@@ -38,6 +39,7 @@ def test_a_64_bit_index_does_not_wrap_onto_a_row():
     assert js.SparseRows(np.array([2**32 + 1]), [1.0], (2,)).to_dense().tolist() == [0, 0]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("indices", [[], [-1, 5]])
 def test_no_rows_at_all(indices, dtype):

@@ -68,6 +68,7 @@ def check(model, microbatches=4, **options):
     assert_close(jax.tree.map(np.subtract, PARAMS, state.params), gradient_of(model), 0, 1e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(MODELS, 5))
 def test_the_sum_is_the_whole_batchs_gradient(name):
     check(MODELS[name])
@@ -90,6 +91,7 @@ def weights_after_a_step_in_bfloat16():
     return jax.tree.map(lambda w, *g: w - sum(map(np.asarray, g)), PARAMS, *shares)
 
 
+@pytest.mark.halved
 @pytest.mark.usefixtures("each_platform")
 def test_with_a_compute_dtype(weights_after_a_step_in_bfloat16):
     trainer = js.Trainer(loss_of(scanned), js.sgd(1.0), microbatches=4, compute_dtype="bfloat16")
@@ -97,6 +99,7 @@ def test_with_a_compute_dtype(weights_after_a_step_in_bfloat16):
     assert_close(state.params, weights_after_a_step_in_bfloat16, 0, 1e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     "options",

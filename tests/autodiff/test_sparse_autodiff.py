@@ -157,6 +157,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(LOOKUPS, 24))
 def test_lookup_matches_dense_gradient(name):
     compare_lookup(LOOKUPS[name])
@@ -167,6 +168,7 @@ def test_tables_of_any_rank(name, shape):
     compare_lookup(LOOKUPS[name], shape=shape)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32])
 def test_ids_of_any_integer_dtype(dtype):
     def lookup(table, ids):
@@ -239,6 +241,7 @@ CASTS = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(CASTS, 4))
 def test_casts_apply_to_the_rows(name):
     def loss(table, ids):
@@ -251,6 +254,7 @@ def test_casts_apply_to_the_rows(name):
     )
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["take", *rotating(CASTS, 3, "compiled")])
 def test_no_table_sized_temporary(name):

@@ -70,6 +70,7 @@ def test_with_jit_disabled():
     assert_close(found, jax.jit(jax.value_and_grad(simple))(PARAMS))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_inside_shard_map_with_local_gradients(check_vma):
     def transform(f):

@@ -78,6 +78,7 @@ def exactly(state):
     return [(path, plain(x)) for path, x in jax.tree.leaves_with_path(state)]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("make", [optimizers, numbers, modules])
 def test_it_resumes_bit_for_bit(make, tmp_path):
     step, state = make()

@@ -109,6 +109,7 @@ def test_saved_on_four_devices_and_restored_on_two_and_one(tmp_path):
         assert_close(other.step(restored, x)[1]["grad_norm"], after)
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("split", [False, True])
 def test_a_save_in_the_background_is_not_hurt_by_donation(split, tmp_path):
@@ -165,6 +166,7 @@ def test_what_crashes_have_left_is_cleared(tmp_path):
     assert not list(tmp_path.rglob("arrays-0-5.bin"))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", ["my run/é 模型", "../a%20b#c?d|e [1]*:2"])
 def test_relative_paths_spaces_and_other_characters(name, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()

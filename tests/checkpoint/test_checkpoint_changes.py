@@ -88,6 +88,7 @@ def adam_folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", WRAPPED)
 def test_a_wrapper_comes_and_goes(name, adam_folder, tmp_path):
     opt, before = WRAPPED[name], js.set_hyperparams(trained(ADAM), b1=0.5)
@@ -289,6 +290,7 @@ def test_an_injected_schedule_is_no_change(carry):
     assert carry({"params": PARAMS, "opt": state}, opt).hyperparams["learning_rate"] == 0.5
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("old", "new", "error"),
     [

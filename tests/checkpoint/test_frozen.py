@@ -49,6 +49,7 @@ def run(folder, steps, mesh=None, **options):
     return js.fit(trainer, trainer.init(PARAMS), BATCHES, steps=steps, **saving, **options)[0]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -141,6 +142,7 @@ def test_damage_is_not_passed_on(tmp_path):
         js.checkpoint.restore_params(tmp_path, step=1)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("harm", [flipped, lambda content: content[:99], None])
 def test_a_damaged_file_is_mended_from_the_given_weights(tmp_path, harm):
     state, fresh = run(tmp_path, 2), trainer_on(None).init(PARAMS)

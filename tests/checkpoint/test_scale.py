@@ -40,6 +40,7 @@ def test_memory_peaks_at_little_more_than_one_copy(tmp_path):
     assert found["fit"] < 1.3
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("in_background", [False, True])
 def test_an_accelerators_arrays_leave_no_copy_on_the_host(in_background, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from tests.support import assert_close
 AVERAGING = js.average_weights(js.freeze(js.adam(0.1), "b"), 0.9)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("way", "has_statistics"),
     [(way, False) for way in normalised.OPTIMIZERS] + [(way, True) for way in normalised.OURS],

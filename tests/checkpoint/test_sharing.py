@@ -128,6 +128,7 @@ def test_a_read_that_is_overtaken_by_pruning_starts_again(tmp_path, monkeypatch)
         assert checkpoint.restore_params(tmp_path) == {"n": newest}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("is_local", [True, False], ids=["on a path", "laid out as in a bucket"])
 def test_a_sweep_amid_a_save_leaves_every_checkpoint_whole(is_local, tmp_path, monkeypatch):
     """Each sweep looks for unused files once the next save has written some, but listed none."""

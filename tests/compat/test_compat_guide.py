@@ -45,6 +45,7 @@ def test_the_lazy_update_is_used_where_it_is_the_same():
     assert not any(is_lazy(make(0.1, weight_decay=0.1)) for make in decaying)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("make", "same"), [(keras3.Adagrad, True), (keras3.Adam, False)])
 def test_lazy_changes_the_numbers_of_rules_with_moving_averages(make, same):
     grads = [rows([0], [1]), rows([1], [1])]

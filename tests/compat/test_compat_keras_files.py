@@ -39,6 +39,7 @@ def readers(key):
     return [keras3] if isinstance(FILES[key]["saved"], str) else [keras2, keras3]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("key", rotating(FILES, 27))
 def test_goes_on_as_keras_does(key):
     case = FILES[key]

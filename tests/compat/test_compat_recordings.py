@@ -65,6 +65,7 @@ def test_the_recordings_are_complete():
     assert (len(TRAJECTORIES), len(dense), len(LOSS_SCALES)) == (242, 141, 30)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("key", rotating(one_run_of_each_class(), 18))
 def test_trajectory_in_float32(key):
     with jax.disable_jit():
@@ -88,6 +89,7 @@ def scaled_sgd(framework, config):
     return getattr(compat, framework).LossScaleOptimizer(inner, **config)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("key", sample(LOSS_SCALES, 10))
 def test_loss_scale(key):
     case = LOSS_SCALES[key]
@@ -113,6 +115,7 @@ def test_signature(case):
     takeover.check_signature(case)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("key", sample(TAKEOVERS, 6))
 def test_takeover(key):
     takeover.check_takeover(TAKEOVERS[key])

@@ -52,6 +52,7 @@ def check_goes_on(key, opt, state):
     assert_close(params, takeover.arrays(case["final"]))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("key", [key for key in FILES if "foreign" not in key])
 def test_goes_on_as_pytorch_does(key):
     opt = optimizer(key)

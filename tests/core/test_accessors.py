@@ -51,6 +51,7 @@ def test_setting_under_jit_and_vmap():
     assert_equal(jax.jit(jax.vmap(update))(jnp.array([0.5, 2.0])), np.array([-0.5, -2]))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 7))
 def test_a_run_can_be_taken_over(name):
     def make():

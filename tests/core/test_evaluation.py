@@ -84,6 +84,7 @@ def test_errors():
         js.eval_params(state, {"params": PARAMS})
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("shard", ["no mesh", "optimizer", "parameters"])
 def test_the_trainer_and_its_checkpoints(shard, tmp_path):
@@ -136,6 +137,7 @@ def test_a_state_that_cannot_be_read_is_refused():
 THEIRS = optax.contrib.schedule_free(optax.sgd(0.5), 0.5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("opt", "b", "dtype"),
     [

@@ -33,6 +33,7 @@ def test_a_signature_leaves_out_only_the_conventional_arguments():
         opt.update(2.0, opt.init(0.0), value=3.0, gain=1.0)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "search", [optax.scale_by_zoom_linesearch(5), optax.scale_by_backtracking_linesearch(5)]
 )

@@ -11,6 +11,7 @@ from jaxopt_suite.compat import torch
 from tests.support import assert_close, train
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("wrap", "calls"),
     [

@@ -128,6 +128,7 @@ def test_orbax_refuses_a_target_that_lacks_a_late_part(tmp_path):
             ocp.PyTreeCheckpointer().restore(tmp_path / str(i), item=fresh)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("dtype", "jit"), [("bfloat16", True), ("float16", False)])
 def test_injected_hyperparameters_survive_16_bit_weights(dtype, jit):
     written = dict(learning_rate=0.01, b2=0.9999, weight_decay=0.0312)  # Both round b2 to 1.

@@ -40,6 +40,7 @@ def test_a_slow_average_does_not_stick(state_dtype):
     np.testing.assert_allclose(means, [0.993, 0.0068], rtol=0.03)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("state_dtype", rotating([None, "int8"], 1))
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
@@ -86,6 +87,7 @@ def test_a_badly_scaled_noisy_problem():
     assert np.all(badly_scaled_loss(adam(**SMALLEST), jnp.bfloat16) < 1.5 * reference)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_compensation_is_as_good_as_a_float32_master_copy(dtype):
     w, *gradients = noise(21, LARGE, dtype)
@@ -96,6 +98,7 @@ def test_compensation_is_as_good_as_a_float32_master_copy(dtype):
     assert np.all(error <= np.abs(wide(np.asarray(master).astype(dtype)) - master) + 1e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("rounding", ["compensated", "stochastic", "nearest"])
 @pytest.mark.parametrize(
     ("dtype", "shape"), rotating([(jnp.bfloat16, LARGE), (jnp.float16, SHAPE)], 1)

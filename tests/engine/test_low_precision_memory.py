@@ -62,6 +62,7 @@ def test_scratch_is_that_of_one_leaf(state_dtype, dtype, rounding, wrap):
     assert scratch_bytes(opt, params, params) <= 2.2 * size(params)
 
 
+@pytest.mark.halved
 @covering(state_dtype=["bfloat16", "int8"], dtype=["float32", "bfloat16"], strength=1)
 @pytest.mark.cpu_code
 def test_a_sparse_step_copies_no_table(state_dtype, dtype):

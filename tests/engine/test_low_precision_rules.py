@@ -58,16 +58,19 @@ def check(name, dtype, shape=(64, 64), *, sparse, **options):
         assert_equal(*jax.tree.map(lambda x: wide(x)[TOUCHED:] if x.ndim else 0, (now, then)))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 5))
 def test_every_rule_in_8_bits_with_sparse_rows(name):
     check(name, "bfloat16", sparse=True, **SMALLEST)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 5))
 def test_every_rule_in_16_bits(name):
     check(name, "float16", sparse=False, state_dtype="bfloat16")
 
 
+@pytest.mark.halved
 @covering(
     state_dtype=[None, "bfloat16", "int8"],
     dtype=["float32", "bfloat16", "float16"],
@@ -78,6 +81,7 @@ def test_every_combination(state_dtype, dtype, rounding):
     check("adamw", dtype, sparse=True, state_dtype=state_dtype, rounding=rounding)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("shape", "sparse"),
     rotating([((4099,), True), ((509, 131), False), ((67, 3, 23), True), ((2051, 2), False)], 2),
@@ -98,6 +102,7 @@ def test_accumulated_rows_are_stored_like_sparse_ones():
         assert np.mean(~np.isclose(js.slots(state)[name], slot, 1e-5, 0)) < 1e-3
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("name", "axis_type", "spec"),
@@ -124,6 +129,7 @@ def test_sharded_state_stays_where_it_is_and_gets_the_same_bits(name, axis_type,
             assert np.mean(~np.isclose(wide(x), wide(y), 1e-5, 0)) < 1e-3
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_blocks_may_straddle_devices(axis_type):

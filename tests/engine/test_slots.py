@@ -56,6 +56,7 @@ def test_a_factored_rule_with_a_skipped_step():
     assert_close(train(opt, W, [GRADS[0], np.nan * W, *GRADS[1:]])[0], by_numpy(GRADS))
 
 
+@pytest.mark.halved
 @pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize("lazy", [True, False])
 def test_a_rule_that_needs_the_whole_leaf_gets_it_from_a_sparse_gradient(lazy):
@@ -83,6 +84,7 @@ def test_a_slot_per_row_is_gathered_with_the_rows_and_stays_wide():
     assert_close(state.slots["n"], np.isin(np.arange(5000), [3, 4999]) * 4 / 7)
 
 
+@pytest.mark.halved
 @pytest.mark.usefixtures("each_platform")
 @pytest.mark.parametrize(
     ("state_dtype", "rtol"), rotating([(None, 1e-6), ("bfloat16", 0.02), ("int8", 0.2)], 1)

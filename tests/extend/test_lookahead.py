@@ -37,6 +37,7 @@ def lookahead(manual):
     return lambda opt: manual.Lookahead.wrap(opt, period=3, alpha=0.25)
 
 
+@pytest.mark.halved
 @methods
 def test_it_follows_numpy(lookahead, method, each_platform):
     assert_close(trajectory(lookahead(SGD), PARAMS, GRADS, method)[0], reference(PARAMS, GRADS))

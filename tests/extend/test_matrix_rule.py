@@ -43,6 +43,7 @@ def expected():
     return {**others, "layers": np.stack(layers), "weight": weight}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("method", ["update", "apply"])
 def test_shampoo_follows_numpy_and_the_rest_adamw(manual, method):
     weights, _ = trajectory(manual.shampoo(0.05, **OPTIONS), PARAMS, GRADS, method)

@@ -47,6 +47,7 @@ def with_extremes(x):
         return x.ravel().at[: len(values)].set(values.astype(x.dtype)).reshape(x.shape)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", [*rotating(RULES, 4), "own"])
 def test_agrees_with_xla(name):
     params = {"wide": normal(0, (9, 131)), "coded": normal(1, (3, 11, 130), "bfloat16")}
@@ -56,6 +57,7 @@ def test_agrees_with_xla(name):
     assert sorted(shapes) == ([] if name in WITH_NORMS else [(3, 11, 130), (9, 131)])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(sorted(RULES.keys() - WITH_NORMS - {"muon", "soap"}), 8))
 def test_follows_numpy_in_double_precision(name):
     with jax.enable_x64(), launches() as shapes:
@@ -68,6 +70,7 @@ def test_follows_numpy_in_double_precision(name):
     assert shapes
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("dtype", "options"),
     rotating(
@@ -110,6 +113,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(WRAPPERS, 2))
 def test_under_wrappers(name):
     params = {"a": normal(0, (40, 128)), "b": normal(1, (3,))}

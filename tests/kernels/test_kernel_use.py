@@ -45,6 +45,7 @@ def both(run):
     return shapes
 
 
+@pytest.mark.halved
 @pytest.mark.cpu_code
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_donated_step_is_in_place(dtype):
@@ -180,6 +181,7 @@ def test_a_rule_that_closes_over_a_traced_value_and_no_jit():
         assert_equal(run(3.0), np.full(9, -2))
 
 
+@pytest.mark.halved
 @covering(
     kind={"auto": AxisType.Auto, "explicit": AxisType.Explicit},
     split={
@@ -209,6 +211,7 @@ def test_a_trainer_runs_a_kernel_on_each_shard(kind, split):
     assert ours <= xlas
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("kind", "shape", "spec", "expected"),
     rotating(

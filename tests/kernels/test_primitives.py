@@ -112,6 +112,7 @@ def test_those_cover_the_tables():
     assert all(f"= {name}" in str(jax.make_jaxpr(both)(X, Y)) for name in REWRITES)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("direction", "path"),
     [

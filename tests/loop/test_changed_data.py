@@ -103,6 +103,7 @@ def test_without_a_checkpoint_other_data_may_follow_a_whole_pass_only():
         counted(counted(None, PAIRS, steps=2), PAIRS[::-1], steps=5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("make", "step"),
     [

@@ -35,6 +35,7 @@ def test_named_sets(tmp_path):
         fit(eval_data={"same": iter(ONE)})
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_callbacks_metric_is_recorded_logged_and_watched(order, tmp_path, capsys):
     def add(run, metrics):

@@ -225,6 +225,7 @@ def cannot_be_known(kind, stop, step, is_same, steps_per_epoch):
     return kind == "Unseeded" or (kind == "WithStateDict" and stop not in WITH_A_FOLDER)
 
 
+@pytest.mark.halved
 @covering(
     kind=list(LOADERS),
     stop=[*WITH_A_FOLDER, *SAVED_BY_HAND, "limit, no folder", "run.stop, no folder"],

@@ -44,6 +44,7 @@ def saving(request, tmp_path):
     return {"checkpoint_dir": tmp_path, "checkpoint_every": 99, "steps_per_call": request.param}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("event", ["epoch_start", "log", "eval", "epoch_end"])
 def test_a_callback_that_raises(event, saving):
     def fail(run, *_):
@@ -56,6 +57,7 @@ def test_a_callback_that_raises(event, saving):
     assert outcome(**saving) == outcome()
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "bad",
     [

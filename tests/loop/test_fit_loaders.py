@@ -36,6 +36,7 @@ def trainer(request):
     return js.Trainer(slow_mean, js.sgd(0.0), mesh=request.param and js.parallel.data_mesh())
 
 
+@pytest.mark.halved
 def test_each_step_of_fit_sees_its_own_batch(trainer):
     buffer = aligned(4096)
 
@@ -174,6 +175,7 @@ def test_a_state_dict_that_cannot_be_stored_leaves_the_loader_to_be_read_again(t
     assert (bits(state), loader.reads) == (bits(by_hand(WHOLE)[0]), 5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("stop", [1, 2])
 @pytest.mark.parametrize("is_implemented", [True, False])
 def test_a_state_dict_without_a_position_is_not_used(is_implemented, stop, tmp_path):

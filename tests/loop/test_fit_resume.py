@@ -82,12 +82,14 @@ def test_another_runs_logs_are_left_alone(tmp_path):
     assert len(logged(tmp_path / "logs")["train/loss"]) == 2
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("make", [lambda: DATA, lambda: WHOLE, lambda: iter(WHOLE * 3)])
 def test_a_checkpoint_from_save_is_taken_up_too(make, tmp_path):
     js.checkpoint.save(tmp_path / "saved", fit(make(), steps=7)[0])
     assert resumable(tmp_path, data=make())[0] == bits(fit(make(), steps=14)[0])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("make", "arguments"),
     [
@@ -103,6 +105,7 @@ def test_other_data_is_skipped_forward(make, arguments, tmp_path):
     assert history == fit(make(), steps=9, **arguments)[1]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("kind", ["dataset", "iterator", "loader"])
 def test_grain_resumes_from_its_position_without_reading_again(kind, tmp_path):
     reads = []

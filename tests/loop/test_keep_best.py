@@ -44,6 +44,7 @@ def test_the_first_best_step_is_saved_and_outlives_pruning(tmp_path, steps_per_c
     assert bits(checkpoint.restore_params(tmp_path, step="best")) == bits(expected.params)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("crash", [3, 6, 7, 11])
 def test_it_survives_a_restart(tmp_path, crash):
     with pytest.raises(CrashError):
@@ -60,6 +61,7 @@ def test_the_last_step_can_be_the_best_and_stays_so_when_the_run_goes_on(tmp_pat
     assert (best(tmp_path), checkpoint.steps(tmp_path)) == (13, [13, 14, 15])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("steps", "expected"), [(8, 6), (13, 13)])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
 def test_the_best_step_outlives_its_marker(damage, steps, expected, tmp_path):
@@ -70,6 +72,7 @@ def test_the_best_step_outlives_its_marker(damage, steps, expected, tmp_path):
     assert (best(tmp_path), checkpoint.steps(tmp_path)) == (expected, [expected, 14])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("is_emptied", [False, True])
 def test_an_old_checkpoint_is_the_best_by_its_marker_alone(is_emptied, tmp_path):
     run(tmp_path, 8)
@@ -123,6 +126,7 @@ def test_without_it_there_is_no_best_step(tmp_path):
         checkpoint.restore(tmp_path, fresh(), step="last")
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", ["run/best", "beside"])
 def test_a_callbacks_own_checkpoints_go_back_with_the_run(tmp_path, name):
     saving = On(eval=lambda run, _: checkpoint.save(tmp_path / name, run.state, keep=1))

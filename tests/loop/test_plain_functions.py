@@ -74,6 +74,7 @@ def adding(total, x):
     return total + x.sum(), {}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("kind", STEPS)
 def test_a_gan_resumes_bit_for_bit(kind, tmp_path, monkeypatch, capsys):
     calls, steps = [], Stepper.steps

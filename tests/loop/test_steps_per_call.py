@@ -73,6 +73,7 @@ def everything(folder, n, events=(), **arguments):
     return bits(state), repr(history), heard, saved, logs
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "arguments",
     rotating(
@@ -171,6 +172,7 @@ def test_by_default_an_iterator_is_not_overread(monkeypatch, clock):
     assert (max(lengths) > 8, sum(lengths), len([*data])) == (True, 120, 30)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("on_mesh", [False, pytest.param(True, marks=pytest.mark.cpu)])
 def test_by_default_a_step_is_traced_and_compiled_once(on_mesh, monkeypatch):
     def loss(w, batch):
@@ -216,6 +218,7 @@ def test_by_default_no_batch_is_lost_to_an_error_or_a_signal(error, tmp_path, cl
     assert bits(fit(iter(MANY), checkpoint_dir=tmp_path)[0]) == bits(by_hand(MANY)[0])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("weights", "batch", "steps", "work"),
     [

@@ -98,6 +98,7 @@ def test_follows_numpy_by_update_and_by_apply(name, wrappers):
     assert js.step_count(state) == reference.count
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 4, "double"))
 def test_double_precision(name):
     with jax.enable_x64():
@@ -116,6 +117,7 @@ def test_double_precision(name):
         assert_follows(params, expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.halved
 @each_rule
 def test_float64_weights_get_float64_hyperparameters(name):
     with jax.enable_x64():
@@ -152,6 +154,7 @@ def test_no_buffer_appears_twice(name):
     assert len(set(buffers)) == len(buffers)
 
 
+@pytest.mark.halved
 @each_kind
 def test_compiles_once_for_equal_optimizers_and_wider_gradients(name):
     params = {"w": jnp.ones(3, jnp.bfloat16)}
@@ -162,6 +165,7 @@ def test_compiles_once_for_equal_optimizers_and_wider_gradients(name):
     assert len(compiled) == 1
 
 
+@pytest.mark.halved
 @each_kind
 def test_other_leaves_pass_through(name):
     others = {"count": jnp.arange(3), "mask": jnp.array([True, False]), "none": None}
@@ -176,6 +180,7 @@ def test_other_leaves_pass_through(name):
         assert (new["w"] != 1).all()
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 3, "vmap"))
 def test_vmap_sweeps_a_traced_rate(name):
     params, gradients = problem({"kernel": "float32"}, steps=2)
@@ -203,6 +208,7 @@ def test_is_a_value(name):
         opt.anything = 1
 
 
+@pytest.mark.halved
 @covering(name=rotating(RULES, 13), mode=["decoupled", "coupled", "before"], strength=1)
 def test_decay_modes(name, mode):
     """Each mode, as the rule without decay on the weights or the gradient that it implies."""
@@ -224,6 +230,7 @@ def test_decay_modes(name, mode):
     assert_close(train(opt, params, [grads])[0], w)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", rotating(range(30), 8))
 def test_random_stacks_follow_numpy(seed):
     """With weights, empty batches, flushes and, where something guards the rule, overflows."""

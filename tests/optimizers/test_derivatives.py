@@ -35,6 +35,7 @@ def descended(rate, w, state=None, steps=5, **options):
     return jax.lax.scan(step, start, length=steps)[0][0].astype("float32").mean()
 
 
+@pytest.mark.halved
 @covering(state_dtype=["int8", "bfloat16"], fused=[False, True], strength=1)
 def test_small_state_has_the_derivative_of_float32(state_dtype, fused):
     slope = jax.grad(descended)(0.1, np.ones(SMALL, "f"), state_dtype=state_dtype, fused=fused)
@@ -47,6 +48,7 @@ def test_bfloat16_state_from_outside_carries_the_derivative():
     assert_close(jax.grad(descended)(0.1, w, state, state_dtype="bfloat16"), SLOPE, rtol=0.01)
 
 
+@pytest.mark.halved
 @covering(
     rounding=["stochastic", *rotating(["compensated", "nearest"], 1)],
     dtype=["bfloat16", "float16"],

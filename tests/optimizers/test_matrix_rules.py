@@ -36,6 +36,7 @@ def relative_error(actual, expected, start):
     return np.linalg.norm(wide(actual) - expected) / np.linalg.norm(expected - wide(start))
 
 
+@pytest.mark.halved
 @each_rule
 def test_stacked_and_folded_leaves_get_the_update_of_separate_matrices(make):
     params, gradients = problem(stack=(3, 6, 5), folded=(2, 3, 6), middle=(5, 2, 6), bias=(3, 5))
@@ -50,6 +51,7 @@ def test_stacked_and_folded_leaves_get_the_update_of_separate_matrices(make):
     assert_close(separate(together), apart, atol=2e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("shape", [(64, 80), (256, 32)])  # The second takes the Gram form.
 @pytest.mark.parametrize(
     ("dtype", "low", "high"), [("float32", 0, 2e-5), ("bfloat16", 1e-3, 0.03), (None, 0, 0.03)]
@@ -73,6 +75,7 @@ def test_the_default_iteration_is_batched_and_in_bfloat16_on_accelerators(platfo
     assert all(x.startswith("tensor<3x64x") and ("bf16" in x) == narrow for x in results)
 
 
+@pytest.mark.halved
 @covering(dtype=["float32", "bfloat16"], each_platform=["cpu", "cuda"], strength=1)
 def test_a_gradient_of_low_rank_or_extreme_size_gives_a_whole_step(dtype, each_platform):
     rng = np.random.default_rng(0)
@@ -123,6 +126,7 @@ def test_muons_arguments(options, message):
         js.muon(0.1, **options)
 
 
+@pytest.mark.halved
 @covering(make=RULES, each_platform=PLATFORMS, strength=1)
 def test_the_smallest_setting_follows_float32(make, each_platform):
     params, gradients = problem(w=(64, 64), head=(64, 64))
@@ -145,6 +149,7 @@ def test_soap_stays_finite_with_huge_and_with_zero_gradients():
         assert (result[0]["w"] != params["w"]).all()
 
 
+@pytest.mark.halved
 @each_rule
 def test_a_sparse_gradient_on_a_matrix(make):
     params, gradients = problem(items=(6, 6), embedding=(6, 6))
@@ -172,6 +177,7 @@ def trained(opt, state=None, steps=slice(None), **options):
     return state
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @each_rule
 def test_a_run_moves_between_meshes_and_gets_one_devices_weights(make, tmp_path):
@@ -186,6 +192,7 @@ def test_a_run_moves_between_meshes_and_gets_one_devices_weights(make, tmp_path)
     assert_close(state.params, trained(opt).params, atol=1e-4)
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @covering(
     axis_type={"auto": AxisType.Auto, "explicit": AxisType.Explicit},
@@ -212,6 +219,7 @@ def test_muon_under_pmap():
     assert_close(step(jnp.arange(4.0))["w"][3], train(js.muon(0.1), params, [grads])[0]["w"])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("make", [*RULES.values(), lambda: js.adafactor(0.05, 4)])
 def test_a_thawed_matrix_starts_like_a_new_one(make, tmp_path):
     params, gradients = problem(6, late=(6, 6), early=(6, 6), bias=(6,))

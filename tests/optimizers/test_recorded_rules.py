@@ -28,6 +28,7 @@ CASES = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("case", CASES)
 def test_the_recording(case):
     (opt, tolerance), (params, noise) = CASES[case], problem()

@@ -38,6 +38,7 @@ def make(variant, **more):
     return RULES[name](0.1, weight_decay=0.05, **for_tables(name), **options, **more)
 
 
+@pytest.mark.halved
 @some_kinds
 def test_without_lazy_a_sparse_gradient_is_the_dense_one(variant):
     rng = np.random.default_rng(0)
@@ -46,6 +47,7 @@ def test_without_lazy_a_sparse_gradient_is_the_dense_one(variant):
     assert_close(train(opt, table, gradients), train(opt, table, map(summed, gradients)))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("variant", rotating(sorted(VARIANTS.keys() - {FREE}), 5))
 def test_a_lazy_step_is_a_dense_step_on_the_touched_rows(variant):
     rng = np.random.default_rng(1)
@@ -60,6 +62,7 @@ def test_a_lazy_step_is_a_dense_step_on_the_touched_rows(variant):
         assert_equal(actual[0][absent], before[0][absent])
 
 
+@pytest.mark.halved
 @some_kinds
 def test_accumulate_is_lazy_over_the_rows_of_its_window(variant):
     rng = np.random.default_rng(2)
@@ -74,6 +77,7 @@ def test_accumulate_is_lazy_over_the_rows_of_its_window(variant):
         assert_close((table, state.inner), expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(RULES, 13))
 def test_lazy_steps_against_the_equations_in_numpy(name):
     rng = np.random.default_rng(3)
@@ -89,6 +93,7 @@ def test_lazy_steps_against_the_equations_in_numpy(name):
     assert_close(actual - table, expected["table"] - table, rtol=1e-3, atol=2e-6)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("window", [1, 2])
 def test_the_schedule_free_average_of_an_absent_row_goes_on_moving(window):
     opt = js.schedule_free_adamw(0.5)
@@ -108,6 +113,7 @@ def test_a_row_touched_once_and_then_absent(lazy, expected):
     assert table[0] == pytest.approx(expected, abs=5e-4)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("shape", [(11, 4), (11, 2, 3), (11,)])
 def test_rowwise_adagrad(shape):
     rng = np.random.default_rng(8)
@@ -145,6 +151,7 @@ def test_lazy_sgld_adds_noise_to_the_touched_rows_only():
     assert not np.allclose(table[1], table[3])
 
 
+@pytest.mark.halved
 @covering(
     apply_updates={"ours": js.apply_updates, "optax": optax.apply_updates},
     dtype=["float32", "bfloat16", "float16"],
@@ -171,6 +178,7 @@ def test_update_needs_no_weights():
     assert_close(updates.to_dense(), -0.5 * summed(rows))
 
 
+@pytest.mark.halved
 @covering(dtype=["bfloat16", "float16"], rounding=["compensated", "stochastic"], strength=1)
 def test_steps_too_small_for_a_16_bit_table_add_up(dtype, rounding):
     opt, table = js.adam(1e-4, rounding=rounding), jnp.ones((3, 256), dtype)
@@ -182,6 +190,7 @@ def test_steps_too_small_for_a_16_bit_table_add_up(dtype, rounding):
     assert_close(np.asarray(table, float).mean(1), np.array([1, 0.9, 1]), atol=5e-3)
 
 
+@pytest.mark.halved
 @covering(shape=[(64, 64), (4096,)], state_dtype=["bfloat16", "int8"], strength=1)
 def test_small_state_follows_wide_state(state_dtype, shape):
     rng, error = np.random.default_rng(6), {"bfloat16": 0.01, "int8": 0.1}[state_dtype]

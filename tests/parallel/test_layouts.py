@@ -47,6 +47,7 @@ def layout(mesh, shapes, opt=SGD, **options):
     return specs((state.params, state.opt_state.inner.slots["momentum"]))
 
 
+@pytest.mark.halved
 @covering(shard=SHARDS, per_device=[False, True], strength=1)
 def test_a_split_over_the_data_axis_is_kept_and_the_state_follows(shard, per_device):
     table = jax.device_put(PARAMS["table"], NamedSharding(MESH, P(None, "data")))
@@ -169,6 +170,7 @@ def test_the_helpers_take_other_names():
     assert x.sharding.spec == P(("b", "a"))
 
 
+@pytest.mark.halved
 @covering(eager=[False, True], made_by_a_function=[False, True], strength=1)
 def test_the_sharding_of_nnx_variables(eager, made_by_a_function):
     mesh = auto_mesh(data=2, model=2)
@@ -206,6 +208,7 @@ def test_an_nnx_variable_may_name_an_axis_that_this_mesh_lacks():
     assert jax.tree.leaves(specs(state.params)) == [P(None, "data")]
 
 
+@pytest.mark.halved
 @covering(
     opt=[
         js.adam(0.1, state_dtype="int8"),
@@ -241,6 +244,7 @@ def test_a_rule_with_a_norm_sees_the_rows_of_all_devices():
     assert_close((state.params, loss), by_hand(opt, (8, 8), "table"))
 
 
+@pytest.mark.halved
 def test_a_split_table_is_untouched_by_a_skipped_step(each_platform):
     trainer = js.Trainer(
         lambda w, x: w[jnp.arange(8)].sum() * x.sum(),

@@ -58,6 +58,7 @@ def value_and_grads(run, fn, params, x):
     return jax.jit(jax.value_and_grad(loss, (0, 1)))(params, x)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("data", "devices", "stages", "microbatches", "remat"),
     [(1, 4, 4, 6, True), (1, 4, 4, 1, False), (2, 2, 6, 3, True), (4, 1, 2, 3, False)],
@@ -68,6 +69,7 @@ def test_values_and_gradients(data, devices, stages, microbatches, remat):
     assert_close(value_and_grads(run, layer, stack(stages), X), expected, atol=1e-4)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("current", [False, True])
 def test_an_explicit_mesh(current):
     mesh = grid(2, 2, AxisType.Explicit)
@@ -79,6 +81,7 @@ def test_an_explicit_mesh(current):
     assert_close(found, value_and_grads(in_turn, layer, stack(2), X), atol=1e-4)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("remat", [False, True])
 def test_idle_ticks_put_no_nan_into_any_gradient(remat):
     """Each stage is finite only on what the stage before it gives, not on zeros or on the input."""
@@ -101,6 +104,7 @@ def test_idle_ticks_put_no_nan_into_any_gradient(remat):
     assert_close(found, expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("form", ["by name", "by position"])
 def test_each_stage_and_micro_batch_has_its_own_key(form):
     def by_name(column, x, *, key):
@@ -140,6 +144,7 @@ def test_the_backward_pass_keeps_no_copy_of_the_weights_from_each_tick():
     assert sum(x.size for x in jax.tree.leaves(back)) < 3 * weights.size
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("shape", [(), (WIDTH,), (WIDTH, WIDTH)])
 def test_a_weight_that_all_stages_share(shape):
     def loss(run, shared):
@@ -216,6 +221,7 @@ def test_every_kind_of_rule(name):
     assert_close(trained(opt, grid(2, 2)).params, trained(opt).params, atol=1e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "options",
     rotating(

@@ -86,6 +86,7 @@ def values(tree):
     return tree["params"].item(), history.tolist()
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("route", ["trainer", *rotating(["apply", "update"], 1)])
 def test_a_model_follows_flaxs_train_state(route):
     opt, params = js.adam(RATE), start()
@@ -121,6 +122,7 @@ ALWAYS = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("split", [*ALWAYS, *rotating(SPLITS, 1)])
 def test_the_statistics_are_those_of_the_whole_batch(split):
     options = {"loss_fn": loss_fn} | (ALWAYS | SPLITS)[split]

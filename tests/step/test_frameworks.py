@@ -70,6 +70,7 @@ def fitted(trainer, state, steps=4, **options):
     return js.fit(trainer, state, BATCHES, steps=steps, progress=False, **options)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("parts", "shard"),
     rotating([(1, None), (2, None), pytest.param(2, "parameters", marks=pytest.mark.cpu)], 2),
@@ -98,6 +99,7 @@ def with_frozen_norm():
     return model
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("way", ["on", *rotating(["resumed", "another trainer"], 1)])
 def test_a_sample_in_evaluation_mode_leaves_training_as_it_was(way, tmp_path):
     options = {"checkpoint_dir": tmp_path} if way == "resumed" else {}
@@ -191,6 +193,7 @@ def equinox_by_hand():
     return model, model_state
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("on_mesh", [False, pytest.param(True, marks=pytest.mark.cpu)])
 def test_equinox_matches_its_own_loop(on_mesh):
     model, model_state = equinox_by_hand()
@@ -207,6 +210,7 @@ def test_equinox_matches_its_own_loop(on_mesh):
     assert not events
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("framework", ["nnx", "equinox"])
 def test_resuming_gives_the_same_bits(framework, tmp_path):
     loss = nnx_loss if framework == "nnx" else equinox_loss
@@ -288,6 +292,7 @@ class Tied(nnx.Module):
         return self.b(self.last(self.a(self.first(x))))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("lazily", [False, True])
 def test_shared_variables_stay_shared(lazily):
     trainer = js.Trainer(nnx_loss, js.average_weights(js.adamw(0.1, weight_decay=0.1), 0.5))
@@ -322,6 +327,7 @@ def adapted():
     return nnx.LoRALinear(3, 3, lora_rank=2, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "frozen",
     [

@@ -36,6 +36,7 @@ def deep_loss(params, x):
 deep_gradient = jax.jit(jax.grad(deep_loss))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_diagnostics(layout):
     opt = js.loss_scale(js.freeze(js.clip(js.sgd(0.5), value=0.01), "old"))
@@ -82,6 +83,7 @@ def counting_loss(w, batch):
     return js.Loss(w * x.mean(), weight=real.sum(), sums=sums | {"total": (x[:, 0] * real).sum()})
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sums_are_exact(layout):
     real = np.arange(17) >= 6
@@ -102,6 +104,7 @@ def test_a_row_of_the_history_adds_sums_up():
     assert history["train"]["examples"] == [12, 5]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_predict_keeps_the_order(layout):
     trainer = js.Trainer(lambda w, x, key: w, js.average_weights(js.sgd(1.0), 0.5), **layout())
@@ -140,6 +143,7 @@ def ragged_loss(w, batch):
     return w * batch["viscosity"] * (batch["inside"].mean() + batch["edge"].mean())
 
 
+@pytest.mark.halved
 @covering(batch=[None, RAGGED, RAGGED | {"edge": X}], devices=[0, 1], strength=1)
 def test_a_batch_that_need_not_be_split_may_have_any_form(batch, devices, tmp_path):
     mesh = js.parallel.data_mesh(jax.devices()[:1]) if devices else None

@@ -29,21 +29,25 @@ def exchanged(trainer, params, batch):
     return collectives(jax.jit(trainer.step).lower(state, trainer.place(batch)).compile())
 
 
+@pytest.mark.halved
 @covering(**checks.LAYOUTS)
 def test_equals_one_device(shard, per_device, microbatches):
     checks.check_equals_one_device(MESH, shard, per_device, microbatches)
 
 
+@pytest.mark.halved
 @BOTH_MODES
 def test_an_inf_on_one_device_skips_on_all(per_device):
     checks.check_an_inf_on_one_device_skips_on_all(MESH, per_device)
 
 
+@pytest.mark.halved
 @BOTH_MODES
 def test_dropout_masks_differ(per_device):
     checks.check_dropout_masks_differ(MESH, per_device)
 
 
+@pytest.mark.halved
 @BOTH_MODES
 def test_batch_norm(per_device):
     checks.check_batch_norm(MESH, per_device)
@@ -66,6 +70,7 @@ def test_each_device_holds_its_share(opt, shard, dtype):
     checks.check_memory(MESH, opt, shard, dtype)
 
 
+@pytest.mark.halved
 @BOTH_MODES
 def test_batches_that_do_not_divide_give_the_exact_mean(per_device):
     def pulled(w, x):
@@ -102,6 +107,7 @@ def test_per_device_model_states_are_averaged_by_weight():
     assert_equal((state.params, state.model_state["mean"], metrics["skipped"]), (-4, 4, False))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("shard", SHARDS)
 def test_per_device_reduces_once_in_float32_outside_the_loop(shard):
     options = dict(mesh=MESH, shard=shard, per_device=True, compute_dtype="bfloat16")
@@ -119,6 +125,7 @@ def test_by_default_the_gradient_is_reduced_once_too():
     assert [c.repeats for c in found if c.size == PARAMS["kernel"].size] == [1]
 
 
+@pytest.mark.halved
 @covering(shard=rotating(SHARDS, 2), per_device=[False, True], strength=1)
 def test_devices_exchange_rows_not_tables(shard, per_device):
     options = dict(mesh=MESH, shard=shard, per_device=per_device, microbatches=2, sparse="table")
@@ -134,6 +141,7 @@ def test_devices_exchange_rows_not_tables(shard, per_device):
     assert_close(result, by_hand(SGD, (19, 19), "table")[0])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("opt", "sparse"),
     [
@@ -163,6 +171,7 @@ def test_small_state_and_residuals_are_updated_where_they_lie():
     assert max(c.size for c in collectives(step)) == 1
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("types", "shard", "per_device"),
     [
@@ -185,6 +194,7 @@ def test_the_sharding_over_further_axes_is_kept(types, shard, per_device):
     assert_equal(table, PARAMS["table"])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_function_makes_the_weights_already_sharded(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
@@ -214,6 +224,7 @@ def test_a_weight_made_by_a_function_is_never_whole_on_one_device():
     assert seen == [(2, 4)]
 
 
+@pytest.mark.halved
 @BOTH_MODES
 def test_an_explicit_mesh_that_is_current(per_device):
     nn = pytest.importorskip("flax.linen")

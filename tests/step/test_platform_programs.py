@@ -30,6 +30,7 @@ def step_and_arguments(model, shard):
     return jax.jit(trainer.step), (state, trainer.place(jnp.arange(16)))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("model", MODELS)
 def test_export(model):
     step, arguments = step_and_arguments(model, "optimizer")

@@ -37,6 +37,7 @@ def across_examples(params, batch, model_state):
     return js.Loss(loss, model_state=0.5 * model_state + batch["x"].var(0))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("size", "count", "shape", "options"),
     rotating(

@@ -73,6 +73,7 @@ def trained(data, params=PARAMS, opt=OPT, **options):
     return state, metrics
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("size", "microbatches"), [(8, 1), (8, 4), (11, 4), (3, 4)])
 def test_micro_batches_and_remainders_make_one_lazy_step(size, microbatches):
     state, _ = trained(batches(size), microbatches=microbatches)
@@ -100,6 +101,7 @@ def test_an_id_outside_the_table_skips_the_step():
     assert_equal(state.params, PARAMS)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("dtype", "compute_dtype"),
     rotating(
@@ -123,6 +125,7 @@ def test_16_bit_tables_and_compute(dtype, compute_dtype):
     assert_equal(state.params["embedding"][4:7], table[4:7])
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("layout", rotating(MESHES, 2))
 def test_a_mesh_makes_the_same_lazy_step(layout):
@@ -148,6 +151,7 @@ def assert_in_place(compiled, scratch=2**18):
 LAZY_RULES = [name for name in RULES if name != "schedule_free_adamw"]
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", rotating(LAZY_RULES, 2))
 @pytest.mark.cpu_code
@@ -162,6 +166,7 @@ NARROW = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", rotating(NARROW, 2))
 @pytest.mark.cpu_code
@@ -177,6 +182,7 @@ def test_a_bfloat16_table_needs_at_most_an_integer_per_row(on_mesh):
     assert_in_place(compiled_step(dtype="bfloat16", microbatches=2, **options), scratch=5 * 2**18)
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("layout", "rows"),

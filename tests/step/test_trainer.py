@@ -42,6 +42,7 @@ def one_step(batch, opt=None, **options):
     return trainer.step(trainer.init(W), batch)
 
 
+@pytest.mark.halved
 @covering(
     split=[(8, 1), (8, 4), (10, 4), (3, 4), (7, 7)],
     sgd={"ours": js.sgd, "optax": optax.sgd},
@@ -164,6 +165,7 @@ def test_model_state_runs_through_the_micro_batches_in_order():
     assert trainer.evaluate(state, [np.float32([1, 3])]) == {"loss": 2 * state.params}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "opt",
     rotating(

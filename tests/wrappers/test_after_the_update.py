@@ -27,6 +27,7 @@ def by_optax(project=lambda x: x):
         yield (params := project(optax.apply_updates(params, updates)))
 
 
+@pytest.mark.halved
 @covering(outside=[False, True], each_platform=PLATFORMS, strength=1)
 def test_a_projection_and_its_average(outside, each_platform):
     opt = js.average_weights(js.constrain(js.sgd(0.5, 0.9), projection_l2_ball), 0.5)
@@ -41,6 +42,7 @@ def test_a_projection_and_its_average(outside, each_platform):
         assert_close((params, updated, js.averaged_params(state)), (expected, expected, average))
 
 
+@pytest.mark.halved
 def test_only_an_update_is_projected(each_platform):
     opt = js.constrain(js.skip_nonfinite(js.accumulate(js.sgd(1.0), 2)), lambda w: w / 2)
     w = jnp.array([8.0])

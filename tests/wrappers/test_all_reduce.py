@@ -130,6 +130,7 @@ def every_wrapper():
 INNER = {"all": every_wrapper(), "window": js.loss_scale(js.accumulate(js.novograd(0.1), 2))}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("style", "name"), rotating([("checked", "all"), *((style, "window") for style in STYLES)], 2)
 )
@@ -237,6 +238,7 @@ def test_a_gradient_that_is_already_summed_is_an_error_that_gives_the_fix():
     assert on_devices("checked", fixed, x) == on_devices("pmap", step, x) == -2.5
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("style", STYLES)
 def test_sparse_gradients_from_a_model(style):
     opt = js.all_reduce(js.sgd(1.0), "data")

@@ -39,6 +39,7 @@ def replaced(values, changes):
     return values
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("size", [1e-20, 1, 1e25])
 @pytest.mark.parametrize(("sigmas", "expected"), [(5.98, []), (6.02, [150])])
 def test_the_threshold(sigmas, expected, size, each_platform):
@@ -73,6 +74,7 @@ def test_a_constant_norm_may_wobble():
     assert skipped(js.skip_spikes(js.sgd(1.0), 8), norms) == [18]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("limit", [dict(global_norm=0.5), dict(value=0.5), dict(norm=0.5)])
 def test_it_sees_the_norm_before_clipping_on_either_side(limit):
     norms, sgd = replaced(USUAL, {100: 9}), js.sgd(1.0)
@@ -142,6 +144,7 @@ def after_batches(opt, batches, loss=running_mean):
 GUARDED = js.skip_spikes(js.sgd(0.0), 4)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("opt", "bad"),
     [

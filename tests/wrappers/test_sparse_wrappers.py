@@ -33,6 +33,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", rotating(WRAPPED, 4))
 def test_a_wrapper_sees_the_summed_rows(name):
     rng, opt = np.random.default_rng(0), WRAPPED[name]
@@ -96,6 +97,7 @@ def test_a_dense_gradient_in_a_window_touches_every_row(order):
     assert table.tolist() == [0.5, -0.5]
 
 
+@pytest.mark.halved
 @pytest.mark.cpu
 @pytest.mark.parametrize("window", [1, 2])
 def test_all_reduce_is_lazy_over_the_rows_of_devices_with_weight(window):

@@ -255,6 +255,7 @@ def test_nothing_to_train(params):
     assert js.step_count(state) == 1
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("shape", [(), (2,)])
 @pytest.mark.parametrize("make", [js.adamw, optax.adamw])
 def test_a_window_keeps_the_sum_of_a_leaf_whose_last_gradient_is_none(make, shape):
@@ -279,6 +280,7 @@ def test_a_guard_counts_an_impossible_array_weight_as_a_skip():
         assert (w, js.skipped_count(state)) == (0, weight != 0)
 
 
+@pytest.mark.halved
 @covering(limit=["norm", "global_norm", "adaptive"], each_platform=PLATFORMS, strength=1)
 @pytest.mark.parametrize("scale", [0.0, 1.0])
 def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale, each_platform):
@@ -290,6 +292,7 @@ def test_a_meta_gradient_survives_a_leaf_of_zeros(limit, scale, each_platform):
     assert_close(jax.grad(after)([jnp.zeros(2), jnp.full(2, scale)]), [np.full(2, -0.5)] * 2)
 
 
+@pytest.mark.halved
 @pytest.mark.usefixtures("each_platform")
 def test_a_meta_gradient_survives_a_skipped_step():
     def after(rate):
@@ -299,6 +302,7 @@ def test_a_meta_gradient_survives_a_skipped_step():
     assert_close(jax.grad(after)(0.1), -(1 + 2.5))
 
 
+@pytest.mark.halved
 @covering(library=[js, optax], rule=["adam", "lamb"], each_platform=PLATFORMS, strength=1)
 def test_a_meta_gradient_survives_a_skip_while_the_moments_are_zero(library, rule, each_platform):
     good = np.float32([[1, -2], [3, 0.5]])
