@@ -19,10 +19,11 @@ from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.batches import are_named_sets, batch_size, is_one_batch, is_regular
 from jaxopt_suite.step import batch_weights
 from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.layouts import StepLayout
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import Objective, SharedInputs
 from jaxopt_suite.step.per_device import alone
-from jaxopt_suite.step.placement import Placement, StepLayout
+from jaxopt_suite.step.placement import Placement
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.average_weights import averaged_params
 

@@ -23,10 +23,10 @@ from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.parallel.batches import batch_size
 from jaxopt_suite.step import fp8
 from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.layouts import StepLayout
 from jaxopt_suite.step.microbatches import Microbatches, MicrobatchResult, Totals, weighted
 from jaxopt_suite.step.objective import Objective, SharedInputs, step_key
 from jaxopt_suite.step.per_device import communicates
-from jaxopt_suite.step.placement import StepLayout
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.loss_scale import LossScale, current_loss_scale
 

@@ -23,9 +23,9 @@ from jaxopt_suite.autodiff.jaxprs import body_of
 from jaxopt_suite.core.tree import PyTree
 from jaxopt_suite.modules.models import Settings
 from jaxopt_suite.step.carried import Carried
+from jaxopt_suite.step.layouts import StepLayout
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import Objective, SharedInputs, step_key
-from jaxopt_suite.step.placement import StepLayout
 from jaxopt_suite.step.state import TrainState
 
 _WEIGHTS = -1

@@ -30,9 +30,10 @@ from jaxopt_suite.step.carried import Carried
 from jaxopt_suite.step.diagnostics import leaf_norms
 from jaxopt_suite.step.evaluation import Evaluator, weights_to_evaluate
 from jaxopt_suite.step.gradient import BatchLoss
+from jaxopt_suite.step.layouts import StepLayout
 from jaxopt_suite.step.microbatches import Microbatches
 from jaxopt_suite.step.objective import Objective, counted
-from jaxopt_suite.step.placement import Placement, StepLayout
+from jaxopt_suite.step.placement import Placement
 from jaxopt_suite.step.state import TrainState
 from jaxopt_suite.wrappers.loss_scale import current_loss_scale
 
