@@ -98,11 +98,13 @@ def test_compensation_is_as_good_as_a_float32_master_copy(dtype):
     assert np.all(error <= np.abs(wide(np.asarray(master).astype(dtype)) - master) + 1e-5)
 
 
+# Compiled for a CPU, the TPU's two programs differ in one of this leaf's 65,536 codes, by one.
+A_LARGE_LEAF = pytest.param(jnp.bfloat16, LARGE, marks=pytest.mark.cpu_code)
+
+
 @pytest.mark.halved
 @pytest.mark.parametrize("rounding", ["compensated", "stochastic", "nearest"])
-@pytest.mark.parametrize(
-    ("dtype", "shape"), rotating([(jnp.bfloat16, LARGE), (jnp.float16, SHAPE)], 1)
-)
+@pytest.mark.parametrize(("dtype", "shape"), rotating([A_LARGE_LEAF, (jnp.float16, SHAPE)], 1))
 def test_update_then_optax_apply_updates_is_apply(rounding, dtype, shape):
     opt = js.adamw(1e-3, state_dtype="int8", rounding=rounding)
     start, *gradients = noise(4, shape, dtype)
